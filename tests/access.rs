@@ -162,3 +162,25 @@ async fn an_ack_opens_no_message_to_a_key_and_revives_none() {
     assert_eq!(ack(&consumer).await["unknown"], json!([published, scheduled]));
     assert_eq!(ack(&operator).await["unknown"], json!([scheduled]));
 }
+
+#[tokio::test]
+async fn a_consumer_neither_sees_nor_finds_another_subscriptions_errors() {
+    let world = World::new().await;
+    let settings = PULLED.to_owned() + &PULLED.replace("orders", "other");
+    let open = world.gateway(&settings).await;
+    let id = crate::replays::dead_letters(&open, &["card 4242 declined"]).await.remove(0);
+    let (other, a) = make_key("other --subscription other").await;
+    let (own, b) = make_key("own --subscription orders").await;
+    let gateway = world.gateway(&format!("{settings}{a}{b}")).await;
+
+    for (key, may_see) in [(other, false), (own, true)] {
+        let get = async |path: &str| call(&gateway, &key, Method::GET, path, json!({})).await.text;
+        for path in [&format!("/messages/{id}"), "/messages"] {
+            let answer = get(path).await;
+            assert_eq!((answer.contains(&id), answer.contains("declined")), (true, may_see));
+        }
+        for path in ["/messages?error=4242", "/messages?error=4242&subscription=orders"] {
+            assert_eq!(get(path).await.contains(&id), may_see);
+        }
+    }
+}

@@ -4,7 +4,7 @@ use serde_json::json;
 
 use crate::{
     PULLED,
-    support::{Consumer, Mode, Reply, World},
+    support::{Consumer, Mode, Proxy, Reply, World},
 };
 
 #[tokio::test]
@@ -125,21 +125,27 @@ async fn headers_that_no_json_parser_would_read_back_wedge_nothing() {
 }
 
 #[tokio::test]
-async fn a_foreign_message_that_cannot_be_decoded_holds_up_only_its_own_queue() {
+async fn a_foreign_message_that_cannot_be_decoded_is_mended_and_handed_out() {
     let world = World::new().await;
-    let gateway = world
-        .gateway(&(PULLED.to_owned() + "[subscriptions.poisoned]\ntopics = ['x']\nmode = 'pull'"))
-        .await;
+    let gateway = world.gateway(PULLED).await;
     let deep = (0..100).fold(json!(1), |inner, _| json!([inner]));
-    let poison = json!({"routing_key": "x", "payload": "1", "payload_encoding": "string", "properties": {"headers": {"deep": deep}}});
+    let headers = json!({"deep": deep, "shop": "north"});
+    let poison = json!({"routing_key": "order.x", "payload": "1", "payload_encoding": "string", "properties": {"headers": headers}});
     world.manage(reqwest::Method::POST, "exchanges/VHOST/events/publish", poison).await;
+    // No client here sends a name that is not UTF-8, so the proxy spoils one on its way.
+    let proxy = Proxy::to(&world.amqp_url).await;
+    proxy.replace(b"~~", b"\xff\xfe");
+    let spoiling = World { amqp_url: proxy.url.clone(), ..world.clone() };
+    spoiling.publish("events", "order.~~", Some("~~"), b"2").await;
+    let own = gateway.send("order.created").await;
 
-    gateway
-        .post("/subscriptions/poisoned/pull", json!({}))
-        .await
-        .problem(503, "broker_unavailable");
+    let pulled = gateway.consume("pull", json!({})).await.ok()["messages"][0].take();
 
-    let id = gateway.send("order.created").await;
-    assert_eq!(gateway.pull(1).await[0]["message_id"], id);
-    assert!(!gateway.log().contains("no link to the broker"));
+    assert_eq!((&pulled["payload"], &pulled["headers"]), (&json!(1), &json!({"shop": "north"})));
+    let rest = gateway.pull(2).await;
+    assert_eq!(
+        (&rest[0]["routing_key"], &rest[0]["headers"]["ackgate-original-message-id"]),
+        (&json!(hex::encode(b"order.\xff\xfe")), &json!("fffe"))
+    );
+    assert_eq!(rest[1]["message_id"], own);
 }

@@ -2,22 +2,17 @@
 
 use std::sync::{Arc, Mutex};
 
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::{
     ORDERS, PULLED,
     pushing::pushed_to,
     replays::dead_letters,
-    support::{Endpoint, Gateway, Program, Proxy, World, eventually, until},
+    support::{Endpoint, Program, Proxy, World, eventually, until},
 };
 
 const TRACE_ID: &str = "0af7651916cd43dd8448eb211c80319c";
 const TRACEPARENT: &str = "00-0af7651916cd43dd8448eb211c80319c-b7ad6b7169203331-01";
-
-async fn until_stats(gateway: &Gateway, holds: impl Fn(&Value) -> bool) -> Value {
-    eventually("the stats show it", async || Some(gateway.get("/stats").await.json).filter(&holds))
-        .await
-}
 
 #[tokio::test]
 async fn stats_say_what_is_stuck_and_why() {
@@ -30,12 +25,13 @@ async fn stats_say_what_is_stuck_and_why() {
     world.sql("SELECT ackgate.enqueue('order.x', '1'), ackgate.enqueue('a', '1'), ackgate.enqueue('a', '1', delay_seconds => 900)").await;
 
     let totals = json!({"accepted": 7, "published": 5, "consumed": 1});
-    let stats = until_stats(&gateway, |stats| {
-        stats["totals"] == totals
-            && stats["unroutable"] == 1
-            && stats["subscriptions"][0]["depth"] == 1
-    })
-    .await;
+    let stats = gateway
+        .until_stats(|stats| {
+            stats["totals"] == totals
+                && stats["unroutable"] == 1
+                && stats["subscriptions"][0]["depth"] == 1
+        })
+        .await;
     assert_eq!(
         (&stats["backlog"], &stats["scheduled"], &stats["broker"]["state"]),
         (&json!(0), &json!(1), &json!("up"))
@@ -54,10 +50,11 @@ async fn stats_say_what_is_stuck_and_why() {
     proxy.cut();
     gateway.until_logged("no link to the broker").await;
     gateway.send_many(&["order.created"], 3).await;
-    let stats = until_stats(&gateway, |stats| {
-        stats["backlog"] == 3 && stats["oldest_pending_seconds"].as_f64() > Some(1.0)
-    })
-    .await;
+    let stats = gateway
+        .until_stats(|stats| {
+            stats["backlog"] == 3 && stats["oldest_pending_seconds"].as_f64() > Some(1.0)
+        })
+        .await;
     assert_eq!(
         (&stats["broker"]["state"], &stats["subscriptions"][0]["state"]),
         (&json!("down"), &json!("unknown"))
@@ -72,7 +69,7 @@ async fn a_paused_subscription_shows_its_cause() {
 
     gateway.send("order.created").await;
 
-    let stats = until_stats(&gateway, |stats| stats["subscriptions"][0]["state"] == "paused").await;
+    let stats = gateway.until_stats(|stats| stats["subscriptions"][0]["state"] == "paused").await;
     assert_eq!(stats["subscriptions"][0]["detail"], "HTTP 503");
 }
 

@@ -7,7 +7,7 @@ use std::sync::{
 
 use tokio::sync::Semaphore;
 
-use crate::support::{Endpoint, Proxy, World, pause, until};
+use crate::support::{Endpoint, Gateway, Proxy, World, pause, until};
 
 pub fn pushed_to(url: impl std::fmt::Display, more: &str) -> String {
     format!(
@@ -102,4 +102,28 @@ async fn concurrency_is_bounded_and_a_stop_hands_back_what_is_unfinished() {
     gate.close();
     let _successor = world.gateway(&settings).await;
     world.until_count("ackgate.deliveries WHERE status = 'consumed' AND attempts = 1", 30).await;
+}
+
+#[tokio::test]
+async fn a_subscription_that_nobody_pushes_for_is_not_ok() {
+    let world = World::new().await;
+    let endpoint = Endpoint::new(async |_, _| 200).await;
+    let settings = pushed_to(&endpoint.url, "");
+    let says = async |gateway: &Gateway, words: &str| {
+        let stats = gateway
+            .until_stats(|stats| stats["subscriptions"][0]["state"] == "misconfigured")
+            .await;
+        assert!(stats["subscriptions"][0]["detail"].as_str().unwrap().contains(words), "{stats}");
+    };
+    let pushing = world.gateway(&settings).await;
+
+    let older = world.gateway(crate::PULLED).await;
+
+    assert!(older.log().contains(r#"mode from \"push\" to"#), "{}", older.log());
+    says(&pushing, "recorded the mode pull").await;
+    let id = pushing.send("order.created").await;
+    assert_eq!(pushing.pull(1).await[0]["message_id"], id);
+    drop(pushing);
+    drop(world.gateway(&settings).await);
+    says(&world.gateway("").await, "no other instance is pushing").await;
 }

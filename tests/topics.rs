@@ -1,6 +1,6 @@
 //! The gateway's idea of which patterns a routing key matches is the broker's.
 
-#[path = "../src/topic.rs"]
+#[path = "../src/model/topic.rs"]
 mod topic;
 
 use std::collections::BTreeSet;

@@ -8,7 +8,7 @@ use lapin::{ConnectionProperties, Event, tcp::OwnedTLSConfig, uri::AMQPUri};
 use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{DEADLINE, Error, Result, in_time};
+use super::{Error, Result, in_time, socket};
 
 /// A silent peer is given up on after two of these. The default would take two minutes.
 const HEARTBEAT_SECONDS: u16 = 5;
@@ -38,7 +38,6 @@ impl Address {
             uri.vhost = "/".to_owned();
         }
         uri.query.heartbeat.get_or_insert(HEARTBEAT_SECONDS);
-        uri.query.connection_timeout.get_or_insert(DEADLINE.as_millis() as u64);
         let query = url.split_once('?').map_or("", |(_, query)| query);
         let ca_file =
             url::form_urlencoded::parse(query.as_bytes()).find(|(name, _)| name == "cacertfile");
@@ -81,11 +80,7 @@ impl Connection {
             cert_chain: address.trusted_certificates.clone(),
             ..Default::default()
         };
-        let builder = lapin::DefaultConnectionBuilder::new()?
-            .with_uri(address.uri.clone())
-            .with_properties(properties)
-            .with_tls_config(tls);
-        let inner = in_time(builder.connect()).await?;
+        let inner = in_time(socket::connect(address.uri.clone(), tls, properties)).await?;
 
         let health = watch::Sender::new(Health::Open);
         let mut events = Box::pin(inner.events_listener());

@@ -1,13 +1,13 @@
 //! Reading a queue with manual acks.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use futures_util::{StreamExt, future::join_all};
 use lapin::{Acker, Channel, options::BasicNackOptions};
 use tokio::time::{Instant, timeout_at};
 
 use super::{Connection, Error, Result, in_time, properties, short};
-use crate::message::Event;
+use crate::model::Event;
 
 /// Dropping it gives back whatever was prefetched, once all that it has handed out is settled.
 pub struct Consumer {
@@ -73,6 +73,16 @@ impl Consumer {
             batch.push(incoming);
         }
         Ok(())
+    }
+}
+
+impl PendingAck {
+    /// Gives the message back to its queue only after a while, so that those behind it get a turn.
+    pub fn put_back_after(self, time: Duration) {
+        tokio::spawn(async move {
+            tokio::time::sleep(time).await;
+            drop(self);
+        });
     }
 }
 

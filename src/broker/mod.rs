@@ -4,6 +4,9 @@ mod connection;
 mod consumer;
 mod properties;
 mod publisher;
+mod repair;
+mod session;
+mod socket;
 pub mod topology;
 
 use std::time::Duration;
@@ -11,7 +14,8 @@ use std::time::Duration;
 pub use connection::{Address, Connection};
 pub use consumer::{Consumer, Incoming, ack_all};
 use lapin::{ErrorKind, types::ShortString};
-pub use publisher::{Fate, Publisher, Sent};
+pub use publisher::{Answer, Publisher, Reply};
+pub use session::Session;
 
 /// For connecting, and for any one request. lapin has no deadlines of its own.
 const DEADLINE: Duration = Duration::from_secs(5);

@@ -8,10 +8,7 @@ use lapin::{
 use serde_json::Value;
 
 use super::{Result, short};
-use crate::{
-    limits,
-    message::{Event, Headers, Outgoing, Properties, headers, json, traceparent},
-};
+use crate::model::{Event, Headers, Outgoing, Properties, headers, json, limits, traceparent};
 
 const PERSISTENT: u8 = 2;
 /// As JSON. Encoded again they are at most five times that, and must fit one frame of 128 KiB.
@@ -207,7 +204,7 @@ mod tests {
     #[test]
     fn fuzz_any_foreign_headers_can_be_stored_and_published_again() {
         let sample = br#"{"ackgate-attempt": 2, "x-death": [{"reason": "rejected", "count": 1}], "a": [1.5, null, {"b": "c"}]}"#;
-        crate::fuzz::mutations_of(&[sample], |input| {
+        crate::model::fuzz::mutations_of(&[sample], |input| {
             let Ok(Ok(mut table)) = serde_json::from_slice(input).map(|headers| to_table(&headers))
             else {
                 return;

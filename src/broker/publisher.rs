@@ -1,4 +1,4 @@
-//! Publishing with confirms, so that the fate of each message is known or known to be unknown.
+//! Publishing with confirms, so that what became of each message is known, or known to be unknown.
 
 use std::{collections::HashSet, sync::Arc, time::Duration};
 
@@ -11,7 +11,7 @@ use tokio::time::{Instant, sleep};
 use uuid::Uuid;
 
 use super::{Connection, Error, Result, in_time, properties, short};
-use crate::message::Outgoing;
+use crate::model::Outgoing;
 
 /// Well inside the relay's claim, so that a slow broker does not cause two instances to send.
 const CONFIRM_DEADLINE: Duration = Duration::from_secs(10);
@@ -19,8 +19,9 @@ const CONFIRM_DEADLINE: Duration = Duration::from_secs(10);
 /// that too, but each claim walks the index entries that the last vacuum has not yet removed.
 const MOST_IN_FLIGHT: usize = 128;
 
+/// What the broker said of one message.
 #[derive(Debug, Clone, PartialEq)]
-pub enum Fate {
+pub enum Reply {
     Confirmed,
     /// No queue is bound for it.
     Returned,
@@ -29,32 +30,39 @@ pub enum Fate {
     NoExchange(String),
     /// The broker turns down this very message.
     Refused(String),
-    Unknown(String),
+    /// No reply came, for this reason. The message may or may not be in its queues.
+    Missing(String),
 }
 
 #[derive(Debug, Clone)]
-pub struct Sent {
-    pub fate: Fate,
-    /// It was also in a batch that broke off, so a copy may be queued whatever the fate says.
-    pub twice: bool,
+pub struct Answer {
+    pub reply: Reply,
+    /// It was also in a batch that broke off, so a copy may be queued whatever the reply says.
+    pub maybe_sent_before: bool,
+}
+
+impl From<Reply> for Answer {
+    fn from(reply: Reply) -> Self {
+        Self { reply, maybe_sent_before: false }
+    }
 }
 
 /// One channel, with one batch in flight at a time.
+#[derive(Default)]
 pub struct Publisher {
-    connection: Arc<Connection>,
-    channel: Option<Channel>,
+    channel: Option<(Arc<Connection>, Channel)>,
 }
 
 impl Publisher {
-    pub fn new(connection: Arc<Connection>) -> Self {
-        Self { connection, channel: None }
-    }
-
-    /// Publishes the copies and gives their fates, in the same order.
-    pub async fn publish(&mut self, copies: &[Outgoing]) -> Vec<Sent> {
+    /// Publishes the copies and gives their replies, in the same order.
+    pub async fn publish(
+        &mut self,
+        connection: &Arc<Connection>,
+        copies: &[Outgoing],
+    ) -> Vec<Answer> {
         let deadline = Instant::now() + CONFIRM_DEADLINE;
-        let untried = Fate::Unknown("the broker was too slow to reach it".to_owned());
-        let mut sent = vec![Sent { fate: untried, twice: false }; copies.len()];
+        let untried = Reply::Missing("the broker was too slow to reach it".to_owned());
+        let mut answers = vec![Answer::from(untried); copies.len()];
         // One exchange at a time, so that a missing one casts no doubt on the others' messages.
         let mut order: Vec<usize> = (0..copies.len()).collect();
         order.sort_by_key(|&index| &copies[index].exchange);
@@ -65,71 +73,82 @@ impl Publisher {
                 break;
             }
             let batch: Vec<&Outgoing> = group.iter().map(|&index| &copies[index]).collect();
-            match self.send(&batch).await {
-                Ok(fates) => {
-                    group.iter().zip(fates).for_each(|(&index, fate)| sent[index].fate = fate);
+            match self.send(connection, &batch).await {
+                Ok(replies) => {
+                    group
+                        .iter()
+                        .zip(replies)
+                        .for_each(|(&index, reply)| answers[index].reply = reply);
                 }
                 // A channel error fails all that is in flight. Sending them apart finds the culprit.
                 Err(Error::Refused(_)) if group.len() > 1 => {
                     for &index in group.iter().take_while(|_| Instant::now() < deadline) {
-                        let alone = self.send(&[&copies[index]]).await;
-                        let fate = alone.map_or_else(Fate::from, |mut fates| fates.remove(0));
-                        sent[index] = Sent { fate, twice: true };
+                        let alone = self.send(connection, &[&copies[index]]).await;
+                        let reply = alone.map_or_else(Reply::from, |mut replies| replies.remove(0));
+                        answers[index] = Answer { reply, maybe_sent_before: true };
                     }
                 }
                 Err(error) => {
-                    let failed = Sent { fate: error.into(), twice: group.len() > 1 };
-                    group.iter().for_each(|&index| sent[index] = failed.clone());
+                    let failed = Answer { reply: error.into(), maybe_sent_before: group.len() > 1 };
+                    group.iter().for_each(|&index| answers[index] = failed.clone());
                 }
             }
         }
-        sent
+        answers
     }
 
-    async fn send(&mut self, batch: &[&Outgoing]) -> Result<Vec<Fate>> {
+    async fn send(
+        &mut self,
+        connection: &Arc<Connection>,
+        batch: &[&Outgoing],
+    ) -> Result<Vec<Reply>> {
         // Taken, so that a channel whose batch did not finish is never used again.
-        let channel = match self.channel.take().filter(|channel| channel.status().connected()) {
-            Some(channel) => channel,
-            None => {
-                self.open_channel().await.map_err(|error| Error::Connection(error.to_string()))?
+        let channel = match self.channel.take() {
+            Some((its, channel))
+                if Arc::ptr_eq(&its, connection) && channel.status().connected() =>
+            {
+                channel
             }
+            _ => open_channel(connection)
+                .await
+                .map_err(|error| Error::Connection(error.to_string()))?,
         };
         let confirms = tokio::select! {
             biased;
             confirms = confirm_all(&channel, batch) => confirms?,
-            error = self.connection.lost() => return Err(error),
-            () = self.overdue() => {
-                self.connection.give_up(&Error::Timeout);
+            error = connection.lost() => return Err(error),
+            () = overdue(connection) => {
+                connection.give_up(&Error::Timeout);
                 return Err(Error::Timeout);
             }
         };
-        self.channel = Some(channel);
-        Ok(fates(batch, confirms))
-    }
-
-    async fn open_channel(&self) -> Result<Channel> {
-        let channel = self.connection.channel().await?;
-        in_time(channel.confirm_select(ConfirmSelectOptions::default())).await?;
-        Ok(channel)
-    }
-
-    /// An alarm holds confirms back for as long as it lasts; a new connection would not help.
-    async fn overdue(&self) {
-        let mut quiet = Duration::ZERO;
-        while quiet < CONFIRM_DEADLINE {
-            let step = Duration::from_secs(1);
-            sleep(step).await;
-            quiet = if self.connection.alarm().is_some() { Duration::ZERO } else { quiet + step };
-        }
+        self.channel = Some((connection.clone(), channel));
+        Ok(replies(batch, confirms))
     }
 }
 
-impl From<Error> for Fate {
+async fn open_channel(connection: &Connection) -> Result<Channel> {
+    let channel = connection.channel().await?;
+    in_time(channel.confirm_select(ConfirmSelectOptions::default())).await?;
+    Ok(channel)
+}
+
+/// An alarm holds confirms back for as long as it lasts; a new connection would not help.
+async fn overdue(connection: &Connection) {
+    let mut quiet = Duration::ZERO;
+    while quiet < CONFIRM_DEADLINE {
+        let step = Duration::from_secs(1);
+        sleep(step).await;
+        quiet = if connection.alarm().is_some() { Duration::ZERO } else { quiet + step };
+    }
+}
+
+impl From<Error> for Reply {
     fn from(error: Error) -> Self {
         match error {
             Error::NotFound(reason) => Self::NoExchange(reason),
             Error::Refused(reason) => Self::Refused(reason),
-            _ => Self::Unknown(error.to_string()),
+            _ => Self::Missing(error.to_string()),
         }
     }
 }
@@ -164,7 +183,7 @@ async fn confirm_all(channel: &Channel, batch: &[&Outgoing]) -> Result<Vec<Confi
 
 /// lapin hangs a return on whichever confirm comes next, which is often another message's. So
 /// the returns are pooled, and matched by the id that each carries.
-fn fates(batch: &[&Outgoing], confirms: Vec<Confirmation>) -> Vec<Fate> {
+fn replies(batch: &[&Outgoing], confirms: Vec<Confirmation>) -> Vec<Reply> {
     let acked: Vec<bool> = confirms.iter().map(Confirmation::is_ack).collect();
     let returned: HashSet<Uuid> = confirms
         .into_iter()
@@ -172,10 +191,10 @@ fn fates(batch: &[&Outgoing], confirms: Vec<Confirmation>) -> Vec<Fate> {
             confirm.take_message()?.properties.message_id().as_ref()?.as_str().parse().ok()
         })
         .collect();
-    let fate = |(copy, is_acked): (&&Outgoing, bool)| match is_acked {
-        _ if returned.contains(&copy.message_id) => Fate::Returned,
-        true => Fate::Confirmed,
-        false => Fate::Nacked,
+    let reply = |(copy, is_acked): (&&Outgoing, bool)| match is_acked {
+        _ if returned.contains(&copy.message_id) => Reply::Returned,
+        true => Reply::Confirmed,
+        false => Reply::Nacked,
     };
-    batch.iter().zip(acked).map(fate).collect()
+    batch.iter().zip(acked).map(reply).collect()
 }

@@ -7,6 +7,8 @@
 //! ```
 //! Our own exchanges are fanouts, so that a message keeps its routing key all the way round.
 
+use std::sync::Arc;
+
 use lapin::{
     Channel, ExchangeKind,
     options::{ExchangeDeclareOptions, QueueDeclareOptions},
@@ -14,7 +16,7 @@ use lapin::{
 };
 
 use super::{Connection, Error, Result, in_time, short};
-use crate::subscription::{Mode, QueueType, RECEIPTS, Subscription};
+use crate::model::subscription::{Mode, QueueType, RECEIPTS, Subscription};
 
 /// RabbitMQ 4 drops a message after 20 deliveries unless told otherwise, and 3 takes -1 to mean
 /// "at once". A huge limit is the only way to say "never" to both.
@@ -145,13 +147,13 @@ pub struct Found {
 }
 
 /// Changes and inspects the topology, on a channel that is replaced whenever an error closes it.
-pub struct Editor<'a> {
-    connection: &'a Connection,
+pub struct Editor {
+    connection: Arc<Connection>,
     channel: Option<Channel>,
 }
 
-impl<'a> Editor<'a> {
-    pub fn new(connection: &'a Connection) -> Self {
+impl Editor {
+    pub fn new(connection: Arc<Connection>) -> Self {
         Self { connection, channel: None }
     }
 

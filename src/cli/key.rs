@@ -8,7 +8,7 @@ use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use clap::Args;
 use toml::Value;
 
-use crate::{access, config};
+use crate::{config, model::access};
 
 #[derive(Args)]
 pub struct Options {

@@ -1,16 +1,16 @@
 //! The command line.
 
-mod bulk;
 mod check;
 mod client;
 mod healthcheck;
 mod key;
 mod prune;
+mod replay;
 mod send;
 mod serve;
 mod status;
 
-use std::{io::Write, path::PathBuf, process::ExitCode};
+use std::{io::Write, path::PathBuf, process::ExitCode, sync::Arc};
 
 use anstream::println;
 use clap::{Args, Parser, Subcommand};
@@ -39,9 +39,9 @@ enum Command {
     /// Show what became of a message
     Status(status::Options),
     /// Send dead, failed or unroutable messages again
-    Replay(bulk::Replay),
+    Replay(replay::Replay),
     /// Give messages up
-    Discard(bulk::Change),
+    Discard(replay::Change),
     /// Look for ways in which this set-up could lose messages
     Check(Setup),
     /// Make an API key and print its settings
@@ -93,11 +93,11 @@ impl Setup {
 }
 
 /// A connection to the first node that takes one.
-async fn connect(brokers: &[Address]) -> anyhow::Result<Connection> {
+async fn connect(brokers: &[Address]) -> anyhow::Result<Arc<Connection>> {
     let mut errors = Vec::new();
     for address in brokers {
         match Connection::open(address, "ackgate command").await {
-            Ok(connection) => return Ok(connection),
+            Ok(connection) => return Ok(connection.into()),
             Err(error) => errors.push(format!("{address}: {error}")),
         }
     }

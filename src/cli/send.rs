@@ -13,14 +13,11 @@ use serde::Deserialize;
 use sha2::{Digest, Sha256};
 
 use super::client::{self, Client, Gateway, Problem};
-use crate::{
-    limits,
-    message::{
-        Accepted, Invalid,
-        batch::{line_of, split},
-        envelope::Envelope,
-        json,
-    },
+use crate::model::{
+    Accepted, Invalid,
+    batch::{line_of, split},
+    envelope::Envelope,
+    json, limits,
 };
 
 #[derive(Args)]

@@ -6,9 +6,9 @@ use tokio::net::{TcpListener, TcpSocket, lookup_host};
 
 use super::Setup;
 use crate::{
-    access::Access,
     app,
     config::Secrets,
+    model::access::Access,
     telemetry::{
         logs::{self, LogFormat},
         traces,

@@ -10,7 +10,7 @@ use super::{
     client::{self, Gateway},
     printable,
 };
-use crate::wait::Goal;
+use crate::observe::waiting::Goal;
 
 #[derive(Args)]
 pub struct Options {

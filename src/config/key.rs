@@ -5,9 +5,9 @@ use std::{num::NonZeroU32, sync::Arc};
 use serde::Deserialize;
 
 use super::{Mistake, OneOrMore, check_patterns, check_section_name, require};
-use crate::{
-    access::{self, Keys, RateLimit, Rights},
-    message::Source,
+use crate::model::{
+    RateLimit, Source,
+    access::{self, Keys, Rights},
     subscription::Subscription,
 };
 

@@ -14,12 +14,8 @@ use serde::Deserialize;
 pub use subscription::Endpoint;
 use toml::de::{DeTable, DeValue};
 
-use crate::{
-    access::Keys,
-    limits,
-    message::{EventRules, check_name},
-    subscription::Subscription,
-    webhook::Webhook,
+use crate::model::{
+    EventRules, access::Keys, check_name, limits, subscription::Subscription, webhook::Webhook,
 };
 
 pub struct Config {
@@ -108,6 +104,12 @@ fn require(holds: bool, setting: &str, reason: &str) -> Result<(), Mistake> {
 }
 
 impl Config {
+    /// The most that any way in accepts.
+    pub fn largest_payload(&self) -> usize {
+        let of_webhooks = self.webhooks.iter().map(|webhook| webhook.rules.max_payload);
+        of_webhooks.fold(self.rules.max_payload, usize::max)
+    }
+
     pub fn load(path: Option<&Path>, secrets: Secrets) -> anyhow::Result<Self> {
         let Some(path) = path else { return Self::parse("", "", secrets) };
         let text = std::fs::read_to_string(path)

@@ -1,7 +1,7 @@
 //! `secret_env`: the file names environment variables, and never holds a secret itself.
 
 use super::{Mistake, require};
-use crate::signature::Secret;
+use crate::model::signature::Secret;
 
 /// Commands that sign and verify nothing should not need the secrets in their environment.
 #[derive(Clone, Copy, PartialEq)]

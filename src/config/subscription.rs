@@ -7,9 +7,8 @@ use serde::Deserialize;
 use url::Url;
 
 use super::{Mistake, OneOrMore, Secrets, check_patterns, check_section_name, require};
-use crate::{
-    limits,
-    message::{EventRules, check_name},
+use crate::model::{
+    EventRules, check_name, limits,
     signature::Secret,
     subscription::{Binding, Mode, QueueType, Subscription},
 };

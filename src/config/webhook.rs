@@ -6,8 +6,8 @@ use serde::Deserialize;
 use super::{
     Mistake, OneOrMore, Secrets, check_patterns, check_section_name, payload_limit, require,
 };
-use crate::{
-    message::EventRules,
+use crate::model::{
+    EventRules,
     signature::Secret,
     webhook::{Provider, Webhook},
 };

@@ -5,18 +5,17 @@ use std::sync::Arc;
 use axum::{
     extract::{FromRequestParts, Request},
     http::{HeaderMap, StatusCode, header, request::Parts, uri::Authority},
-    middleware::Next,
-    response::Response,
 };
 
-use super::{Api, Problem, extract::header_text};
-use crate::{
+use super::{Problem, extract::header_text};
+use crate::model::{
+    Event,
     access::{self, Access, Rights},
-    message::Event,
 };
 
-pub async fn authenticate(api: Api, mut request: Request, next: Next) -> Result<Response, Problem> {
-    let rights = match &api.access {
+/// Gives the request its [`Caller`].
+pub fn authenticate(access: &Access, request: &mut Request) -> Result<(), Problem> {
+    let rights = match access {
         Access::Keys(keys) => {
             let key = bearer_key(request.headers())
                 .ok_or_else(|| unauthorized("send an API key as `Authorization: Bearer <key>`"))?;
@@ -29,7 +28,7 @@ pub async fn authenticate(api: Api, mut request: Request, next: Next) -> Result<
         }
     };
     request.extensions_mut().insert(Caller(rights.clone()));
-    Ok(next.run(request).await)
+    Ok(())
 }
 
 fn bearer_key(headers: &HeaderMap) -> Option<&str> {

@@ -13,9 +13,11 @@ use tokio::time::timeout;
 
 use super::Problem;
 use crate::{
-    budget::{Budget, Exhausted, Share},
-    limits::{self, KIB},
-    message::{Fault, Invalid},
+    model::{
+        Fault, Invalid,
+        limits::{self, KIB},
+    },
+    runtime::budget::{Budget, Exhausted, Share},
 };
 
 /// What a request costs beside its body, so that tiny ones are bounded in number too.

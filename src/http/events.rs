@@ -18,16 +18,15 @@ use super::{
     waiting::Wait,
 };
 use crate::{
-    budget::Share,
-    intake::Submission,
-    limits,
-    message::{
+    accept::Submission,
+    model::{
         Accepted, Event, Invalid, Source, batch, check_name,
         envelope::{self, Envelope},
-        json, traceparent,
+        json, limits, traceparent,
     },
+    observe::waiting::Goal,
+    runtime::budget::Share,
     telemetry::traces::{Span, Step},
-    wait::Goal,
 };
 
 const IDEMPOTENCY_KEY: &str = "Idempotency-Key";
@@ -186,9 +185,8 @@ pub async fn store_one(
     memory: Share,
 ) -> Result<Accepted, Problem> {
     let submission = Submission { source, events: vec![event], batch_key: None, memory };
-    Ok(submit(api, headers, submission)
-        .await?
-        .map_err(|invalid| Invalid { index: None, ..invalid })?[0])
+    let accepted = submit(api, headers, submission).await?;
+    Ok(accepted.map_err(|invalid| Invalid { index: None, ..invalid })?.remove(0))
 }
 
 impl IntoResponse for Accepted {
@@ -202,7 +200,7 @@ async fn submit(
     api: &Api,
     headers: &HeaderMap,
     mut submission: Submission,
-) -> Result<crate::intake::Answer, Problem> {
+) -> Result<crate::accept::Answer, Problem> {
     let parent = header_text(headers, traceparent::HEADER);
     let parent = parent.filter(|parent| traceparent::is_valid(parent)).map(str::to_owned);
     let span = Span::start(Step::Accept, || parent.clone());

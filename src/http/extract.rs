@@ -10,10 +10,7 @@ use serde::{Deserialize, de::DeserializeOwned};
 use uuid::Uuid;
 
 use super::{Api, Problem, body};
-use crate::{
-    limits,
-    message::{Fault, Invalid, json},
-};
+use crate::model::{Fault, Invalid, json, limits};
 
 pub fn header_text(headers: &HeaderMap, name: impl AsHeaderName) -> Option<&str> {
     headers.get(name)?.to_str().ok()

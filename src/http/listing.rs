@@ -7,7 +7,7 @@ use utoipa_axum::routes;
 use uuid::Uuid;
 
 use super::{Api, Problem, Routes, answer, auth::Caller, extract::Query};
-use crate::message::{Filter, Invalid, Message, json};
+use crate::model::{Filter, Invalid, Message, json};
 
 const DEFAULT_LIMIT: usize = 50;
 const MAX_LIMIT: usize = 200;
@@ -53,6 +53,8 @@ async fn list_messages(
     }
     let page = api.store.search(&filter, paging.cursor, limit).await?;
     let next_cursor = page.next.map(|id| id.simple().to_string());
-    let page = MessagePage { messages: api.store.messages(&page.ids).await?, next_cursor };
+    let mut messages = api.store.messages(&page.ids).await?;
+    messages.iter_mut().for_each(|message| rights.hide_others_failures(message));
+    let page = MessagePage { messages, next_cursor };
     answer::within_budget(&api, answer::to_json(&page))
 }

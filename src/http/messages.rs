@@ -10,7 +10,10 @@ use super::{
     extract::{MessageId, NoParameters, Query},
     waiting::Wait,
 };
-use crate::message::{Message, Status};
+use crate::model::{
+    Message, Status,
+    lifecycle::{Change, PublishChange},
+};
 
 pub fn routes() -> Routes {
     Routes::new()
@@ -25,12 +28,11 @@ fn no_such_message() -> Problem {
 }
 
 async fn read(api: &Api, Caller(rights): &Caller, id: Uuid) -> Result<Message, Problem> {
-    api.store
-        .messages(&[id])
-        .await?
-        .pop()
-        .filter(|message| rights.may_read(message))
-        .ok_or_else(no_such_message)
+    let message = api.store.messages(&[id]).await?.pop();
+    let mut message =
+        message.filter(|message| rights.may_read(message)).ok_or_else(no_such_message)?;
+    rights.hide_others_failures(&mut message);
+    Ok(message)
 }
 
 /// See what became of a message
@@ -85,9 +87,9 @@ async fn cancel_message(
     if !caller.0.may_cancel(&read(&api, &caller, id).await?) {
         return Err(Problem::forbidden("only its sender or an operator may cancel a message"));
     }
-    api.store.cancel(id).await?;
+    api.store.apply(&[(id, Change::Publish(PublishChange::Cancelled))]).await?.remove(0)?;
     let message = read(&api, &caller, id).await?;
-    if message.status != Status::Cancelled {
+    if message.status.known() != Some(Status::Cancelled) {
         return Err(Problem::conflict(
             "not_cancellable",
             "the message may have reached a queue, or has already ended",

@@ -1,9 +1,7 @@
-//! Counting requests, and answering Prometheus.
-
-use std::time::Instant;
+//! Answering Prometheus.
 
 use axum::{
-    extract::{MatchedPath, Request, State},
+    extract::State,
     http::header,
     response::{IntoResponse, Response},
 };
@@ -12,25 +10,12 @@ use utoipa_axum::routes;
 
 use super::{Api, Routes, auth::Operator};
 use crate::{
-    stats::{BrokerState, Stats, SubscriptionState, SubscriptionStats},
-    telemetry::metrics::METRICS,
+    observe::stats::{BrokerState, Stats, SubscriptionState, SubscriptionStats},
+    runtime::health::JobState,
 };
 
 pub fn routes() -> Routes {
     Routes::new().routes(routes!(get_metrics))
-}
-
-pub async fn counted<Answering: Future<Output = impl IntoResponse>>(
-    request: Request,
-    answer: impl FnOnce(Request) -> Answering,
-) -> Response {
-    let route = request.extensions().get::<MatchedPath>().cloned();
-    let started = Instant::now();
-    let response = answer(request).await.into_response();
-    let route = route.as_ref().map_or("none", MatchedPath::as_str);
-    METRICS.requests.with_label_values(&[route, response.status().as_str()]).inc();
-    METRICS.request_seconds.with_label_values(&[route]).observe(started.elapsed().as_secs_f64());
-    response
 }
 
 /// Scrape the metrics
@@ -40,8 +25,8 @@ pub async fn counted<Answering: Future<Output = impl IntoResponse>>(
     responses((status = 200, body = String, content_type = "text/plain", description = "Prometheus's text format")),
 )]
 async fn get_metrics(State(api): State<Api>, _: Operator) -> Response {
-    let (stats, writable) = tokio::join!(api.observer.stats(), api.store.check_writable());
-    let text = render(stats.ok(), writable.is_ok(), api.observer.broker().state)
+    let (stats, writable) = tokio::join!(api.stats.stats(), api.intake.check_ready());
+    let text = render(stats.ok(), writable.is_ok(), api.stats.broker().state, &api.stats.jobs())
         .expect("the names are valid and distinct");
     ([(header::CONTENT_TYPE, prometheus::TEXT_FORMAT)], text).into_response()
 }
@@ -50,6 +35,7 @@ fn render(
     stats: Option<Stats>,
     is_writable: bool,
     broker: BrokerState,
+    jobs: &[JobState],
 ) -> prometheus::Result<String> {
     let mut families = prometheus::gather();
     let mut gauges = Gauges(&mut families);
@@ -58,6 +44,13 @@ fn render(
     gauges.one("database_up", "Whether Postgres takes writes.", is_writable.into())?;
     gauges.one("broker_up", "Whether this instance is connected to the broker.", is_up.into())?;
     gauges.one("broker_alarm", "Whether an alarm blocks publishing.", is_in_alarm.into())?;
+    let of_jobs = jobs.iter().map(|job| (vec![job.name], f64::from(job.ok)));
+    gauges.add(
+        "job_ok",
+        "0 if a background job fails, or has set a message aside.",
+        &["job"],
+        of_jobs,
+    )?;
     if let Some(stats) = &stats {
         gauges.of(stats)?;
     }

@@ -3,15 +3,16 @@
 mod answer;
 mod auth;
 mod body;
-mod bulk;
 mod console;
 mod events;
 mod extract;
+mod layers;
 mod listing;
 mod messages;
 mod metrics;
 mod probes;
 mod problem;
+mod replays;
 mod server;
 mod spec;
 mod stats;
@@ -21,12 +22,7 @@ mod webhooks;
 
 use std::sync::Arc;
 
-use axum::{
-    Router,
-    extract::State,
-    http::StatusCode,
-    middleware::{self, Next},
-};
+use axum::{Router, http::StatusCode};
 use problem::Problem;
 pub use server::serve;
 use tokio_util::sync::CancellationToken;
@@ -35,21 +31,26 @@ use utoipa_axum::router::OpenApiRouter;
 use utoipa_swagger_ui::{Config, SwaggerUi};
 
 use crate::{
-    access::Access, budget::Budget, consuming::Subscriptions, intake::Intake, message::EventRules,
-    stats::Observer, store::Store, wait::Waiters, webhook::Webhook,
+    accept::Intake,
+    consume::{pull::Puller, reports::Reports},
+    model::{EventRules, access::Access, webhook::Webhook},
+    observe::{stats::StatsReader, waiting::Waiters},
+    runtime::budget::Budget,
+    store::Store,
 };
 
 /// What the handlers work with.
 pub struct Services {
     pub rules: EventRules,
-    pub access: Access,
+    pub access: Arc<Access>,
     pub webhooks: Vec<Webhook>,
     pub waiters: Waiters,
-    pub observer: Observer,
+    pub stats: StatsReader,
     pub budgets: Budgets,
     pub store: Store,
     pub intake: Intake,
-    pub subscriptions: Arc<Subscriptions>,
+    pub puller: Arc<Puller>,
+    pub reports: Arc<Reports>,
     /// Ends long polls when the gateway begins to stop.
     pub stop: CancellationToken,
 }
@@ -73,7 +74,7 @@ fn routes() -> (Router<Api>, Router<Api>, utoipa::openapi::OpenApi) {
         .merge(listing::routes())
         .merge(messages::routes())
         .merge(subscriptions::routes())
-        .merge(bulk::routes())
+        .merge(replays::routes())
         .merge(stats::routes())
         .merge(metrics::routes())
         .split_for_parts();
@@ -96,19 +97,11 @@ pub fn router(services: Services) -> Router {
     let docs = SwaggerUi::new("/docs")
         .url("/openapi.json", spec)
         .config(Config::default().validator_url("none"));
-    // One layer for both jobs, since each costs every request several allocations.
-    let guard = middleware::from_fn_with_state(api.clone(), |State(api), request, next| {
-        metrics::counted(request, |request| auth::authenticate(api, request, next))
-    });
-    let count = middleware::from_fn(|request, next: Next| {
-        metrics::counted(request, |request| next.run(request))
-    });
-    public
+    let public = public
         .merge(docs)
         .merge(console::routes())
-        .fallback(async || Problem::not_found("no such route; /docs lists them"))
-        .layer(count)
-        .merge(keyed.route_layer(guard))
+        .fallback(async || Problem::not_found("no such route; /docs lists them"));
+    layers::apply(public, keyed, api.access.clone())
         .method_not_allowed_fallback(async || {
             Problem::new(
                 StatusCode::METHOD_NOT_ALLOWED,

@@ -25,9 +25,9 @@ async fn check_health() -> Json<Probe> {
 
 /// Check that events would be accepted
 ///
-/// Ready means that Postgres takes writes. A broker outage does not make the gateway unready.
+/// Ready means that an event could be stored. A broker outage does not make the gateway unready.
 #[utoipa::path(get, path = "/readyz", tag = "operations", responses((status = 200, body = Probe, description = "Ready")))]
 async fn check_readiness(State(api): State<Api>) -> Result<Json<Probe>, Problem> {
-    api.store.check_writable().await?;
+    api.intake.check_ready().await?;
     Ok(Json(Probe { status: "ok" }))
 }

@@ -9,8 +9,8 @@ use serde::Serialize;
 use utoipa::ToSchema;
 
 use crate::{
-    limits::shortened,
-    message::{Fault, Invalid},
+    model::{Fault, Invalid, limits::shortened},
+    runtime::batch,
     store,
 };
 
@@ -108,6 +108,9 @@ impl From<store::Error> for Problem {
     fn from(error: store::Error) -> Self {
         if error.is_about_data() && !error.is_race() {
             return Invalid::new(Fault::BadValue, error).into();
+        }
+        if let store::Error::Batch(full @ batch::Error::Full) = error {
+            return Self::unavailable("overloaded", format!("{full}; try again shortly"));
         }
         // The cause may name hosts and roles, so it stays in the log.
         tracing::debug!(%error, "request failed");

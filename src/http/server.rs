@@ -12,7 +12,7 @@ use hyper_util::{
 use tokio::{net::TcpListener, sync::Semaphore};
 use tokio_util::sync::CancellationToken;
 
-use crate::limits::{self, KIB};
+use crate::model::limits::{self, KIB};
 
 /// Further clients wait in the kernel's queue until one of these ends.
 const MAX_CONNECTIONS: usize = 10_000;

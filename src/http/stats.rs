@@ -6,18 +6,18 @@ use utoipa::ToSchema;
 use utoipa_axum::routes;
 
 use super::{Api, Problem, Routes, auth::Operator};
-use crate::{stats::Stats, store::counts::DeadLetterGroup};
+use crate::{observe::stats::Stats, store::counts::DeadLetterGroup};
 
 pub fn routes() -> Routes {
     Routes::new().routes(routes!(get_stats)).routes(routes!(count_dead_letters))
 }
 
-/// See the backlog, the broker and the subscriptions
+/// See the backlog, the broker, the subscriptions and the jobs
 #[utoipa::path(get, path = "/stats", tag = "operations",
     responses((status = 200, body = Stats, description = "The broker's state is as this instance sees it")),
 )]
 async fn get_stats(State(api): State<Api>, _: Operator) -> Result<Json<Stats>, Problem> {
-    Ok(Json(api.observer.stats().await?))
+    Ok(Json(api.stats.stats().await?))
 }
 
 #[derive(Serialize, ToSchema)]
@@ -35,5 +35,5 @@ async fn count_dead_letters(
     State(api): State<Api>,
     _: Operator,
 ) -> Result<Json<DeadLetters>, Problem> {
-    Ok(Json(DeadLetters { groups: api.observer.dead_letters().await? }))
+    Ok(Json(DeadLetters { groups: api.stats.dead_letters().await? }))
 }

@@ -22,12 +22,16 @@ use super::{
     extract::{Body, NoParameters, Query, Segment, seconds},
 };
 use crate::{
-    consuming::pull::{Leased, Pull},
-    delivery::Outcome,
-    limits, link,
-    message::{Headers, Invalid, json},
-    store::deliveries::{Report, Verdict},
-    subscription::{Mode, Subscription},
+    consume::{
+        self,
+        pull::{Leased, Pull},
+    },
+    model::{
+        Headers, Invalid, json,
+        lifecycle::{DeliveryChange, Outcome, Report},
+        limits,
+        subscription::{Mode, Subscription},
+    },
 };
 
 const DEFAULT_WAIT: Duration = Duration::from_secs(20);
@@ -40,6 +44,17 @@ pub fn routes() -> Routes {
         .routes(routes!(ack))
         .routes(routes!(nack))
         .routes(routes!(extend))
+}
+
+/// Fails if Postgres refuses any of the reports, though it has then recorded the others.
+async fn record(api: &Api, reports: Vec<(Uuid, Report)>) -> Result<Vec<Outcome>, Problem> {
+    let ids: Vec<Uuid> = reports.iter().map(|(id, _)| *id).collect();
+    let outcomes = api.reports.record(reports).await?;
+    let refused = |id| {
+        let detail = format!("Postgres refused the change to {id}; any others are recorded");
+        Problem::unavailable("database_unavailable", detail)
+    };
+    outcomes.into_iter().zip(ids).map(|(outcome, id)| outcome.map_err(|_| refused(id))).collect()
 }
 
 /// The subscription that the path names, if the caller may consume it.
@@ -56,8 +71,8 @@ impl FromRequestParts<Api> for Named {
             ));
         }
         Query::<NoParameters>::from_request_parts(parts, api).await?;
-        api.subscriptions
-            .find(&name)
+        api.store
+            .subscription(&name)
             .await?
             .map(Self)
             .ok_or_else(|| Problem::not_found("no such subscription"))
@@ -86,16 +101,14 @@ impl Named {
         self,
         api: &Api,
         message_id: Uuid,
-        outcome: Outcome,
+        change: DeliveryChange,
     ) -> Result<Option<DateTime<Utc>>, Problem> {
-        let report =
-            Report { message_id, subscription: self.0, outcome, is_proof_of_receipt: false };
-        match api.subscriptions.report(vec![report]).await?[0] {
-            Verdict::Applied { lease_expires_at, .. } => Ok(lease_expires_at),
-            Verdict::Ignored => {
+        match record(api, vec![(message_id, Report::new(&self.0.name, change))]).await?.remove(0) {
+            Outcome::Applied(applied) => Ok(applied.lease_expires_at),
+            Outcome::Ignored => {
                 Err(Problem::conflict("stale_attempt", "this attempt does not hold the lease"))
             }
-            Verdict::Unknown => Err(Problem::not_found("this subscription has no such message")),
+            Outcome::NotFound => Err(Problem::not_found("this subscription has no such message")),
         }
     }
 }
@@ -181,14 +194,16 @@ async fn pull(
     if !(1..=limits::PULL_MESSAGES).contains(&pull.max) {
         return Err(Invalid::field("max", format!("must be 1 to {}", limits::PULL_MESSAGES)).into());
     }
-    match api.subscriptions.pull(&named.0, &pull, &api.stop).await {
+    match api.puller.pull(&named.0, &pull, &api.stop).await {
         Ok(mut leased) => {
             let memory: Vec<_> = leased.iter_mut().map(|message| message.memory.take()).collect();
             let pulled = Pulled { messages: leased.into_iter().map(Into::into).collect() };
             Ok(answer::holding(answer::to_json(&pulled), memory))
         }
-        Err(link::Error::Store(error)) => Err(error.into()),
-        Err(link::Error::Broker(error)) => Err(Problem::unavailable("broker_unavailable", error)),
+        Err(consume::Error::Store(error)) => Err(error.into()),
+        Err(consume::Error::Broker(error)) => {
+            Err(Problem::unavailable("broker_unavailable", error))
+        }
     }
 }
 
@@ -227,22 +242,21 @@ async fn ack(
     }
     // With no topics, someone else's bindings decide what it gets, so its word must be taken. But
     // joining a message gives the right to read it, which the key must therefore have already.
-    let is_proof_of_receipt = rights.is_operator
+    let proves_receipt = rights.is_operator
         && subscription.bindings.is_empty()
         && matches!(subscription.mode, Mode::Amqp { .. })
         && subscription.queue_type.is_none();
-    let consumed = |&message_id| Report {
-        message_id,
-        subscription: subscription.clone(),
-        outcome: Outcome::Consumed { attempt: None },
-        is_proof_of_receipt,
+    let consumed = Report {
+        proves_receipt,
+        ..Report::new(&subscription.name, DeliveryChange::Consumed { attempt: None })
     };
-    let verdicts = api.subscriptions.report(ack.message_ids.iter().map(consumed).collect()).await?;
+    let outcomes =
+        record(&api, ack.message_ids.iter().map(|id| (*id, consumed.clone())).collect()).await?;
     let unknown = ack
         .message_ids
         .into_iter()
-        .zip(verdicts)
-        .filter(|(_, verdict)| *verdict == Verdict::Unknown);
+        .zip(outcomes)
+        .filter(|(_, outcome)| *outcome == Outcome::NotFound);
     Ok(Json(Acked { unknown: unknown.map(|(id, _)| id).collect() }))
 }
 
@@ -277,9 +291,9 @@ async fn nack(
         limits::ERROR_BYTES,
     );
     drop(nack.error);
-    let outcome =
-        Outcome::Nacked { attempt: nack.attempt, error, retry: nack.retry.unwrap_or(true) };
-    named.report_on_lease(&api, nack.message_id, outcome).await?;
+    let change =
+        DeliveryChange::Nacked { attempt: nack.attempt, error, retry: nack.retry.unwrap_or(true) };
+    named.report_on_lease(&api, nack.message_id, change).await?;
     Ok(Json(Nacked {}))
 }
 
@@ -308,9 +322,11 @@ async fn extend(
     named: Named,
     Body(extend): Body<Extend>,
 ) -> Result<Json<Extended>, Problem> {
-    let outcome =
-        Outcome::Extended { attempt: extend.attempt, lease: named.lease(extend.lease_seconds)? };
+    let change = DeliveryChange::Extended {
+        attempt: extend.attempt,
+        lease: named.lease(extend.lease_seconds)?,
+    };
     Ok(Json(Extended {
-        lease_expires_at: named.report_on_lease(&api, extend.message_id, outcome).await?,
+        lease_expires_at: named.report_on_lease(&api, extend.message_id, change).await?,
     }))
 }

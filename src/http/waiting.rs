@@ -7,9 +7,8 @@ use utoipa::IntoParams;
 
 use super::{Api, Problem, extract::seconds};
 use crate::{
-    limits,
-    message::Invalid,
-    wait::{Goal, Waiter},
+    model::{Invalid, limits},
+    observe::waiting::{Goal, Waiter},
 };
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);

@@ -13,7 +13,7 @@ use super::{
     Api, Problem, Routes, body, events,
     extract::{Segment, header_text},
 };
-use crate::message::{Accepted, Source};
+use crate::model::{Accepted, Source};
 
 pub fn routes() -> Routes {
     Routes::new().routes(routes!(receive_webhook))

@@ -1,13 +1,13 @@
 //! Connections that cannot hang or go stale.
 //!
-//! sqlx's pool does not fit: it pings a returned connection with no deadline, so a silent link
-//! takes its slots for good, and it reports "timed out" in place of why connecting failed.
+//! The pool is deadpool's. sqlx's own pings a returned connection with no deadline, so a silent
+//! link takes its slots for good, and it reports "timed out" in place of why connecting failed.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use parking_lot::Mutex;
-use sqlx::{ConnectOptions, PgConnection, postgres::PgConnectOptions};
-use tokio::{sync::Semaphore, time::timeout};
+use deadpool::managed::{self, Metrics, Object, Pool, PoolError, QueueMode, RecycleResult};
+use sqlx::{ConnectOptions, Connection, PgConnection, postgres::PgConnectOptions};
+use tokio::time::timeout;
 
 use super::{Error, Result, Store};
 
@@ -35,69 +35,85 @@ const SESSION: &str = "
     SET statement_timeout = '5s'; SET idle_in_transaction_session_timeout = '4s';
     SELECT set_config('synchronous_commit', 'on', false) WHERE current_setting('synchronous_commit') = 'off'";
 
-/// No timeout ends a commit's wait for a synchronous standby. Each call that we gave up on would
-/// leave a session behind, until Postgres had no connection left for anyone.
-const IS_STANDBY_STALLED: &str = "
-    SELECT EXISTS (SELECT FROM pg_stat_get_activity(NULL)
-        WHERE wait_event = 'SyncRep' AND query_start < now() - interval '4s')";
+pub struct Connections(Pool<Connector>);
 
-pub struct Connections {
-    options: PgConnectOptions,
-    slots: Semaphore,
-    idle: Mutex<Vec<(PgConnection, Instant)>>,
+struct Connector(PgConnectOptions);
+
+impl Connector {
+    async fn open(&self) -> Result<PgConnection> {
+        Ok(timeout(DEADLINE, self.0.connect()).await.map_err(|_| Error::Timeout)??)
+    }
 }
 
-impl Connections {
-    pub fn new(options: PgConnectOptions) -> Self {
-        Self {
-            options: options.disable_statement_logging(),
-            slots: Semaphore::new(MAX_CONNECTIONS),
-            idle: Mutex::default(),
-        }
-    }
+impl managed::Manager for Connector {
+    type Type = PgConnection;
+    type Error = Error;
 
-    /// A connection with the server's own settings, outside the count.
-    pub async fn open(&self) -> Result<PgConnection> {
-        Ok(timeout(DEADLINE, self.options.connect()).await.map_err(|_| Error::Timeout)??)
-    }
-
-    async fn take(&self) -> Result<PgConnection> {
-        let reusable = {
-            let mut idle = self.idle.lock();
-            idle.retain(|(_, since)| since.elapsed() < MAX_IDLE);
-            idle.pop()
-        };
-        if let Some((connection, _)) = reusable {
-            return Ok(connection);
-        }
+    async fn create(&self) -> Result<PgConnection> {
         let mut connection = self.open().await?;
-        if sqlx::query_scalar(IS_STANDBY_STALLED).fetch_one(&mut connection).await? {
+        // No timeout ends a commit's wait for a synchronous standby. Each call that we gave up on
+        // would leave a session behind, until Postgres had no connection left for anyone.
+        let is_standby_stalled = sqlx::query_scalar(
+            "SELECT EXISTS (SELECT FROM pg_stat_get_activity(NULL)
+                WHERE wait_event = 'SyncRep' AND query_start < now() - interval '4s')",
+        );
+        if is_standby_stalled.fetch_one(&mut connection).await? {
             return Err(Error::StandbyStalled);
         }
         sqlx::raw_sql(SESSION).execute(&mut connection).await?;
         Ok(connection)
     }
+
+    async fn recycle(&self, _: &mut PgConnection, _: &Metrics) -> RecycleResult<Error> {
+        Ok(())
+    }
+}
+
+impl Connections {
+    pub fn new(options: PgConnectOptions) -> anyhow::Result<Self> {
+        let pool = Pool::builder(Connector(options.disable_statement_logging()));
+        Ok(Self(pool.max_size(MAX_CONNECTIONS).queue_mode(QueueMode::Lifo).build()?))
+    }
+
+    /// A connection with the server's own settings, outside the pool.
+    pub async fn open(&self) -> Result<PgConnection> {
+        self.0.manager().open().await
+    }
+
+    async fn take(&self) -> Result<Object<Connector>> {
+        self.0.retain(|_, metrics| metrics.last_used() < MAX_IDLE);
+        self.0.get().await.map_err(|error| match error {
+            PoolError::Backend(error) => error,
+            _ => Error::Timeout,
+        })
+    }
 }
 
 impl Store {
-    /// Runs `work` on a connection, which is used again only if the work ran to a good end. So
-    /// neither an error nor a caller that goes away can leave a transaction open.
+    /// Runs `work` on a connection, which is used again only if it is known to be idle. So neither
+    /// an error nor a caller that goes away can leave a transaction open.
     pub(super) async fn run<T>(
         &self,
         work: impl AsyncFnOnce(&mut PgConnection) -> sqlx::Result<T>,
     ) -> Result<T> {
-        let connections = &self.connections;
+        let is_server_well = |error: &Error| error.is_race() || error.may_be_one_rows_fault();
         let attempt = async {
-            let _slot = connections.slots.acquire().await;
-            let mut connection = connections.take().await?;
-            let value = work(&mut connection).await?;
-            connections.idle.lock().push((connection, Instant::now()));
-            Ok(value)
+            let pooled = self.connections.take().await?;
+            let mut connection = scopeguard::guard(pooled, |busy| drop(Object::take(busy)));
+            let result = work(&mut connection).await.map_err(Error::from);
+            // The ping sends the rollback of a transaction that was dropped.
+            if match &result {
+                Ok(_) => true,
+                Err(error) => is_server_well(error) && connection.ping().await.is_ok(),
+            } {
+                drop(scopeguard::ScopeGuard::into_inner(connection));
+            }
+            result
         };
         let result = timeout(DEADLINE, attempt).await.unwrap_or(Err(Error::Timeout));
-        if result.as_ref().is_err_and(|error| !error.is_race() && !error.is_about_data()) {
+        if result.as_ref().is_err_and(|error| !is_server_well(error)) {
             // After a restart or a failover, the others are as dead or read-only as this one.
-            connections.idle.lock().clear();
+            self.connections.0.retain(|_, _| false);
         }
         result
     }

@@ -3,14 +3,12 @@
 use std::{collections::HashMap, time::Duration};
 
 use chrono::{DateTime, Utc};
-use sqlx::types::Json;
+use serde_json::json;
+use sqlx::{Connection, PgConnection, types::Json};
 use uuid::Uuid;
 
-use super::{Result, Store, array_literal, column};
-use crate::{
-    message::{Event, Schedule, Source, Status},
-    subscription::Matched,
-};
+use super::{Result, Store, column};
+use crate::model::{Event, Matched, MaybeNewer, Schedule, Source, Status};
 
 pub struct NewMessage<'a> {
     pub id: Uuid,
@@ -21,13 +19,13 @@ pub struct NewMessage<'a> {
 /// Where new messages start out.
 #[derive(Clone, Copy)]
 pub enum Start<'a> {
-    /// Those that are not scheduled may bear a claim of this length from the first.
+    /// Those that are not scheduled are stored with a claim of this length, if there is one.
     Outbox { claim: Option<Duration> },
     /// They are in these subscriptions' queues already.
     Queued(&'a Matched),
 }
 
-/// One that covers a batch is distinct from an event's own.
+/// A batch's idempotency key and an event's never collide.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct IdempotencyKey<'a> {
     pub text: &'a str,
@@ -40,60 +38,63 @@ pub struct IdempotencyKey<'a> {
 pub struct FirstUse {
     pub fingerprint: [u8; 32],
     pub message_ids: Vec<Uuid>,
-    pub statuses: Vec<Status>,
+    pub statuses: Vec<MaybeNewer<Status>>,
 }
 
-impl Store {
-    /// Stores every message with its tracker and outbox rows, or none. Fails as a race if an
-    /// idempotency key is taken. Gives the time at which they were accepted.
-    pub async fn insert_messages(
-        &self,
-        messages: &mut [NewMessage<'_>],
-        batch_keys: &mut [(IdempotencyKey<'_>, FirstUse)],
-        start: Start<'_>,
-    ) -> Result<DateTime<Utc>> {
-        let (claim, already_queued) = match start {
-            Start::Outbox { claim } => (claim, None),
-            Start::Queued(matched) => (None, Some(matched)),
-        };
-        // Instances that take the same keys in the same order cannot deadlock.
-        messages.sort_by_key(|new| (&new.event.idempotency_key, new.source));
-        batch_keys.sort_by_key(|(key, _)| *key);
-        let events = column(messages, |new| new.event);
-        let query = sqlx::query_scalar(
+/// The database's state at the insert.
+#[derive(sqlx::FromRow)]
+pub struct Inserted {
+    pub now: DateTime<Utc>,
+    pub catalog_version: Uuid,
+}
+
+async fn insert(
+    db: &mut PgConnection,
+    messages: &mut [NewMessage<'_>],
+    batch_keys: &mut [(IdempotencyKey<'_>, FirstUse)],
+    start: Start<'_>,
+) -> sqlx::Result<Inserted> {
+    let (claim, already_queued) = match start {
+        Start::Outbox { claim } => (claim, None),
+        Start::Queued(matched) => (None, Some(matched)),
+    };
+    // Instances that take the same keys in the same order cannot deadlock.
+    messages.sort_by_key(|new| (&new.event.idempotency_key, new.source));
+    batch_keys.sort_by_key(|(key, _)| *key);
+    let events = column(messages, |new| new.event);
+    let query = sqlx::query_as(
             "WITH given AS (
-                SELECT unnest($1::uuid[]) AS id, unnest($2::text[]) AS source,
-                    unnest($3::text[]) AS exchange, unnest($4::text[]) AS routing_key,
-                    unnest($5::bytea[]) AS payload, unnest($6::smallint[]) AS priority,
-                    unnest($7::text[]) AS idempotency_key, unnest($8::text[]) AS correlation_id,
-                    unnest($9::text[]) AS traceparent, unnest($10::jsonb[]) AS headers,
-                    unnest($11::jsonb[]) AS properties, unnest($12::timestamptz[]) AS deliver_at,
-                    unnest($13::float8[]) AS delay
-            ), stored AS (
-                INSERT INTO ackgate.events (id, source, exchange, routing_key, payload, priority,
-                    idempotency_key, correlation_id, traceparent, headers, properties, deliver_at)
-                SELECT id, source, exchange, routing_key, payload, priority,
-                    idempotency_key, correlation_id, traceparent, headers, properties,
-                    coalesce(deliver_at, now() + make_interval(secs => delay))
-                FROM given
-                RETURNING id, deliver_at, length(payload) AS payload_bytes
-            ), tracked AS (
-                INSERT INTO ackgate.tracker (id, status, published_at, tracked, untracked)
-                SELECT id, CASE WHEN $18::text[] IS NULL THEN 'pending' ELSE 'published' END,
-                    CASE WHEN $18 IS NOT NULL THEN now() END, $18, $19::text[]
-                FROM stored
-            ), batches AS (
-                INSERT INTO ackgate.batches (idempotency_key, source, fingerprint, message_ids)
-                SELECT key, source, fingerprint, ids::uuid[]
-                FROM unnest($14::text[], $15::text[], $16::bytea[], $17::text[])
-                    AS given (key, source, fingerprint, ids)
-            ), outbox AS (
-                INSERT INTO ackgate.outbox (message_id, due_at, payload_bytes, claimed_until)
-                SELECT id, greatest(deliver_at, now()), payload_bytes,
-                    CASE WHEN deliver_at IS NULL THEN now() + make_interval(secs => $20) END
-                FROM stored WHERE $18 IS NULL
-            )
-            SELECT now()",
+            SELECT unnest($1::uuid[]) AS id, unnest($2::text[]) AS source,
+                unnest($3::text[]) AS exchange, unnest($4::text[]) AS routing_key,
+                unnest($5::bytea[]) AS payload, unnest($6::smallint[]) AS priority,
+                unnest($7::text[]) AS idempotency_key, unnest($8::text[]) AS correlation_id,
+                unnest($9::text[]) AS traceparent, unnest($10::jsonb[]) AS headers,
+                unnest($11::jsonb[]) AS properties, unnest($12::timestamptz[]) AS deliver_at,
+                unnest($13::float8[]) AS delay
+        ), stored AS (
+            INSERT INTO ackgate.events (id, source, exchange, routing_key, payload, priority,
+                idempotency_key, correlation_id, traceparent, headers, properties, deliver_at)
+            SELECT id, source, exchange, routing_key, payload, priority,
+                idempotency_key, correlation_id, traceparent, headers, properties,
+                coalesce(deliver_at, now() + make_interval(secs => delay))
+            FROM given
+            RETURNING id, deliver_at, length(payload) AS payload_bytes
+        ), tracked AS (
+            INSERT INTO ackgate.tracker (id, status, published_at, tracked, untracked)
+            SELECT id, CASE WHEN $15::text[] IS NULL THEN 'pending' ELSE 'published' END,
+                CASE WHEN $15 IS NOT NULL THEN now() END, $15, $16::text[]
+            FROM stored
+        ), batches AS (
+            INSERT INTO ackgate.batches (idempotency_key, source, fingerprint, message_ids)
+            SELECT key, source, decode(fingerprint, 'hex'), ids
+            FROM jsonb_to_recordset($14) AS given (key text, source text, fingerprint text, ids uuid[])
+        ), outbox AS (
+            INSERT INTO ackgate.outbox (message_id, due_at, payload_bytes, claimed_until)
+            SELECT id, greatest(deliver_at, now()), payload_bytes,
+                CASE WHEN deliver_at IS NULL THEN now() + make_interval(secs => $17) END
+            FROM stored WHERE $15 IS NULL
+        )
+        SELECT now(), version AS catalog_version FROM ackgate.catalog_version",
         )
         .bind(column(messages, |new| new.id))
         .bind(column(messages, |new| new.source.as_str()))
@@ -114,14 +115,38 @@ impl Store {
             Schedule::After(delay) => Some(delay.as_secs_f64()),
             _ => None,
         }))
-        .bind(column(batch_keys, |(key, _)| key.text))
-        .bind(column(batch_keys, |(key, _)| key.source.as_str()))
-        .bind(column(batch_keys, |(_, first)| &first.fingerprint[..]))
-        .bind(column(batch_keys, |(_, first)| array_literal(&first.message_ids)))
+        .bind(Json(column(batch_keys, |(key, first)| {
+            let (source, fingerprint) = (key.source.as_str(), hex::encode(first.fingerprint));
+            json!({"key": key.text, "source": source, "fingerprint": fingerprint, "ids": first.message_ids})
+        })))
         .bind(already_queued.map(|matched| &matched.tracked))
         .bind(already_queued.map(|matched| &matched.untracked))
         .bind(claim.map(|duration| duration.as_secs_f64()));
-        self.run(async |db| query.fetch_one(db).await).await
+    query.fetch_one(db).await
+}
+
+impl Store {
+    /// Stores every message with its tracker and outbox rows, or none. Fails as a race if an
+    /// idempotency key is taken.
+    pub async fn insert_messages(
+        &self,
+        messages: &mut [NewMessage<'_>],
+        batch_keys: &mut [(IdempotencyKey<'_>, FirstUse)],
+        start: Start<'_>,
+    ) -> Result<Inserted> {
+        self.run(async |db| insert(db, messages, batch_keys, start).await).await
+    }
+
+    /// Stores a made-up event and rolls it back, to see whether a real one could be stored.
+    pub async fn rehearse_insert(&self) -> Result<()> {
+        let (source, event) = (Source::anonymous(), Event::default());
+        let mut messages = [NewMessage { id: Uuid::now_v7(), source: &source, event: &event }];
+        self.run(async |db| {
+            let mut transaction = db.begin().await?;
+            insert(&mut transaction, &mut messages, &mut [], Start::Outbox { claim: None }).await?;
+            transaction.rollback().await
+        })
+        .await
     }
 
     /// The SHA-256 of the payload of each of these messages that is stored.

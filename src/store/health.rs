@@ -16,8 +16,12 @@ pub struct Durability {
 impl Store {
     /// Fails unless Postgres would take a write now.
     pub async fn check_writable(&self) -> Result<()> {
-        // Changes no row, but a standby or a read-only session refuses it.
-        let query = sqlx::query("DELETE FROM ackgate.outbox WHERE false");
+        // This stores no row, but it needs the same rights and table locks as intake does.
+        let query = sqlx::query(
+            "WITH events AS (INSERT INTO ackgate.events (id) SELECT NULL WHERE false),
+                tracker AS (INSERT INTO ackgate.tracker (id) SELECT NULL WHERE false)
+            INSERT INTO ackgate.outbox (message_id) SELECT NULL WHERE false",
+        );
         self.run(async |db| query.execute(db).await.map(drop)).await
     }
 

@@ -3,7 +3,7 @@
 use uuid::Uuid;
 
 use super::{Result, Store};
-use crate::message::{Message, Status};
+use crate::model::{MaybeNewer, Message, Status};
 
 impl Store {
     /// Those of the messages that exist, newest first.
@@ -21,7 +21,7 @@ impl Store {
     }
 
     /// One for each id, in the same order.
-    pub async fn statuses(&self, ids: &[Uuid]) -> Result<Vec<Option<Status>>> {
+    pub async fn statuses(&self, ids: &[Uuid]) -> Result<Vec<Option<MaybeNewer<Status>>>> {
         let query = sqlx::query_scalar(
             "SELECT (SELECT status FROM ackgate.messages WHERE id = wanted)
             FROM unnest($1::uuid[]) WITH ORDINALITY AS given (wanted, place) ORDER BY place",

@@ -1,27 +1,34 @@
-//! Postgres. The only place with SQL: one function for each change of state.
+//! Postgres. The only place with SQL.
 
+mod apply;
+mod catalog;
 mod connections;
 pub mod counts;
-pub mod deliveries;
 pub mod events;
 mod health;
+pub mod leases;
+mod maybe_newer;
 mod messages;
 mod migrations;
 pub mod outbox;
 pub mod refills;
 mod retention;
 pub mod search;
-pub mod subscriptions;
-mod unsent;
+#[cfg(test)]
+mod tests;
 
 use std::sync::Arc;
 
 pub use connections::DEADLINE;
+use parking_lot::Mutex;
 use sqlx::postgres::PgConnectOptions;
+
+use crate::{model::Catalog, runtime::batch};
 
 #[derive(Clone)]
 pub struct Store {
     connections: Arc<connections::Connections>,
+    catalog: Arc<Mutex<Arc<Catalog>>>,
 }
 
 #[derive(Debug, Clone, thiserror::Error)]
@@ -30,6 +37,8 @@ pub enum Error {
     Timeout,
     #[error("Postgres cannot commit, because its synchronous standby does not answer")]
     StandbyStalled,
+    #[error(transparent)]
+    Batch(#[from] batch::Error),
     #[error("Postgres: {0}")]
     Postgres(Arc<sqlx::Error>),
 }
@@ -58,6 +67,13 @@ impl Error {
     pub fn is_about_data(&self) -> bool {
         self.has_code(&["22", "23", "54"])
     }
+
+    /// The same statement may well succeed without one of its rows. That also goes for an error
+    /// that someone's trigger raised, and for a stored value that this version cannot read.
+    pub fn may_be_one_rows_fault(&self) -> bool {
+        let is_unreadable = matches!(self, Self::Postgres(error) if matches!(**error, sqlx::Error::ColumnDecode { .. }));
+        self.is_about_data() || self.has_code(&["P0"]) || is_unreadable
+    }
 }
 
 impl Store {
@@ -73,7 +89,10 @@ impl Store {
         if options.get_application_name().is_none() {
             options = options.application_name("ackgate");
         }
-        Ok(Self { connections: Arc::new(connections::Connections::new(options)) })
+        Ok(Self {
+            connections: Arc::new(connections::Connections::new(options)?),
+            catalog: Arc::default(),
+        })
     }
 }
 

@@ -1,46 +1,45 @@
-//! Claiming outbox rows and recording what the broker said of them.
+//! The relay's side of the outbox: claiming rows, and recording the results that change no status.
 //!
-//! A result counts only while its row still bears the claim it was sent under, so an instance
+//! A result counts only while its row still bears the claim that it was sent under, so an instance
 //! that wakes from a long pause undoes nothing.
 
-use std::time::Duration;
+use std::{collections::HashSet, time::Duration};
 
-use chrono::{DateTime, Utc};
+use sqlx::{FromRow, Row};
+use uuid::Uuid;
 
-use super::{Result, Store, array_literal, column};
-use crate::{
-    message::{Outgoing, Status},
-    subscription::Matched,
-};
+use super::{Error, Result, Store, array_literal, column};
+use crate::model::{Matched, Outgoing};
 
+/// The outbox's rows queue in two lanes, so that resends cannot hold up new messages.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Lane {
+    /// First publishes that have not been tried.
     Fresh,
+    /// Further tries at a first publish, and all copies for one subscription.
     Resend,
 }
 
 pub struct Claim {
     pub lane: Lane,
     pub rows: usize,
-    /// May be passed by one row, so that a large one is not stuck.
+    /// The last row may pass this, so that a large one is not stuck.
     pub bytes: usize,
     pub duration: Duration,
 }
 
-/// A send that did not put the message in its queues for certain.
-pub struct Setback<'a> {
-    pub copy: &'a Outgoing,
-    /// `pending`, `unroutable` or `failed`.
-    pub status: Status,
-    pub error: &'a str,
-    pub retry_in: Duration,
-    pub maybe_sent: bool,
+#[derive(Default)]
+pub struct Claimed {
+    /// In the order of the outbox's key.
+    pub copies: Vec<Outgoing>,
+    /// Rows that this version cannot read. They come up again when their claim runs out.
+    pub unreadable: Vec<(Uuid, Error)>,
 }
 
 impl Store {
-    /// Takes the rows that have been due longest, in id order.
-    pub async fn claim(&self, claim: &Claim) -> Result<Vec<Outgoing>> {
-        let query = sqlx::query_as(
+    /// Takes the rows that have been due longest.
+    pub async fn claim(&self, claim: &Claim) -> Result<Claimed> {
+        let query = sqlx::query(
             "WITH due AS MATERIALIZED (
                 SELECT ctid, payload_bytes FROM ackgate.outbox
                 WHERE resend = $1 AND due_at <= now()
@@ -60,111 +59,110 @@ impl Store {
             )
             SELECT message_id, subscription, attempt, setbacks, claimed_until,
                 coalesce(claimed.exchange, events.exchange) AS exchange, routing_key, payload,
-                priority, correlation_id, headers, properties, traceparent, accepted_at
+                priority, correlation_id, headers, properties, traceparent, accepted_at,
+                (SELECT version FROM ackgate.catalog_version) AS catalog_version
             FROM claimed, LATERAL (SELECT * FROM ackgate.events WHERE id = message_id OFFSET 0) AS events",
         )
         .bind(claim.lane == Lane::Resend)
         .bind(claim.rows as i64)
         .bind(claim.bytes as i64)
         .bind(claim.duration.as_secs_f64());
-        let mut copies: Vec<Outgoing> = self.run(async |db| query.fetch_all(db).await).await?;
-        copies
+        let mut claimed = Claimed::default();
+        for row in self.run(async |db| query.fetch_all(db).await).await? {
+            match Outgoing::from_row(&row) {
+                Ok(copy) => claimed.copies.push(copy),
+                Err(error) => claimed.unreadable.push((row.try_get("message_id")?, error.into())),
+            }
+        }
+        claimed
+            .copies
             .sort_by(|a, b| (a.message_id, &a.subscription).cmp(&(b.message_id, &b.subscription)));
-        Ok(copies)
+        Ok(claimed)
     }
 
-    /// Records confirmed first publishes, given in id order.
-    pub async fn settle_published(&self, published: &[(&Outgoing, Matched)]) -> Result<()> {
-        if published.is_empty() {
-            return Ok(());
+    /// The state machine's `Confirmed` as one statement, for the plain case that nearly every
+    /// message is: confirmed at its first try, with the catalog unchanged since `catalog_version`
+    /// and every matching queue bound. Takes the copies in id order, and gives the ids of those
+    /// that are not such a case, which it leaves for the machine.
+    pub async fn confirm_plainly(
+        &self,
+        confirmed: &[(&Outgoing, Matched)],
+        catalog_version: Uuid,
+    ) -> Result<HashSet<Uuid>> {
+        if confirmed.is_empty() {
+            return Ok(HashSet::new());
         }
         let mut distinct: Vec<&Matched> = Vec::new();
-        let places = column(published, |(_, matched)| {
+        let places = column(confirmed, |(_, matched)| {
             let index = distinct.iter().position(|each| *each == matched).unwrap_or_else(|| {
                 distinct.push(matched);
                 distinct.len() - 1
             });
             index as i32 + 1
         });
-        let query = sqlx::query(
+        // The distinct claim tokens. A batch passed in memory has one for each intake commit.
+        let mut claims = column(confirmed, |(copy, _)| copy.claimed_until);
+        claims.dedup();
+        let query = sqlx::query_scalar(
             "WITH sent AS (
                 DELETE FROM ackgate.outbox
                 WHERE message_id = ANY ($1) AND subscription = '' AND claimed_until = ANY ($5)
+                    AND (resend OR maybe_sent) IS FALSE AND (SELECT version FROM ackgate.catalog_version) = $6
                 RETURNING message_id
+            ), published AS (
+                UPDATE ackgate.tracker
+                SET published_at = now(), changed_at = now(), publish_attempts = publish_attempts + 1,
+                    -- A consumer may have been quicker than we are, and its status then stands.
+                    status = CASE status WHEN 'pending' THEN 'published' ELSE status END,
+                    -- On a sorted array, width_bucket is array_position by binary search.
+                    tracked = coalesce(tracked, ($3::text[])[($2::integer[])[width_bucket(id, $1)]]::text[]),
+                    untracked = coalesce(untracked, ($4::text[])[$2[width_bucket(id, $1)]]::text[])
+                WHERE id = ANY (ARRAY(SELECT message_id FROM sent))
             )
-            UPDATE ackgate.tracker
-            SET published_at = now(), changed_at = now(), last_error = NULL,
-                publish_attempts = publish_attempts + 1,
-                -- A consumer may have been quicker than we are.
-                status = CASE WHEN status IN ('pending', 'unroutable') THEN 'published' ELSE status END,
-                -- On a sorted array, width_bucket is array_position by binary search.
-                tracked = coalesce(tracked, ($3::text[])[($2::integer[])[width_bucket(id, $1)]]::text[]),
-                untracked = coalesce(untracked, ($4::text[])[$2[width_bucket(id, $1)]]::text[])
-            WHERE id = ANY (ARRAY(SELECT message_id FROM sent))",
+            SELECT id FROM unnest($1) AS id WHERE (SELECT count(*) FROM sent) < cardinality($1)
+            EXCEPT SELECT message_id FROM sent",
         )
-        .bind(column(published, |(copy, _)| copy.message_id))
+        .bind(column(confirmed, |(copy, _)| copy.message_id))
         .bind(places)
         .bind(column(&distinct, |matched| array_literal(&matched.tracked)))
         .bind(column(&distinct, |matched| array_literal(&matched.untracked)))
-        .bind(claims(published.iter().map(|(copy, _)| *copy)));
-        self.run(async |db| query.execute(db).await.map(drop)).await
+        .bind(claims)
+        .bind(catalog_version);
+        Ok(self.run(async |db| query.fetch_all(db).await).await?.into_iter().collect())
     }
 
-    /// Forgets confirmed copies of one claim that were for one subscription each.
-    pub async fn settle_resent(&self, resent: &[&Outgoing]) -> Result<()> {
-        let Some(first) = resent.first() else { return Ok(()) };
-        let query = sqlx::query(
-            "DELETE FROM ackgate.outbox USING unnest($1::uuid[], $2::text[]) AS given (id, name)
-            WHERE message_id = ANY (ARRAY[id]) AND subscription = ANY (ARRAY[name]) AND claimed_until = $3",
-        )
-        .bind(column(resent, |copy| copy.message_id))
-        .bind(column(resent, |copy| copy.subscription.as_str()))
-        .bind(first.claimed_until);
-        self.run(async |db| query.execute(db).await.map(drop)).await
-    }
-
-    /// Puts rows back for later. A message that has been unroutable for `patience`
-    /// fails, and a failed one is parked until a replay. One to which a consumer has already given
-    /// another status is never parked, since no replay would find it.
-    pub async fn settle_setbacks(
-        &self,
-        setbacks: &[Setback<'_>],
-        patience: Duration,
-    ) -> Result<()> {
-        if setbacks.is_empty() {
+    /// Deletes the rows of confirmed copies that were for one subscription each.
+    pub async fn confirm_copies(&self, copies: &[&Outgoing]) -> Result<()> {
+        if copies.is_empty() {
             return Ok(());
         }
         let query = sqlx::query(
-            "WITH put_back AS (
-                UPDATE ackgate.outbox
-                SET claimed_until = NULL, resend = true, setbacks = setbacks + 1,
-                    maybe_sent = maybe_sent OR doubt,
-                    unroutable_since = CASE WHEN verdict = 'unroutable'
-                        THEN coalesce(unroutable_since, now()) END,
-                    due_at = CASE
-                        WHEN (verdict = 'failed' OR verdict = 'unroutable' AND unroutable_since < now() - make_interval(secs => $8))
-                            AND (SELECT status IN ('pending', 'unroutable') FROM ackgate.tracker WHERE tracker.id = given.id)
-                        THEN 'infinity'
-                        ELSE now() + make_interval(secs => retry_in) END
-                FROM unnest($1::uuid[], $2::text[], $3::text[], $4::text[], $5::float8[], $6::boolean[])
-                    AS given (id, name, verdict, error, retry_in, doubt)
-                WHERE message_id = ANY (ARRAY[id]) AND subscription = ANY (ARRAY[name]) AND claimed_until = ANY ($7)
-                RETURNING id, name, error,
-                    CASE WHEN due_at = 'infinity' THEN 'failed' ELSE verdict END AS verdict
-            )
-            UPDATE ackgate.tracker
-            SET changed_at = now(), last_error = error, publish_attempts = publish_attempts + 1,
-                status = CASE WHEN status IN ('pending', 'unroutable') THEN verdict ELSE status END
-            FROM put_back WHERE tracker.id = ANY (ARRAY[put_back.id]) AND name = ''",
+            "DELETE FROM ackgate.outbox
+            USING unnest($1::uuid[], $2::text[], $3::timestamptz[]) AS given (id, name, claim)
+            WHERE message_id = ANY (ARRAY[id]) AND subscription = ANY (ARRAY[name]) AND claimed_until = claim",
         )
-        .bind(column(setbacks, |setback| setback.copy.message_id))
-        .bind(column(setbacks, |setback| setback.copy.subscription.as_str()))
-        .bind(column(setbacks, |setback| setback.status))
-        .bind(column(setbacks, |setback| setback.error))
-        .bind(column(setbacks, |setback| setback.retry_in.as_secs_f64()))
-        .bind(column(setbacks, |setback| setback.maybe_sent))
-        .bind(claims(setbacks.iter().map(|setback| setback.copy)))
-        .bind(patience.as_secs_f64());
+        .bind(column(copies, |copy| copy.message_id))
+        .bind(column(copies, |copy| copy.subscription.as_str()))
+        .bind(column(copies, |copy| copy.claimed_until));
+        self.run(async |db| query.execute(db).await.map(drop)).await
+    }
+
+    /// Gives up the claims on rows that may have been sent, and makes each due after its delay.
+    pub async fn postpone(&self, copies: &[(&Outgoing, Duration)]) -> Result<()> {
+        if copies.is_empty() {
+            return Ok(());
+        }
+        let query = sqlx::query(
+            "UPDATE ackgate.outbox
+            SET claimed_until = NULL, resend = true, maybe_sent = true, setbacks = setbacks + 1,
+                due_at = now() + make_interval(secs => after)
+            FROM unnest($1::uuid[], $2::text[], $3::timestamptz[], $4::float8[]) AS given (id, name, claim, after)
+            WHERE message_id = ANY (ARRAY[id]) AND subscription = ANY (ARRAY[name]) AND claimed_until = claim",
+        )
+        .bind(column(copies, |(copy, _)| copy.message_id))
+        .bind(column(copies, |(copy, _)| copy.subscription.as_str()))
+        .bind(column(copies, |(copy, _)| copy.claimed_until))
+        .bind(column(copies, |(_, after)| after.as_secs_f64()));
         self.run(async |db| query.execute(db).await.map(drop)).await
     }
 
@@ -180,11 +178,4 @@ impl Store {
         let query = sqlx::query("DELETE FROM ackgate.outbox WHERE resend AND subscription = $1");
         self.run(async |db| query.bind(subscription).execute(db).await.map(drop)).await
     }
-}
-
-/// A batch that was handed over has one for each of intake's writes.
-fn claims<'a>(copies: impl Iterator<Item = &'a Outgoing>) -> Vec<DateTime<Utc>> {
-    let mut claims: Vec<_> = copies.map(|copy| copy.claimed_until).collect();
-    claims.dedup();
-    claims
 }

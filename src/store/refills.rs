@@ -18,7 +18,53 @@ pub struct Refill {
     last_id: Option<Uuid>,
 }
 
+/// What is known of a subscription's parts in the broker.
+#[derive(sqlx::FromRow)]
+pub struct Sighting {
+    pub name: String,
+    /// The parts that have been seen to exist.
+    pub seen: Vec<String>,
+    /// One of them was found gone, and no refill has begun.
+    pub is_lost: bool,
+    /// The database's time when this was read.
+    pub read_at: DateTime<Utc>,
+}
+
 impl Store {
+    pub async fn sightings(&self) -> Result<Vec<Sighting>> {
+        let query = sqlx::query_as(
+            "SELECT name, seen, lost_since IS NOT NULL AS is_lost, now() AS read_at FROM ackgate.subscriptions",
+        );
+        self.run(async |db| query.fetch_all(db).await).await
+    }
+
+    /// Notes that these parts of a subscription were in the broker at `time` or later.
+    pub async fn mark_seen(&self, name: &str, parts: &[String], time: DateTime<Utc>) -> Result<()> {
+        let query = sqlx::query(
+            "UPDATE ackgate.subscriptions
+            SET seen = ARRAY(SELECT DISTINCT unnest(seen || $2)), seen_at = greatest(seen_at, $3)
+            WHERE name = $1",
+        );
+        self.run(async |db| query.bind(name).bind(parts).bind(time).execute(db).await.map(drop))
+            .await
+    }
+
+    /// Messages whose retry has been due for `overdue_by`, and has not been heard of.
+    pub async fn overdue_retries(
+        &self,
+        subscription: &str,
+        overdue_by: std::time::Duration,
+        limit: usize,
+    ) -> Result<Vec<Uuid>> {
+        let query = sqlx::query_scalar(
+            "SELECT message_id FROM ackgate.deliveries
+            WHERE status = 'retrying' AND subscription = $1 AND retry_at < now() - make_interval(secs => $2)
+            ORDER BY retry_at LIMIT $3",
+        );
+        let query = query.bind(subscription).bind(overdue_by.as_secs_f64()).bind(limit as i64);
+        self.run(async |db| query.fetch_all(db).await).await
+    }
+
     /// Notes that one of these parts is gone. False if it was pruned, and so should stay gone.
     pub async fn mark_lost(&self, name: &str, parts: &[String]) -> Result<bool> {
         let query = sqlx::query(
@@ -27,14 +73,6 @@ impl Store {
         );
         let done = self.run(async |db| query.bind(name).bind(parts).execute(db).await).await?;
         Ok(done.rows_affected() > 0)
-    }
-
-    /// Notes that a part could not be made, so that what it misses is refilled once it can.
-    pub async fn mark_incomplete(&self, name: &str) -> Result<()> {
-        let query = sqlx::query(
-            "UPDATE ackgate.subscriptions SET lost_since = coalesce(seen_at, now()) WHERE name = $1 AND lost_since IS NULL",
-        );
-        self.run(async |db| query.bind(name).execute(db).await.map(drop)).await
     }
 
     /// Starts to refill a subscription whose lost parts are back.

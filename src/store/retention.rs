@@ -13,30 +13,39 @@ pub struct Page {
 }
 
 impl Store {
-    /// Looks at the next messages that are old enough to have expired. An id begins with its
+    /// Looks at the next messages that are old enough to be past retention. An id begins with its
     /// time, so this needs no index beyond the primary key.
-    pub async fn delete_expired(&self, after: Uuid, period: Duration, limit: u64) -> Result<Page> {
+    pub async fn delete_past_retention(
+        &self,
+        after: Uuid,
+        period: Duration,
+        limit: u64,
+    ) -> Result<Page> {
         let query = sqlx::query_as(
             "WITH page AS MATERIALIZED (
                 SELECT id, ctid FROM ackgate.tracker
                 WHERE id > $1 AND id < (SELECT rpad(lpad(to_hex(
                     (extract(epoch FROM now() - make_interval(secs => $2)) * 1000)::bigint), 12, '0'), 32, '0')::uuid)
                 ORDER BY id LIMIT $3
-            ), expired AS MATERIALIZED (
+            ), finished AS MATERIALIZED (
                 -- Whatever revives a message moves `changed_at`, so the lock settles any race.
                 SELECT id, ctid FROM ackgate.tracker
                 WHERE ctid = ANY (ARRAY(SELECT ctid FROM page)) AND changed_at < now() - make_interval(secs => $2)
                     AND (status IN ('consumed', 'cancelled', 'discarded') OR status = 'published' AND tracked = '{}')
                     AND NOT EXISTS (SELECT FROM ackgate.outbox WHERE message_id = tracker.id OFFSET 0)
+                    -- An untracked delivery has no say in the status, but may await a retry or an ack.
+                    AND (untracked = '{}' OR NOT EXISTS (
+                        SELECT FROM ackgate.deliveries
+                        WHERE message_id = tracker.id AND (lease_expires_at IS NOT NULL OR retry_at > now()) OFFSET 0))
                 FOR UPDATE SKIP LOCKED
             ), trackers AS (
-                DELETE FROM ackgate.tracker WHERE ctid = ANY (ARRAY(SELECT ctid FROM expired))
+                DELETE FROM ackgate.tracker WHERE ctid = ANY (ARRAY(SELECT ctid FROM finished))
             ), events AS (
-                DELETE FROM ackgate.events WHERE id = ANY (ARRAY(SELECT id FROM expired))
+                DELETE FROM ackgate.events WHERE id = ANY (ARRAY(SELECT id FROM finished))
             ), deliveries AS (
-                DELETE FROM ackgate.deliveries WHERE message_id = ANY (ARRAY(SELECT id FROM expired))
+                DELETE FROM ackgate.deliveries WHERE message_id = ANY (ARRAY(SELECT id FROM finished))
             )
-            SELECT (SELECT count(*) FROM expired), (SELECT id FROM page ORDER BY id DESC LIMIT 1),
+            SELECT (SELECT count(*) FROM finished), (SELECT id FROM page ORDER BY id DESC LIMIT 1),
                 (SELECT count(*) = $3 FROM page)",
         )
         .bind(after)
@@ -47,8 +56,14 @@ impl Store {
         Ok(Page { deleted: deleted as u64, last_id, is_full })
     }
 
+    pub async fn next_message_id(&self, after: Uuid) -> Result<Option<Uuid>> {
+        let query =
+            sqlx::query_scalar("SELECT id FROM ackgate.tracker WHERE id > $1 ORDER BY id LIMIT 1");
+        self.run(async |db| query.bind(after).fetch_optional(db).await).await
+    }
+
     /// A batch's key lasts as long as any of its messages. Gives how many were looked at.
-    pub async fn delete_expired_batch_keys(&self, period: Duration, limit: u64) -> Result<u64> {
+    pub async fn delete_old_batch_keys(&self, period: Duration, limit: u64) -> Result<u64> {
         let query = sqlx::query_scalar(
             "WITH due AS MATERIALIZED (
                 SELECT ctid, EXISTS (SELECT FROM ackgate.tracker WHERE id = ANY (message_ids)) AS is_needed

@@ -8,7 +8,7 @@ use sqlx::{Postgres, QueryBuilder};
 use uuid::Uuid;
 
 use super::{Result, Store};
-use crate::message::{DeliveryStatus, Filter, Status};
+use crate::model::{DeliveryStatus, Filter, Status};
 
 const ENTRIES_PER_PAGE: i64 = 10_000;
 /// An id holds the clock of the instance that made it, and `accepted_at` the database's.
@@ -150,14 +150,24 @@ fn push_conditions(sql: &mut Sql, filter: &Filter) {
             sql.push(" AND d.status = ANY (").push_bind(statuses).push(")");
         }
         if let Some(error) = &filter.error {
-            sql.push(" AND strpos(d.last_error, ").push_bind(error).push(") > 0");
+            push_delivery_error(sql, error, filter);
         }
         sql.push(" OFFSET 0)");
     } else if let Some(error) = &filter.error {
         sql.push(" AND (strpos(m.last_error, ")
             .push_bind(error)
             .push(format_args!(") > 0 OR {A_DELIVERY}"));
-        sql.push(" AND strpos(d.last_error, ").push_bind(error).push(") > 0 OFFSET 0))");
+        push_delivery_error(sql, error, filter);
+        sql.push(" OFFSET 0))");
+    }
+}
+
+/// Looks only in the errors that the reader may see, or searching would give the others away.
+fn push_delivery_error(sql: &mut Sql, error: &str, filter: &Filter) {
+    sql.push(" AND strpos(d.last_error, ").push_bind(error).push(") > 0");
+    if let Some(reader) = &filter.reader {
+        sql.push(" AND (source = ").push_bind(reader.source.as_str());
+        sql.push(" OR subscription = ANY (").push_bind(&reader.subscriptions).push("))");
     }
 }
 

@@ -14,7 +14,7 @@ pub struct Metrics {
     pub setbacks: IntCounterVec,
     pub attempts: IntCounterVec,
     pub consumed: IntCounter,
-    pub expired: IntCounter,
+    pub retention_deleted: IntCounter,
     pub requests: IntCounterVec,
     pub request_seconds: HistogramVec,
 }
@@ -46,7 +46,7 @@ fn register() -> prometheus::Result<Metrics> {
             "ackgate_consumed_total",
             "Messages that all their tracked subscriptions have consumed."
         )?,
-        expired: register_int_counter!(
+        retention_deleted: register_int_counter!(
             "ackgate_retention_deleted_total",
             "Messages that retention deleted."
         )?,

@@ -16,7 +16,7 @@ use opentelemetry_sdk::{
 };
 use uuid::Uuid;
 
-use crate::message::traceparent;
+use crate::model::traceparent;
 
 static TRACER: OnceLock<SdkTracer> = OnceLock::new();
 

@@ -35,11 +35,17 @@ pub struct Launch {
 }
 
 impl Launch {
+    /// `ACKGATE_BINARY` names another build to test or measure, such as an earlier one.
     pub fn new(settings: &str) -> Self {
+        let program = std::env::var("ACKGATE_BINARY");
+        Self::of(program.as_deref().unwrap_or(env!("CARGO_BIN_EXE_ackgate")), settings)
+    }
+
+    pub fn of(program: &str, settings: &str) -> Self {
         let folder = TempDir::new().unwrap();
         let settings_file = folder.path().join("ackgate.toml");
         std::fs::write(&settings_file, settings).unwrap();
-        let mut command = Command::new(env!("CARGO_BIN_EXE_ackgate"));
+        let mut command = Command::new(program);
         command
             .env_clear()
             .env("ACKGATE_CONFIG", &settings_file)
@@ -244,6 +250,11 @@ impl Gateway {
 
     pub async fn until_status(&self, id: &str, status: &str) -> Value {
         self.until_message(id, &format!("is {status}"), |message| message["status"] == status).await
+    }
+
+    pub async fn until_stats(&self, holds: impl Fn(&Value) -> bool) -> Value {
+        eventually("the stats show it", async || Some(self.get("/stats").await.json).filter(&holds))
+            .await
     }
 
     /// Calls `pull`, `ack`, `nack` or `extend` on the subscription `orders`.

@@ -23,6 +23,7 @@ struct Faults {
     cut_below: usize,
     requests_held_below: usize,
     answers_held_below: usize,
+    replacement: Option<(&'static [u8], &'static [u8])>,
 }
 
 pub struct Proxy {
@@ -79,6 +80,11 @@ impl Proxy {
         self.hold(0, usize::MAX);
     }
 
+    /// Swaps some bytes for as many others, wherever one read has them whole.
+    pub fn replace(&self, old: &'static [u8], new: &'static [u8]) {
+        self.faults.send_modify(|faults| faults.replacement = Some((old, new)));
+    }
+
     pub fn heal(&self) {
         let open = self.connections();
         self.faults.send_modify(|faults| {
@@ -123,7 +129,13 @@ async fn pass(
     let mut buffer = vec![0; 64 * 1024];
     loop {
         let length = from.read(&mut buffer).await.unwrap_or(0);
-        faults.wait_for(&is_open).await.ok()?;
+        let replacement = faults.wait_for(&is_open).await.ok()?.replacement;
+        if let Some((old, new)) = replacement {
+            while let Some(at) = buffer[..length].windows(old.len()).position(|bytes| bytes == old)
+            {
+                buffer[at..at + new.len()].copy_from_slice(new);
+            }
+        }
         to.write_all(buffer.get(..length).filter(|bytes| !bytes.is_empty())?).await.ok()?;
     }
 }

@@ -50,9 +50,11 @@ impl World {
     }
 
     pub fn launch(&self, settings: &str) -> Launch {
-        Launch::new(settings)
-            .env("DATABASE_URL", &self.database_url)
-            .env("AMQP_URL", &self.amqp_url)
+        self.connect(Launch::new(settings))
+    }
+
+    pub fn connect(&self, launch: Launch) -> Launch {
+        launch.env("DATABASE_URL", &self.database_url).env("AMQP_URL", &self.amqp_url)
     }
 
     /// A gateway that has declared its topology.

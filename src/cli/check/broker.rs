@@ -1,5 +1,7 @@
 //! Whether the broker takes messages, and keeps them as the settings ask.
 
+use std::sync::Arc;
+
 use super::Findings;
 use crate::{
     broker::{
@@ -7,7 +9,10 @@ use crate::{
         topology::{self, Editor, Part},
     },
     config::Config,
-    subscription::{Catalog, QueueType, Subscription},
+    model::{
+        Catalog,
+        subscription::{QueueType, Subscription},
+    },
 };
 
 const UNREACHABLE: &str =
@@ -45,8 +50,8 @@ async fn check_topology(
     catalog: &Catalog,
     findings: &mut Findings,
 ) -> broker::Result<()> {
-    let connection = Connection::open(node, "ackgate check").await?;
-    let mut editor = Editor::new(&connection);
+    let connection = Arc::new(Connection::open(node, "ackgate check").await?);
+    let mut editor = Editor::new(connection.clone());
     for name in config.rules.other_exchanges.iter().filter(|name| !name.is_empty()) {
         if editor.find(&topology::events_exchange(name)).await?.is_none() {
             findings.serious(
@@ -56,7 +61,7 @@ async fn check_topology(
         }
     }
     let exchange = topology::events_exchange(&config.rules.exchange);
-    match (editor.find(&exchange).await?, catalog.0.is_empty()) {
+    match (editor.find(&exchange).await?, catalog.subscriptions.is_empty()) {
         (Some(_), _) => check_conflict(&mut editor, &exchange, findings).await?,
         (None, true) => {}
         (None, false) => findings
@@ -77,7 +82,7 @@ async fn check_topology(
 }
 
 async fn check_subscription(
-    editor: &mut Editor<'_>,
+    editor: &mut Editor,
     subscription: &Subscription,
     catalog: &Catalog,
     findings: &mut Findings,
@@ -119,7 +124,7 @@ async fn check_subscription(
 
 /// Declaring what exists changes nothing, but has the broker compare the arguments.
 async fn check_conflict(
-    editor: &mut Editor<'_>,
+    editor: &mut Editor,
     part: &Part,
     findings: &mut Findings,
 ) -> broker::Result<()> {

@@ -1,13 +1,16 @@
 //! Whether a commit is safe, and whether Postgres knows the settings.
 
+use std::sync::Arc;
+
 use super::Findings;
 use crate::{
+    model::{Catalog, subscription::Subscription},
     store::{self, Store},
-    subscription::{Catalog, Subscription},
+    subscriptions::unused,
 };
 
 /// Gives the recorded subscriptions, if they can be read.
-pub async fn check(store: &Store, findings: &mut Findings) -> Option<Catalog> {
+pub async fn check(store: &Store, findings: &mut Findings) -> Option<Arc<Catalog>> {
     inspect(store, findings).await.unwrap_or_else(|error| {
         findings.serious(
             &error.to_string(),
@@ -17,7 +20,7 @@ pub async fn check(store: &Store, findings: &mut Findings) -> Option<Catalog> {
     })
 }
 
-async fn inspect(store: &Store, findings: &mut Findings) -> store::Result<Option<Catalog>> {
+async fn inspect(store: &Store, findings: &mut Findings) -> store::Result<Option<Arc<Catalog>>> {
     let server = store.durability().await?;
     findings.fine(&format!("Postgres {} takes the login", server.version));
     if server.is_read_only {
@@ -45,7 +48,7 @@ async fn inspect(store: &Store, findings: &mut Findings) -> store::Result<Option
         );
     }
     match store.pending_migrations().await? {
-        0 => return store.catalog().await.map(Some),
+        0 => return store.current_catalog().await.map(Some),
         pending => {
             findings.serious(&format!("{pending} migrations are pending"), "Run `ackgate migrate`.")
         }
@@ -55,11 +58,9 @@ async fn inspect(store: &Store, findings: &mut Findings) -> store::Result<Option
 
 pub fn compare(catalog: &Catalog, wanted: &[Subscription], findings: &mut Findings) {
     for subscription in wanted {
-        let is_applied = catalog.get(&subscription.name).is_some_and(|recorded| {
-            let (bindings, delays) = (recorded.bindings.clone(), recorded.delays.clone());
-            subscription.bindings.is_subset(&bindings)
-                && **recorded == Subscription { bindings, delays, ..subscription.clone() }
-        });
+        let recorded = catalog.get(&subscription.name);
+        let is_applied =
+            recorded.is_some_and(|recorded| subscription.changes_to(recorded).is_empty());
         if !is_applied {
             let what = format!(
                 "subscription {} is new or changed, and not yet applied",
@@ -68,9 +69,9 @@ pub fn compare(catalog: &Catalog, wanted: &[Subscription], findings: &mut Findin
             findings.warning(&what, "Start a gateway with these settings.");
         }
     }
-    for leftover in catalog.leftovers(wanted) {
+    for unused in unused::find(catalog, wanted) {
         findings.warning(
-            &format!("{leftover} is in use, but not in the settings"),
+            &format!("{unused} is in use, but not in the settings"),
             "Put it back, or run `ackgate prune`.",
         );
     }

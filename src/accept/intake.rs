@@ -1,0 +1,165 @@
+//! Turns events into messages: many requests, one statement, and only then a 202.
+
+use std::{sync::Arc, time::Duration};
+
+use super::idempotency::{self, Plan};
+use crate::{
+    model::{Accepted, Event, Invalid, Outgoing, Schedule, Source, limits::MIB},
+    publish::Relay,
+    runtime::{
+        batch::{self, Batches, Submitter, Weights},
+        budget::Share,
+        health::Jobs,
+        job::{Job, Run},
+    },
+    store::{self, Store, events::Start},
+    telemetry::metrics::METRICS,
+};
+
+const JOB: &str = "intake";
+/// In bytes. Larger statements are no quicker for each event, and hold up whoever is next. The
+/// memory budgets bound the queue long before this does.
+const WEIGHTS: Weights = Weights { batch: 2 * MIB, queue: 1024 * MIB };
+/// Each race that is lost reveals a key, so more are needed only under a storm of repeats.
+const RACES: usize = 20;
+
+/// The events of one request, which are stored together or not at all.
+pub struct Submission {
+    pub source: Source,
+    pub events: Vec<Event>,
+    /// An idempotency key for the events as a whole.
+    pub batch_key: Option<String>,
+    pub memory: Share,
+}
+
+pub type Answer = Result<Vec<Accepted>, Invalid>;
+
+/// Where requests hand their events in.
+pub struct Intake {
+    store: Store,
+    jobs: Jobs,
+    submitter: Submitter<Submission, store::Result<Answer>>,
+}
+
+/// The job that stores them.
+pub struct Writer {
+    store: Store,
+    relay: Arc<Relay>,
+    batches: Batches<Submission, store::Result<Answer>>,
+    /// The events of the last batch, for which the next may have to wait on the relay.
+    events_written: usize,
+}
+
+impl Intake {
+    pub fn new(store: Store, relay: Arc<Relay>, jobs: Jobs) -> (Self, Writer) {
+        let (submitter, batches) = batch::channel(WEIGHTS);
+        let writer = Writer { store: store.clone(), relay, batches, events_written: 0 };
+        (Self { store, jobs, submitter }, writer)
+    }
+
+    /// After an error, the events may or may not have been stored.
+    pub async fn submit(&self, submission: Submission) -> store::Result<Answer> {
+        let bytes = submission.memory.bytes();
+        self.submitter.submit(submission, bytes).await?
+    }
+
+    /// Fails unless an event could be stored now.
+    pub async fn check_ready(&self) -> store::Result<()> {
+        if self.jobs.is_failing(JOB) {
+            rehearse(&self.store).await
+        } else {
+            self.store.check_writable().await
+        }
+    }
+}
+
+/// Finds out whether a failure is over. Waiting for a request would not do, since a load balancer
+/// sends none to an instance that is unready.
+async fn rehearse(store: &Store) -> store::Result<()> {
+    match store.rehearse_insert().await {
+        Err(error) if !error.is_about_data() => Err(error),
+        _ => store.wait_for_standby().await,
+    }
+}
+
+impl Job for Writer {
+    const PAUSES_AFTER_ERRORS: bool = false;
+
+    fn name(&self) -> &'static str {
+        JOB
+    }
+
+    async fn wait(&mut self, run: &Run) {
+        self.relay.keep_pace(std::mem::take(&mut self.events_written)).await;
+        self.batches.wait(run).await;
+    }
+
+    async fn pass(&mut self, _: &Run) -> anyhow::Result<Duration> {
+        let result = if self.batches.is_empty() {
+            rehearse(&self.store).await
+        } else {
+            self.write_batch().await
+        };
+        Ok(result.map(|()| Duration::ZERO)?)
+    }
+
+    async fn finish(&mut self, _: &Run) {
+        while !self.batches.is_empty() {
+            let _ = self.write_batch().await;
+        }
+    }
+}
+
+impl Writer {
+    async fn write_batch(&mut self) -> store::Result<()> {
+        let (submissions, replies) = self.batches.take();
+        self.events_written = submissions.iter().map(|each| each.events.len()).sum();
+        let result = match self.write(&submissions).await {
+            // One request may be at fault, and must not take its neighbours with it.
+            Err(error) if error.may_be_one_rows_fault() && submissions.len() > 1 => {
+                let mut result = Err(error);
+                for (alone, reply) in submissions.chunks(1).zip(replies) {
+                    result = result.or(batch::answer(vec![reply], self.write(alone).await));
+                }
+                result
+            }
+            answers => batch::answer(replies, answers),
+        };
+        // Data that Postgres refuses is the sender's fault, and says nothing of intake's health.
+        result.or_else(|error| if error.is_about_data() { Ok(()) } else { Err(error) })
+    }
+
+    /// Looks the keys up, then inserts what is new. If another instance takes a key in between, the
+    /// unique index fails the insert and we look again. So no transaction spans two statements.
+    async fn write(&self, submissions: &[Submission]) -> store::Result<Vec<Answer>> {
+        let Self { store, relay, .. } = self;
+        let keys = idempotency::keys(submissions);
+        let mut races = 0;
+        loop {
+            let first_uses =
+                if keys.is_empty() { Default::default() } else { store.first_uses(&keys).await? };
+            let mut plan = Plan::new(first_uses);
+            let answers = submissions.iter().map(|submission| plan.admit(submission)).collect();
+            if plan.messages.is_empty() && plan.batch_keys.is_empty() {
+                store.wait_for_standby().await?;
+                return Ok(answers);
+            }
+            let claim = relay.claim_for_hand_over();
+            let start = Start::Outbox { claim };
+            match store.insert_messages(&mut plan.messages, &mut plan.batch_keys, start).await {
+                Ok(store::events::Inserted { now, catalog_version }) => {
+                    let due =
+                        plan.messages.iter().filter(|new| new.event.schedule == Schedule::Now);
+                    let claimed = due.filter_map(|new| {
+                        Some(Outgoing::first(new.id, new.event, now, now + claim?, catalog_version))
+                    });
+                    relay.hand_over(claimed.collect());
+                    METRICS.accepted.inc_by(plan.messages.len() as u64);
+                    return Ok(answers);
+                }
+                Err(error) if error.is_race() && races < RACES => races += 1,
+                Err(error) => return Err(error),
+            }
+        }
+    }
+}

@@ -1,0 +1,7 @@
+//! The first step of a message's way: events are checked, stored together, and answered with 202.
+
+mod idempotency;
+mod intake;
+mod webhook;
+
+pub use intake::{Answer, Intake, Submission};

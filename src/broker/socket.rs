@@ -1,0 +1,90 @@
+//! Gives lapin a socket whose incoming frames pass through [`repair`].
+//!
+//! lapin takes its socket type from a reactor, so this file wraps tokio's reactor for that alone.
+
+use std::{
+    io::{self, Read, Write},
+    net::SocketAddr,
+    os::fd::{AsFd, AsRawFd},
+    time::{Duration, Instant},
+};
+
+use async_rs::{Runtime, Tokio, traits::Reactor, util::RuntimeParts};
+use futures_util::{AsyncRead, AsyncWrite, Stream, TryStreamExt};
+use lapin::{
+    ConnectionProperties,
+    tcp::{AMQPUriTcpExt, AsyncTcpStream, OwnedTLSConfig},
+    uri::AMQPUri,
+};
+use tokio_util::{
+    codec::LengthDelimitedCodec,
+    compat::{FuturesAsyncReadCompatExt, TokioAsyncReadCompatExt},
+    io::StreamReader,
+};
+
+use super::{DEADLINE, repair};
+
+trait Duplex: AsyncRead + AsyncWrite + Send + Unpin {}
+
+impl<T: AsyncRead + AsyncWrite + Send + Unpin> Duplex for T {}
+
+pub async fn connect(
+    uri: AMQPUri,
+    tls: OwnedTLSConfig,
+    properties: ConnectionProperties,
+) -> lapin::Result<lapin::Connection> {
+    let tokio = Tokio::current();
+    let runtime = Runtime::new(RuntimeParts::new(tokio.clone(), BoxingReactor(tokio)));
+    let open = async move |uri: AMQPUri, runtime: Runtime<_>| {
+        // lapin connects on a thread of its own, which nothing else would ever stop.
+        let socket = uri.connect_with_config_async(tls.as_ref(), &runtime);
+        let socket = tokio::select! {
+            socket = socket => socket?,
+            _ = runtime.sleep(DEADLINE) => return Err(io::Error::from(io::ErrorKind::TimedOut).into()),
+        };
+        Ok(AsyncTcpStream::Plain(with_repairs(socket)))
+    };
+    lapin::Connection::connector(uri, runtime, open, properties).await
+}
+
+fn with_repairs(socket: impl Duplex + 'static) -> Box<dyn Duplex> {
+    let (incoming, outgoing) = tokio::io::split(socket.compat());
+    let frames = LengthDelimitedCodec::builder()
+        .length_field_offset(3)
+        .length_adjustment(repair::FRAME_PREFIX_BYTES as isize + 1)
+        .num_skip(0)
+        .new_read(incoming)
+        .map_ok(|frame| repair::frame(frame.freeze()));
+    Box::new(tokio::io::join(StreamReader::new(frames), outgoing).compat())
+}
+
+#[derive(Debug, Clone)]
+struct BoxingReactor(Tokio);
+
+impl Reactor for BoxingReactor {
+    type TcpStream = Box<dyn Duplex>;
+    type Sleep = <Tokio as Reactor>::Sleep;
+
+    fn register<H: Read + Write + AsFd + AsRawFd + Send + 'static>(
+        &self,
+        socket: H,
+    ) -> io::Result<impl AsyncRead + AsyncWrite + Send + Unpin + 'static> {
+        self.0.register(socket)
+    }
+
+    fn sleep(&self, time: Duration) -> Self::Sleep {
+        self.0.sleep(time)
+    }
+
+    fn interval(&self, time: Duration) -> impl Stream<Item = Instant> + Send + 'static {
+        self.0.interval(time)
+    }
+
+    fn tcp_connect_addr(
+        &self,
+        address: SocketAddr,
+    ) -> impl Future<Output = io::Result<Self::TcpStream>> + Send + 'static {
+        let connecting = self.0.tcp_connect_addr(address);
+        async { Ok(Box::new(connecting.await?) as Box<dyn Duplex>) }
+    }
+}

@@ -1,0 +1,117 @@
+//! Tells the gateway's own messages from those that someone else published, and stores the latter.
+
+use std::collections::HashMap;
+
+use sha2::{Digest, Sha256};
+use uuid::Uuid;
+
+use crate::{
+    broker::Incoming,
+    model::{Matched, Source, headers, subscription::Subscription},
+    store::{
+        self, Store,
+        events::{IdempotencyKey, NewMessage, Start},
+    },
+};
+
+/// The id under which each message is tracked. A foreign one is stored and given its first attempt.
+/// One that Postgres refuses to store has an error of its own.
+pub async fn identify(
+    store: &Store,
+    subscription: &Subscription,
+    batch: &mut [Incoming],
+) -> store::Result<Vec<store::Result<Uuid>>> {
+    match identify_together(store, subscription, batch).await {
+        Err(error) if error.may_be_one_rows_fault() => {}
+        ids => return Ok(ids?.into_iter().map(Ok).collect()),
+    }
+    let mut ids = Vec::new();
+    for alone in batch.chunks_mut(1) {
+        ids.push(match identify_together(store, subscription, alone).await {
+            Err(error) if !error.may_be_one_rows_fault() => return Err(error),
+            id => id.map(|id| id[0]),
+        });
+    }
+    Ok(ids)
+}
+
+async fn identify_together(
+    store: &Store,
+    subscription: &Subscription,
+    batch: &mut [Incoming],
+) -> store::Result<Vec<Uuid>> {
+    let claimed_id = |incoming: &Incoming| incoming.message_id.as_ref()?.parse::<Uuid>().ok();
+    let digests =
+        store.payload_digests(&batch.iter().filter_map(claimed_id).collect::<Vec<_>>()).await?;
+    // The id alone is not enough: consumers often publish a new body under the id they received.
+    let own_ids: Vec<Option<Uuid>> = batch
+        .iter()
+        .map(|incoming| {
+            claimed_id(incoming).filter(|id| {
+                digests
+                    .get(id)
+                    .is_some_and(|stored| *stored == *Sha256::digest(&incoming.event.payload))
+            })
+        })
+        .collect();
+    let foreign = batch
+        .iter_mut()
+        .zip(&own_ids)
+        .filter_map(|(incoming, id)| id.is_none().then_some(incoming));
+    let mut adopted = adopt(store, subscription, foreign.collect()).await?.into_iter();
+    Ok(own_ids.into_iter().filter_map(|id| id.or_else(|| adopted.next())).collect())
+}
+
+async fn adopt(
+    store: &Store,
+    subscription: &Subscription,
+    mut foreign: Vec<&mut Incoming>,
+) -> store::Result<Vec<Uuid>> {
+    if foreign.is_empty() {
+        return Ok(Vec::new());
+    }
+    for Incoming { event, message_id, attempt, .. } in
+        foreign.iter_mut().map(|incoming| &mut **incoming)
+    {
+        *attempt = 1;
+        // The key makes a redelivery the same message. Twins without an id cannot be told from
+        // redeliveries, so they stay apart.
+        if let Some(own_id) = message_id.as_ref().filter(|id| !id.is_empty()) {
+            event.idempotency_key = Some(hex::encode(
+                Sha256::new_with_prefix(Sha256::digest(own_id))
+                    .chain_update(&event.payload)
+                    .finalize(),
+            ));
+            event.headers.insert(headers::ORIGINAL_ID.to_owned(), own_id.replace('\0', "?").into());
+        }
+    }
+    let source = Source::adopted(&subscription.name);
+    let keys = foreign.iter().filter_map(|incoming| incoming.event.idempotency_key.as_deref());
+    let keys: Vec<IdempotencyKey> =
+        keys.map(|text| IdempotencyKey { text, source: &source, covers_batch: false }).collect();
+    let first_uses = store.first_uses(&keys).await?;
+    let mut known: HashMap<&str, Uuid> =
+        first_uses.iter().map(|(key, first)| (key.text, first.message_ids[0])).collect();
+
+    let (mut ids, mut new) = (Vec::new(), Vec::new());
+    for event in foreign.iter().map(|incoming| &incoming.event) {
+        let mut add = || {
+            let id = Uuid::now_v7();
+            new.push(NewMessage { id, source: &source, event });
+            id
+        };
+        ids.push(match &event.idempotency_key {
+            Some(key) => *known.entry(key).or_insert_with(add),
+            None => add(),
+        });
+    }
+    let mut matched = Matched::default();
+    matched.add(&subscription.name, subscription.is_tracked());
+    store.insert_messages(&mut new, &mut [], Start::Queued(&matched)).await?;
+    // Should the caller have to try again, they are now the gateway's own.
+    foreign
+        .iter_mut()
+        .zip(&ids)
+        .for_each(|(incoming, id)| incoming.message_id = Some(id.to_string()));
+    Ok(ids)
+}

@@ -1,0 +1,243 @@
+//! Reads what AMQP consumers tell the gateway: their rejections, and their receipts.
+
+use std::{collections::HashMap, sync::Arc, time::Duration};
+
+use anyhow::Context;
+use tokio::time::Instant;
+use tokio_util::task::AbortOnDropHandle;
+use uuid::Uuid;
+
+use super::{adopt, receipt, reports::Reports};
+use crate::{
+    broker::{self, Consumer, Incoming},
+    model::{
+        lifecycle::{DeliveryChange, Outcome, Report},
+        limits::{self, MIB},
+        subscription::{RECEIPTS, Subscription},
+    },
+    runtime::{
+        health::{Jobs, SET_ASIDE_FOR},
+        job::{self, Job, Run},
+    },
+    store::{self, Store},
+    subscriptions::Topology,
+};
+
+const CHECK_EVERY: Duration = Duration::from_millis(500);
+const BATCH_BYTES: usize = 4 * MIB;
+
+/// The job that keeps one [`Reader`] on the receipts, and one on each subscription's rejections.
+pub struct Readers {
+    shared: Arc<Shared>,
+    jobs: Jobs,
+    /// By the name of the queue.
+    running: HashMap<String, (Queue, AbortOnDropHandle<()>)>,
+}
+
+struct Shared {
+    store: Store,
+    topology: Arc<Topology>,
+    reports: Arc<Reports>,
+}
+
+#[derive(Clone, PartialEq)]
+enum Queue {
+    Receipts,
+    RejectedBy(Arc<Subscription>),
+}
+
+impl Queue {
+    fn name(&self) -> String {
+        match self {
+            Self::Receipts => RECEIPTS.to_owned(),
+            Self::RejectedBy(subscription) => subscription.rejected_queue(),
+        }
+    }
+
+    /// A receipt is tiny, but a rejected message is as large as its payload.
+    fn prefetch(&self) -> u16 {
+        if *self == Self::Receipts { 500 } else { 32 }
+    }
+}
+
+impl Readers {
+    pub fn new(store: Store, topology: Arc<Topology>, reports: Arc<Reports>, jobs: Jobs) -> Self {
+        Self {
+            shared: Arc::new(Shared { store, topology, reports }),
+            jobs,
+            running: HashMap::new(),
+        }
+    }
+}
+
+impl Job for Readers {
+    fn name(&self) -> &'static str {
+        "receipts"
+    }
+
+    async fn wait(&mut self, _: &Run) {
+        self.shared.topology.until_connected().await;
+    }
+
+    async fn pass(&mut self, run: &Run) -> anyhow::Result<Duration> {
+        let Ok(declared) = self.shared.topology.declared() else { return Ok(CHECK_EVERY) };
+        let catalog = self.shared.store.catalog();
+        let subscriptions = declared.queues.keys().filter_map(|name| catalog.get(name).cloned());
+        let wanted: HashMap<_, _> = (subscriptions.map(Queue::RejectedBy).chain([Queue::Receipts]))
+            .map(|queue| (queue.name(), queue))
+            .collect();
+        self.running
+            .retain(|name, (queue, task)| wanted.get(name) == Some(queue) && !task.is_finished());
+        for (name, queue) in wanted {
+            self.running.entry(name).or_insert_with(|| {
+                let shared = self.shared.clone();
+                let reader =
+                    Reader { shared, queue: queue.clone(), consumer: None, batch: Vec::new() };
+                let task =
+                    tokio::spawn(job::supervise(reader, self.jobs.clone(), run.stop.clone()));
+                (queue, AbortOnDropHandle::new(task))
+            });
+        }
+        Ok(CHECK_EVERY)
+    }
+}
+
+/// Reads one queue, and acks each message once its report is recorded.
+struct Reader {
+    shared: Arc<Shared>,
+    queue: Queue,
+    consumer: Option<Consumer>,
+    /// Read, but not yet recorded.
+    batch: Vec<Incoming>,
+}
+
+impl Job for Reader {
+    fn name(&self) -> &'static str {
+        if self.queue == Queue::Receipts { "receipts" } else { "rejections" }
+    }
+
+    async fn wait(&mut self, _: &Run) {
+        if let Some(consumer) = self.consumer.as_mut().filter(|_| self.batch.is_empty()) {
+            match consumer.next().await {
+                Ok(incoming) => return self.batch.push(incoming),
+                Err(_) => self.consumer = None,
+            }
+            tokio::time::sleep(CHECK_EVERY).await;
+        }
+        self.shared.topology.until_connected().await;
+    }
+
+    async fn pass(&mut self, run: &Run) -> anyhow::Result<Duration> {
+        let name = self.queue.name();
+        if let Err(error) = self.fill_batch().await {
+            (self.consumer, self.batch) = (None, Vec::new());
+            return Err(error).context(format!("cannot read {name}"));
+        }
+        self.record_batch(run).await.context(format!("cannot record what is in {name}"))?;
+        Ok(Duration::ZERO)
+    }
+}
+
+impl Reader {
+    async fn fill_batch(&mut self) -> broker::Result<()> {
+        let prefetch = self.queue.prefetch();
+        let consumer = match &mut self.consumer {
+            Some(consumer) => consumer,
+            None => {
+                let declared =
+                    self.shared.topology.declared().map_err(broker::Error::Connection)?;
+                let connection = match &self.queue {
+                    Queue::Receipts => declared.session.reader("(receipts)").await?,
+                    Queue::RejectedBy(subscription) => {
+                        declared.session.reader(&subscription.name).await?
+                    }
+                };
+                self.consumer
+                    .insert(Consumer::open(connection, &self.queue.name(), prefetch).await?)
+            }
+        };
+        consumer.fill(&mut self.batch, prefetch.into(), BATCH_BYTES, Instant::now()).await
+    }
+
+    async fn record_batch(&mut self, run: &Run) -> store::Result<()> {
+        if self.batch.is_empty() {
+            return Ok(());
+        }
+        let reports = self.read_reports().await?;
+        let readable = reports.iter().flatten().flatten().cloned().collect();
+        let mut outcomes = self.shared.reports.record(readable).await?.into_iter();
+        let mut acks = Vec::new();
+        for (report, incoming) in reports.into_iter().zip(self.batch.drain(..)) {
+            let (message_id, outcome) = match report {
+                Ok(Some((id, _))) => (id, outcomes.next().expect("one for each report")),
+                Ok(None) => (Uuid::nil(), Ok(Outcome::Ignored)),
+                Err(error) => (Uuid::nil(), Err(error)),
+            };
+            match outcome {
+                Err(error) => {
+                    run.health.set_aside(message_id, error);
+                    incoming.ack.put_back_after(SET_ASIDE_FOR);
+                    // The next pass opens another, so that such messages cannot fill the prefetch.
+                    self.consumer = None;
+                    continue;
+                }
+                Ok(Outcome::NotFound) => {
+                    tracing::warn!(%message_id, "dropped a receipt: no such message has been published");
+                }
+                Ok(_) => {}
+            }
+            acks.push(incoming.ack);
+        }
+        broker::ack_all(acks);
+        Ok(())
+    }
+
+    /// One for each message of the batch. A receipt that makes no sense gives `None`.
+    async fn read_reports(&mut self) -> store::Result<Vec<store::Result<Option<(Uuid, Report)>>>> {
+        let store = &self.shared.store;
+        if let Queue::RejectedBy(subscription) = &self.queue {
+            let ids = adopt::identify(store, subscription, &mut self.batch).await?;
+            let report = |(id, incoming): (store::Result<Uuid>, &Incoming)| {
+                Ok(Some((id?, Report::from_queue(&subscription.name, rejection(incoming)))))
+            };
+            return Ok(ids.into_iter().zip(&self.batch).map(report).collect());
+        }
+        let mut reports = Vec::new();
+        for event in self.batch.iter().map(|incoming| &incoming.event) {
+            let name = &event.routing_key;
+            reports.push(Ok(
+                match (store.subscription(name).await?, receipt::read(&event.payload)) {
+                    (Some(_), Ok((id, change))) => Some((id, Report::from_queue(name, change))),
+                    (None, _) => {
+                        tracing::warn!(
+                            routing_key = name,
+                            "dropped a receipt: its routing key is no subscription's name"
+                        );
+                        None
+                    }
+                    (_, Err(error)) => {
+                        let error = limits::shortened(&error.to_string(), limits::ERROR_BYTES);
+                        tracing::warn!(
+                            subscription = name,
+                            error,
+                            "dropped a receipt that cannot be read"
+                        );
+                        None
+                    }
+                },
+            ));
+        }
+        Ok(reports)
+    }
+}
+
+fn rejection(incoming: &Incoming) -> DeliveryChange {
+    let error = match incoming.death.as_deref() {
+        Some("rejected") | None => "rejected by the consumer".to_owned(),
+        Some("delivery_limit") => {
+            "reached the delivery limit: the consumer requeued it or crashed on it".to_owned()
+        }
+        Some(reason) => format!("dead-lettered by the broker: {reason}"),
+    };
+    DeliveryChange::Rejected { attempt: Some(incoming.attempt), error, retry: true }
+}

@@ -1,0 +1,116 @@
+//! Takes reports on deliveries from every caller, and records them in shared transactions.
+
+use std::{sync::Arc, time::Duration};
+
+use uuid::Uuid;
+
+use crate::{
+    model::{
+        DeliveryStatus,
+        lifecycle::{Applied, Change, DeliveryChange, Outcome, Report},
+    },
+    publish::Relay,
+    runtime::{
+        batch::{self, Batches, Submitter, Weights},
+        job::{Job, Run},
+    },
+    store::{self, Store, outbox::Lane},
+    telemetry::metrics::METRICS,
+};
+
+/// In reports. The batch's bound limits how long one transaction holds its row locks.
+const WEIGHTS: Weights = Weights { batch: 1000, queue: 20_000 };
+
+/// One for each report. An error here is that report's alone.
+pub type Outcomes = Vec<store::Result<Outcome>>;
+
+/// Where reports are handed in.
+pub struct Reports(Submitter<Vec<(Uuid, Report)>, store::Result<Outcomes>>);
+
+/// The job that records them.
+pub struct Recorder {
+    store: Store,
+    relay: Arc<Relay>,
+    batches: Batches<Vec<(Uuid, Report)>, store::Result<Outcomes>>,
+}
+
+impl Reports {
+    pub fn new(store: Store, relay: Arc<Relay>) -> (Arc<Self>, Recorder) {
+        let (submitter, batches) = batch::channel(WEIGHTS);
+        (Arc::new(Self(submitter)), Recorder { store, relay, batches })
+    }
+
+    /// Fails at once while too many reports are waiting.
+    pub async fn record(&self, reports: Vec<(Uuid, Report)>) -> store::Result<Outcomes> {
+        match reports.len() {
+            0 => Ok(Vec::new()),
+            count => self.0.submit(reports, count).await?,
+        }
+    }
+}
+
+impl Job for Recorder {
+    const PAUSES_AFTER_ERRORS: bool = false;
+
+    fn name(&self) -> &'static str {
+        "reports"
+    }
+
+    async fn wait(&mut self, run: &Run) {
+        self.batches.wait(run).await;
+    }
+
+    async fn pass(&mut self, run: &Run) -> anyhow::Result<Duration> {
+        let result = match self.batches.is_empty() {
+            true => self.store.check_writable().await,
+            false => self.record_batch(run).await,
+        };
+        Ok(result.map(|()| Duration::ZERO)?)
+    }
+
+    async fn finish(&mut self, run: &Run) {
+        while !self.batches.is_empty() {
+            let _ = self.record_batch(run).await;
+        }
+    }
+}
+
+impl Recorder {
+    async fn record_batch(&mut self, run: &Run) -> store::Result<()> {
+        let (submissions, replies) = self.batches.take();
+        let counts: Vec<usize> = submissions.iter().map(Vec::len).collect();
+        let reports = submissions.into_iter().flatten();
+        let changes: Vec<_> = reports.map(|(id, report)| (id, Change::Delivery(report))).collect();
+        let outcomes = self.store.apply(&changes).await;
+        for ((id, change), outcome) in changes.iter().zip(outcomes.iter().flatten()) {
+            match (change, outcome) {
+                (Change::Delivery(report), Ok(Outcome::Applied(applied))) => {
+                    self.follow_up(report, applied);
+                }
+                (_, Err(error)) => run.health.set_aside(*id, error),
+                _ => {}
+            }
+        }
+        let for_each_caller = |outcomes: Outcomes| {
+            let mut outcomes = outcomes.into_iter();
+            counts.iter().map(|count| outcomes.by_ref().take(*count).collect()).collect()
+        };
+        batch::answer(replies, outcomes.map(for_each_caller))
+    }
+
+    fn follow_up(&self, report: &Report, applied: &Applied) {
+        if !applied.copies.is_empty() {
+            self.relay.wake(Lane::Resend);
+        }
+        METRICS.consumed.inc_by(applied.is_now_consumed.into());
+        let outcome = match report.change {
+            DeliveryChange::Consumed { .. } => "consumed",
+            _ if applied.delivery_status == Some(DeliveryStatus::Dead) => "dead",
+            DeliveryChange::Nacked { .. }
+            | DeliveryChange::Rejected { .. }
+            | DeliveryChange::LeaseRanOut { is_excused: false } => "retried",
+            _ => return,
+        };
+        METRICS.attempts.with_label_values(&[&*report.subscription, outcome]).inc();
+    }
+}

@@ -1,0 +1,8 @@
+//! What happens to messages off their usual way: leases run out, lost copies are sent again,
+//! operators replay and discard, and retention deletes.
+
+pub mod leases;
+pub mod prune;
+pub mod refills;
+pub mod replay;
+pub mod retention;

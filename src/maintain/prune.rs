@@ -1,0 +1,111 @@
+//! Removes a subscription, a topic or a delay from Postgres and from the broker.
+
+use super::replay::{Action, OperatorCall};
+use crate::{
+    broker::topology::{self, Editor, Part},
+    model::{Filter, Status, subscription::Subscription},
+    store::Store,
+    subscriptions::{
+        self,
+        unused::{Unused, UnusedPart},
+    },
+};
+
+/// Gives the number of messages whose open or dead delivery was discarded, or would be.
+pub async fn discard_deliveries(
+    store: &Store,
+    of: &Subscription,
+    dry_run: bool,
+) -> anyhow::Result<u64> {
+    let mut count = 0;
+    for status in [Status::Published, Status::Dead] {
+        let filter = Filter {
+            status: Some(status),
+            subscription: Some(of.name.clone()),
+            ..Filter::default()
+        };
+        count += OperatorCall { store, action: Action::Discard, dry_run }.run(&filter).await?;
+    }
+    Ok(count)
+}
+
+/// What is left of a subscription without one part.
+pub fn without(subscription: &Subscription, part: &UnusedPart) -> Option<Subscription> {
+    let mut rest = subscription.clone();
+    match part {
+        UnusedPart::Whole => return None,
+        UnusedPart::Binding(binding) => rest.bindings.remove(binding),
+        UnusedPart::Delay(delay) => rest.delays.remove(delay),
+    };
+    Some(rest)
+}
+
+/// Bindings first, so that nothing more flows in.
+pub fn parts_to_remove(before: &Subscription, after: Option<&Subscription>) -> Vec<Part> {
+    let kept = after.map(topology::of).unwrap_or_default();
+    // Someone else's queue is left working, with its bindings, when we stop using it.
+    let is_foreign = |part: &Part| match part {
+        Part::Queue { arguments, .. } => arguments.is_none(),
+        Part::Binding { queue, .. } => {
+            after.is_none() && before.queue_type.is_none() && *queue == before.queue
+        }
+        Part::Exchange { .. } => false,
+    };
+    topology::of(before)
+        .into_iter()
+        .rev()
+        .filter(|part| !kept.contains(part) && !is_foreign(part))
+        .collect()
+}
+
+pub async fn messages_in(editor: &mut Editor, parts: &[Part]) -> anyhow::Result<u32> {
+    let mut messages = 0;
+    for part in parts {
+        messages += editor.find(part).await?.unwrap_or_default().messages;
+    }
+    Ok(messages)
+}
+
+pub async fn remove(
+    store: &Store,
+    editor: &mut Editor,
+    unused: &Unused,
+    after: Option<Subscription>,
+    parts: &[Part],
+) -> anyhow::Result<()> {
+    let name = &unused.of.name;
+    // The record changes first, and running gateways get time to see that, or they would put the
+    // parts back.
+    match &after {
+        Some(after) => {
+            store
+                .trim_subscription(after, &parts.iter().map(Part::to_string).collect::<Vec<_>>())
+                .await?
+        }
+        None => store.mark_pruned(name).await?,
+    }
+    tokio::time::sleep(subscriptions::CHECK_EVERY.mul_f32(1.5)).await;
+    if let UnusedPart::Delay(delay) = unused.part
+        && (messages_in(editor, parts).await? > 0
+            || store.has_copies_for(&unused.of.wait_queue(delay)).await?)
+    {
+        let delays = [delay].into();
+        store
+            .record_subscription(&Subscription {
+                delays,
+                bindings: Default::default(),
+                ..(*unused.of).clone()
+            })
+            .await?;
+        anyhow::bail!("a retry has just entered {unused}; run this again later");
+    }
+    for part in parts {
+        editor.remove(part).await?;
+    }
+    if after.is_none() {
+        discard_deliveries(store, &unused.of, false).await?;
+        store.drop_copies_of(name).await?;
+        store.remove_subscription(name).await?;
+    }
+    Ok(())
+}

@@ -1,0 +1,96 @@
+//! The job that deletes the messages that have run their course, oldest first.
+
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use uuid::Uuid;
+
+use crate::{
+    publish::Relay,
+    runtime::job::{Job, Run},
+    store::{self, Store},
+    telemetry::metrics::METRICS,
+};
+
+const LARGEST_PAGE: u64 = 2000;
+const IDLE: Duration = Duration::from_secs(1);
+/// A message that was spared may have ended since, so the walk starts afresh this often.
+const LONGEST_LAP: Duration = Duration::from_secs(3600);
+/// Beyond keeping up with the relay, retention rests this many times as long as it works.
+const REST: u32 = 9;
+
+pub struct Retention {
+    store: Store,
+    relay: Arc<Relay>,
+    period: Duration,
+    cursor: Uuid,
+    /// Shrinks when a page takes long, as one of large payloads does, or fails.
+    page: u64,
+    lap_started: Instant,
+    /// The count of published messages up to which deleting has kept pace.
+    kept_pace_to: u64,
+}
+
+impl Job for Retention {
+    fn name(&self) -> &'static str {
+        "retention"
+    }
+
+    async fn pass(&mut self, run: &Run) -> anyhow::Result<Duration> {
+        let started = Instant::now();
+        let rest = self.delete_page(run).await;
+        let is_too_large = started.elapsed() > store::DEADLINE / 5 || rest.is_err();
+        self.page = if is_too_large { self.page / 4 } else { self.page * 2 }.clamp(1, LARGEST_PAGE);
+        Ok(rest?)
+    }
+}
+
+impl Retention {
+    pub fn new(store: Store, relay: Arc<Relay>, period: Duration) -> Self {
+        Self {
+            store,
+            relay,
+            period,
+            cursor: Uuid::nil(),
+            page: LARGEST_PAGE,
+            lap_started: Instant::now(),
+            kept_pace_to: 0,
+        }
+    }
+
+    /// Looks at one page, and says how long to rest.
+    async fn delete_page(&mut self, run: &Run) -> store::Result<Duration> {
+        let started = Instant::now();
+        let published = self.relay.published();
+        let page = match self.store.delete_past_retention(self.cursor, self.period, self.page).await
+        {
+            // Someone's foreign key, say, forbids deleting this one message.
+            Err(error) if error.may_be_one_rows_fault() && self.page == 1 => {
+                self.cursor = self.store.next_message_id(self.cursor).await?.unwrap_or(self.cursor);
+                run.health.set_aside(self.cursor, error);
+                return Ok(Duration::ZERO);
+            }
+            page => page?,
+        };
+        METRICS.retention_deleted.inc_by(page.deleted);
+        self.cursor = page.last_id.unwrap_or(self.cursor);
+        if !page.is_full {
+            self.kept_pace_to = published;
+            if self.lap_started.elapsed() > self.period.min(LONGEST_LAP) {
+                (self.cursor, self.lap_started) = (Uuid::nil(), Instant::now());
+            }
+        }
+        let has_more_keys =
+            self.store.delete_old_batch_keys(self.period, self.page).await? == self.page;
+        Ok(if !page.is_full && !has_more_keys {
+            IDLE
+        } else if self.kept_pace_to + self.page <= published {
+            self.kept_pace_to += self.page;
+            Duration::ZERO
+        } else {
+            (started.elapsed() * REST).min(IDLE)
+        })
+    }
+}

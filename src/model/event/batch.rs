@@ -1,0 +1,88 @@
+//! Several envelopes in one body.
+
+use bytes::Bytes;
+use serde::de::DeserializeSeed;
+use serde_json::value::RawValue;
+
+use super::{Event, EventRules, Fault, Invalid, envelope, json};
+use crate::model::limits;
+
+/// Reads a JSON array of envelopes, or envelopes that follow one another, as in JSON Lines.
+pub fn read(body: &Bytes, rules: &EventRules) -> Result<Vec<Event>, Invalid> {
+    let text = json::text(body)?;
+    let envelopes = split(text, limits::BATCH_EVENTS + 1)?;
+    if envelopes.is_empty() {
+        return Err(Invalid::new(Fault::BadValue, "the batch has no events"));
+    }
+    if envelopes.len() > limits::BATCH_EVENTS {
+        let reason = format!("a batch holds at most {} events", limits::BATCH_EVENTS);
+        return Err(Invalid::new(Fault::TooLarge, reason));
+    }
+    let read_at = |(index, part): (usize, &str)| {
+        envelope::read_part(part, body, rules).map_err(|invalid| Invalid {
+            line: Some(line_of(part, text)),
+            ..invalid.at_index(index)
+        })
+    };
+    envelopes.into_iter().enumerate().map(read_at).collect()
+}
+
+/// The text of each envelope in a batch, up to `most` of them.
+pub fn split(text: &str, most: usize) -> Result<Vec<&str>, Invalid> {
+    if text.trim_start().starts_with('[') {
+        let mut input = serde_json::Deserializer::from_str(text);
+        let envelopes = FirstElements(most)
+            .deserialize(&mut input)
+            .and_then(|envelopes| input.end().map(|()| envelopes));
+        return envelopes
+            .map_err(|error| Invalid { line: Some(error.line()), ..json::not_json(error) });
+    }
+    let mut values = serde_json::Deserializer::from_str(text).into_iter::<&RawValue>();
+    let mut envelopes = Vec::new();
+    while envelopes.len() < most {
+        // A torn line is noticed only on the next, so the line named is where the value starts.
+        let rest = text[values.byte_offset()..].trim_start();
+        let located = |error| Invalid {
+            line: Some(line_of(rest, text)),
+            ..json::not_json(error).at_index(envelopes.len())
+        };
+        let Some(value) = values.next().transpose().map_err(located)? else { break };
+        envelopes.push(value.get());
+    }
+    Ok(envelopes)
+}
+
+/// Reads an array, but keeps only so many elements: a body of `[0,0,0,…]` would otherwise take
+/// eight times its size.
+struct FirstElements(usize);
+
+impl<'a> DeserializeSeed<'a> for FirstElements {
+    type Value = Vec<&'a str>;
+
+    fn deserialize<D: serde::Deserializer<'a>>(self, input: D) -> Result<Self::Value, D::Error> {
+        input.deserialize_seq(self)
+    }
+}
+
+impl<'a> serde::de::Visitor<'a> for FirstElements {
+    type Value = Vec<&'a str>;
+
+    fn expecting(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        f.write_str("an array")
+    }
+
+    fn visit_seq<A: serde::de::SeqAccess<'a>>(self, mut array: A) -> Result<Self::Value, A::Error> {
+        let mut kept = Vec::new();
+        while let Some(element) = array.next_element::<&RawValue>()? {
+            if kept.len() < self.0 {
+                kept.push(element.get());
+            }
+        }
+        Ok(kept)
+    }
+}
+
+/// The line of `text` on which `part`, a slice of it, starts.
+pub fn line_of(part: &str, text: &str) -> usize {
+    text[..part.as_ptr().addr() - text.as_ptr().addr()].matches('\n').count() + 1
+}

@@ -1,0 +1,199 @@
+//! The JSON in which an event is sent.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
+use utoipa::ToSchema;
+
+use super::{
+    Event, EventRules, Fault, Headers, Invalid, Schedule, check_name, headers, json, time,
+};
+use crate::model::limits;
+
+/// An event and where it should go. An optional field that is null counts as absent.
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+#[schema(examples(json!({"routing_key": "order.created", "payload": {"order_id": 42}})))]
+pub struct Envelope<'a> {
+    /// Words joined by dots, at most 255 bytes.
+    #[schema(min_length = 1, max_length = 255)]
+    pub routing_key: String,
+    /// Any JSON value. Its exact bytes become the AMQP body.
+    #[serde(borrow)]
+    #[schema(value_type = Value)]
+    pub payload: &'a RawValue,
+    /// One of the settings' `other_exchanges`, in place of the default.
+    pub exchange: Option<String>,
+    /// AMQP headers with string, number or boolean values, 4 KiB in all.
+    #[schema(value_type = Option<HashMap<String, Value>>)]
+    pub headers: Option<Headers>,
+    #[schema(min_length = 1, max_length = 255)]
+    pub correlation_id: Option<String>,
+    /// 4 if absent. 5 and up is urgent on every queue type that has priorities.
+    #[schema(minimum = 0, maximum = 10)]
+    pub priority: Option<i64>,
+    /// A repeat with the same key stores nothing and gets the first id.
+    #[schema(min_length = 1, max_length = 255)]
+    pub idempotency_key: Option<String>,
+    /// Publish no earlier than this RFC 3339 time.
+    #[schema(format = DateTime)]
+    pub deliver_at: Option<String>,
+    /// Publish no earlier than this many seconds from now.
+    #[schema(minimum = 0)]
+    pub delay_seconds: Option<f64>,
+}
+
+impl<'a> Envelope<'a> {
+    pub fn bare(routing_key: String) -> Self {
+        Self {
+            routing_key,
+            payload: RawValue::NULL,
+            exchange: None,
+            headers: None,
+            correlation_id: None,
+            priority: None,
+            idempotency_key: None,
+            deliver_at: None,
+            delay_seconds: None,
+        }
+    }
+
+    /// The event whose payload is the whole of `body`, rather than a field of the envelope.
+    pub fn around(self, body: &Bytes, rules: &EventRules) -> Result<Event, Invalid> {
+        let payload = json::text(body)?;
+        json::check_syntax(payload)?;
+        self.into_event(payload, body, rules)
+    }
+
+    fn into_event(self, payload: &str, body: &Bytes, rules: &EventRules) -> Result<Event, Invalid> {
+        check_name("routing_key", &self.routing_key)?;
+        check_payload(payload, rules.max_payload)?;
+        if let Some(correlation_id) = &self.correlation_id {
+            check_name("correlation_id", correlation_id)?;
+        }
+        if let Some(key) = &self.idempotency_key {
+            check_name("idempotency_key", key)?;
+        }
+        let headers = self.headers.unwrap_or_default();
+        headers::check(&headers)?;
+        Ok(Event {
+            exchange: rules.exchange(self.exchange.as_deref())?,
+            routing_key: self.routing_key,
+            payload: body.slice_ref(payload.as_bytes()),
+            headers,
+            correlation_id: self.correlation_id,
+            priority: priority(self.priority)?,
+            idempotency_key: self.idempotency_key,
+            schedule: schedule(self.deliver_at.as_deref(), self.delay_seconds)?,
+            traceparent: None,
+            properties: None,
+        })
+    }
+}
+
+pub fn read_one(body: &Bytes, rules: &EventRules) -> Result<Event, Invalid> {
+    let text = json::text(body)?;
+    if text.trim_start().starts_with('[') {
+        return Err(Invalid::new(
+            Fault::BadValue,
+            "expected one envelope; an array goes to /events/batch",
+        ));
+    }
+    read_part(text, body, rules)
+}
+
+/// Reads `envelope`, which is a slice of `body`.
+pub(super) fn read_part(
+    envelope: &str,
+    body: &Bytes,
+    rules: &EventRules,
+) -> Result<Event, Invalid> {
+    // Parsed headers take many times their size, which the budget knows nothing of.
+    let limit = rules.max_payload + limits::ENVELOPE_BYTES;
+    if envelope.len() > limit {
+        return Err(Invalid::new(
+            Fault::TooLarge,
+            format!(
+                "the envelope is larger than {limit} bytes; `max_payload` is {}",
+                rules.max_payload
+            ),
+        ));
+    }
+    let envelope: Envelope = json::object(envelope)?;
+    let payload = envelope.payload.get();
+    envelope.into_event(payload, body, rules)
+}
+
+fn check_payload(payload: &str, max_bytes: usize) -> Result<(), Invalid> {
+    if payload.len() > max_bytes {
+        let reason = format!("is {} bytes; `max_payload` is {max_bytes}", payload.len());
+        return Err(Invalid::new(Fault::TooLarge, reason).in_field("payload"));
+    }
+    if json::nests_too_deep(payload) {
+        let reason = format!("is nested more than {} levels deep", limits::NESTING);
+        return Err(Invalid::field("payload", reason));
+    }
+    Ok(())
+}
+
+fn priority(given: Option<i64>) -> Result<u8, Invalid> {
+    let priority = given.map_or(Ok(Event::DEFAULT_PRIORITY), u8::try_from);
+    let allowed = priority.ok().filter(|priority| *priority <= limits::PRIORITY);
+    allowed.ok_or_else(|| Invalid::field("priority", format!("must be 0 to {}", limits::PRIORITY)))
+}
+
+fn schedule(deliver_at: Option<&str>, delay_seconds: Option<f64>) -> Result<Schedule, Invalid> {
+    match (deliver_at, delay_seconds) {
+        (None, None) => Ok(Schedule::Now),
+        (Some(_), Some(_)) => Err(Invalid::field("deliver_at", "cannot go with `delay_seconds`")),
+        (Some(text), None) => time::parse(text)
+            .map(Schedule::At)
+            .map_err(|reason| Invalid::field("deliver_at", reason)),
+        (None, Some(seconds)) => match Duration::try_from_secs_f64(seconds) {
+            Ok(Duration::ZERO) => Ok(Schedule::Now),
+            Ok(delay) if delay <= limits::DELAY => Ok(Schedule::After(delay)),
+            _ => Err(Invalid::field("delay_seconds", "must be between 0 and ten years")),
+        },
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn fuzz_any_body_is_refused_or_read_as_a_plain_parser_reads_it() {
+        let rules =
+            EventRules { exchange: "events".into(), other_exchanges: Vec::new(), max_payload: 500 };
+        let samples: [&[u8]; 3] = [
+            br#"{"routing_key": "a.b", "payload": {"a": [[1.10, "\"]"]]}, "headers": {"h": 1}, "priority": 5, "delay_seconds": 1.5}"#,
+            br#"[{"routing_key": "a", "payload": 1, "deliver_at": "2030-01-31T09:00:00+01:00"}, {"payload": [], "routing_key": "b"}]"#,
+            b"{\"routing_key\": \"a\", \"payload\": 1}\r\n\n{\"routing_key\": \"b\", \"payload\": \"\", \"correlation_id\": \"c\"}\n",
+        ];
+        crate::model::fuzz::mutations_of(&samples, |input| {
+            let body = Bytes::copy_from_slice(input);
+            let one = read_one(&body, &rules);
+            let batch = crate::model::batch::read(&body, &rules);
+            if let Ok(event) = &one {
+                assert_eq!(batch.as_ref().unwrap()[0].payload, event.payload);
+                if let Ok(plain) = serde_json::from_slice::<serde_json::Value>(input) {
+                    assert_eq!(plain["routing_key"], event.routing_key);
+                    assert_eq!(
+                        plain["payload"],
+                        serde_json::from_slice::<serde_json::Value>(&event.payload).unwrap()
+                    );
+                }
+            }
+            for event in batch.iter().flatten() {
+                assert!(
+                    event.payload.len() <= 500
+                        && event.routing_key.len() <= 255
+                        && !event.routing_key.contains('\0')
+                );
+                json::check_syntax(str::from_utf8(&event.payload).unwrap()).unwrap();
+            }
+        });
+    }
+}

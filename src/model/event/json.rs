@@ -1,0 +1,86 @@
+//! Reading JSON so that an error names its field, and checking payloads without parsing them.
+
+use serde::{Deserialize, de::IgnoredAny};
+
+use super::{Fault, Invalid};
+use crate::model::limits;
+
+/// The text of a body, less the byte order mark that Windows editors add.
+pub fn text(bytes: &[u8]) -> Result<&str, Invalid> {
+    let text = str::from_utf8(bytes).map_err(|error| Invalid {
+        line: Some(bytes[..error.valid_up_to()].split(|byte| *byte == b'\n').count()),
+        ..Invalid::new(Fault::NotUtf8, format!("the text is not UTF-8: {error}"))
+    })?;
+    Ok(text.trim_start_matches('\u{feff}'))
+}
+
+pub fn check_syntax(text: &str) -> Result<(), Invalid> {
+    serde_json::from_str(text).map(|IgnoredAny| ()).map_err(not_json)
+}
+
+pub fn not_json(error: serde_json::Error) -> Invalid {
+    Invalid::new(Fault::NotJson, format!("not valid JSON: {error}"))
+}
+
+/// Reads one JSON object.
+pub fn object<'a, T: Deserialize<'a>>(text: &'a str) -> Result<T, Invalid> {
+    // Serde would also fill a struct from an array, by position.
+    if !text.trim_start().starts_with('{') {
+        check_syntax(text)?;
+        return Err(Invalid::new(Fault::BadValue, "expected a JSON object"));
+    }
+    // Tracking the path costs an allocation for each key, so only a failure pays for it.
+    serde_json::from_str(text).or_else(|_| {
+        check_syntax(text)?;
+        with_field_names(&mut serde_json::Deserializer::from_str(text))
+    })
+}
+
+pub fn with_field_names<'a, T: Deserialize<'a>>(
+    input: impl serde::Deserializer<'a>,
+) -> Result<T, Invalid> {
+    serde_path_to_error::deserialize(input).map_err(|error| {
+        let reason = error.inner().to_string();
+        // Positions count from the start of the event, which misleads in a batch.
+        let reason = reason.rsplit_once(" at line ").map_or(&*reason, |(reason, _)| reason);
+        let in_plain_words = [
+            ("i64", "a whole number"),
+            ("i32", "a whole number"),
+            ("usize", "a whole number"),
+            ("f64", "a number"),
+        ];
+        let plain = in_plain_words
+            .iter()
+            .find_map(|(name, words)| Some(format!("{}{words}", reason.strip_suffix(name)?)));
+        let reason = plain.as_deref().unwrap_or(reason);
+        match error.path().iter().next() {
+            Some(_) => Invalid::field(&error.path().to_string(), reason),
+            // A missing or repeated field has no path; serde names it in backticks.
+            None => Invalid {
+                field: reason.split('`').nth(1).map(str::to_owned),
+                ..Invalid::new(Fault::BadValue, reason)
+            },
+        }
+    })
+}
+
+/// Whether valid JSON has more levels of arrays and objects than the limit allows.
+pub fn nests_too_deep(json: &str) -> bool {
+    let openers = json.bytes().filter(|byte| matches!(byte, b'[' | b'{')).count();
+    if openers <= limits::NESTING {
+        return false;
+    }
+    let (mut depth, mut in_string) = (0, false);
+    let mut bytes = json.bytes();
+    while let Some(byte) = bytes.next() {
+        match (byte, in_string) {
+            (b'\\', true) => drop(bytes.next()),
+            (b'"', _) => in_string = !in_string,
+            (b'[' | b'{', false) if depth == limits::NESTING => return true,
+            (b'[' | b'{', false) => depth += 1,
+            (b']' | b'}', false) => depth -= 1,
+            _ => {}
+        }
+    }
+    false
+}

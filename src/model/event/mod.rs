@@ -1,0 +1,137 @@
+//! The one form that every way of sending is turned into, and the readers that make it.
+
+pub mod batch;
+pub mod envelope;
+pub mod headers;
+mod invalid;
+pub mod json;
+pub mod time;
+pub mod traceparent;
+
+use std::{sync::Arc, time::Duration};
+
+use bytes::Bytes;
+use chrono::{DateTime, Utc};
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+
+pub use self::{
+    headers::Headers,
+    invalid::{Fault, Invalid},
+};
+use crate::model::limits;
+
+#[derive(Debug, Clone, Default)]
+pub struct Event {
+    pub exchange: Arc<str>,
+    pub routing_key: String,
+    pub payload: Bytes,
+    pub headers: Headers,
+    pub correlation_id: Option<String>,
+    pub priority: u8,
+    pub idempotency_key: Option<String>,
+    pub schedule: Schedule,
+    pub traceparent: Option<String>,
+    /// Only an adopted message has its own.
+    pub properties: Option<Box<Properties>>,
+}
+
+impl Event {
+    /// Just below 5, where quorum queues on RabbitMQ 4.0 to 4.2 start to treat a message as urgent.
+    pub const DEFAULT_PRIORITY: u8 = 4;
+
+    /// What a repeat under the same idempotency key must agree on. The store computes the same.
+    pub fn fingerprint(&self) -> [u8; 32] {
+        let parts =
+            [self.exchange.as_bytes(), b"\0", self.routing_key.as_bytes(), b"\0", &self.payload];
+        parts.iter().fold(Sha256::new(), Sha256::chain_update).finalize().into()
+    }
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
+pub enum Schedule {
+    #[default]
+    Now,
+    At(DateTime<Utc>),
+    /// Kept as a delay until it is stored, because only the database's clock counts.
+    After(Duration),
+}
+
+/// The AMQP properties that the gateway does not use itself, but must hand on.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Properties {
+    pub content_type: Option<String>,
+    pub content_encoding: Option<String>,
+    pub reply_to: Option<String>,
+    pub kind: Option<String>,
+    pub app_id: Option<String>,
+    pub timestamp: Option<u64>,
+}
+
+/// Who sent an event. Each source has its own idempotency keys.
+#[derive(Debug, Clone, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Source(Arc<str>);
+
+impl Source {
+    pub fn anonymous() -> Self {
+        Self("anonymous".into())
+    }
+
+    pub fn key(name: &str) -> Self {
+        Self(format!("key:{name}").into())
+    }
+
+    pub fn webhook(name: &str) -> Self {
+        Self(format!("webhook:{name}").into())
+    }
+
+    /// A provider may change the body between tries, so its id alone makes a repeat.
+    pub fn is_webhook(&self) -> bool {
+        self.0.starts_with("webhook:")
+    }
+
+    /// Whoever published straight into this subscription's queue.
+    pub fn adopted(subscription: &str) -> Self {
+        Self(format!("adopted:{subscription}").into())
+    }
+
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+}
+
+/// The settings that decide whether an event is accepted.
+#[derive(Debug, Clone)]
+pub struct EventRules {
+    pub exchange: Arc<str>,
+    pub other_exchanges: Vec<Arc<str>>,
+    pub max_payload: usize,
+}
+
+impl EventRules {
+    /// The exchange that a name stands for, if it may be used.
+    pub fn exchange(&self, name: Option<&str>) -> Result<Arc<str>, Invalid> {
+        let name = name.unwrap_or(&self.exchange);
+        let mut allowed = std::iter::once(&self.exchange).chain(&self.other_exchanges);
+        allowed.find(|allowed| ***allowed == *name).cloned().ok_or_else(|| {
+            Invalid::field(
+                "exchange",
+                "is neither `exchange` nor among `other_exchanges` in the settings",
+            )
+        })
+    }
+}
+
+pub fn check_name(field: &str, name: &str) -> Result<(), Invalid> {
+    let reason = if name.is_empty() {
+        "must not be empty".to_owned()
+    } else if name.len() > limits::NAME_BYTES {
+        format!("is {} bytes long; the limit is {}", name.len(), limits::NAME_BYTES)
+    } else if name.contains(char::is_control) {
+        "must not contain a NUL, a line break or another control character".to_owned()
+    } else {
+        return Ok(());
+    };
+    Err(Invalid::field(field, reason))
+}

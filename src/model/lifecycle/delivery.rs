@@ -1,0 +1,284 @@
+//! The second half of a message's life: its progress in one subscription, in any of the modes.
+
+use std::time::Duration;
+
+use chrono::{DateTime, Utc};
+
+use super::{Applied, Context, Facts, NewCopy, Outcome, Publish};
+use crate::model::{DeliveryStatus, Failure, limits, subscription::Subscription};
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Delivery {
+    pub status: DeliveryStatus,
+    /// The attempts that have begun.
+    pub attempts: i32,
+    /// How many of the ladder's delays are used up.
+    pub rung: i32,
+    pub lease_expires_at: Option<DateTime<Utc>>,
+    pub retry_at: Option<DateTime<Utc>>,
+    pub consumed_at: Option<DateTime<Utc>>,
+    pub failures: Vec<Failure>,
+}
+
+/// Says that something has happened to a message in one subscription.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Report {
+    pub subscription: String,
+    pub change: DeliveryChange,
+    /// The report proves that the subscription has the message, which then lists it in any case.
+    pub proves_receipt: bool,
+}
+
+/// Where `attempt` is absent, the current attempt is meant.
+#[derive(Debug, Clone, PartialEq)]
+pub enum DeliveryChange {
+    /// The gateway has read a copy from the queue, and would hand it out.
+    Arrived {
+        attempt: i32,
+        lease: Duration,
+    },
+    Extended {
+        attempt: i32,
+        lease: Duration,
+    },
+    Consumed {
+        attempt: Option<i32>,
+    },
+    /// The holder of the lease failed.
+    Nacked {
+        attempt: i32,
+        error: String,
+        retry: bool,
+    },
+    /// An AMQP consumer failed.
+    Rejected {
+        attempt: Option<i32>,
+        error: String,
+        retry: bool,
+    },
+    /// The lease ends through no fault of the consumer's, so the attempt is given back.
+    Released {
+        attempt: i32,
+    },
+    /// The lease was seen to have run out. If that is excused, it counts as a release.
+    LeaseRanOut {
+        is_excused: bool,
+    },
+    /// A dead delivery starts again, on a fresh ladder.
+    Replayed {
+        after: Duration,
+    },
+    /// The awaited copy may be gone from the broker, so another is sent.
+    SentAgain {
+        after: Duration,
+    },
+    Discarded,
+}
+
+impl Report {
+    pub fn new(subscription: &str, change: DeliveryChange) -> Self {
+        Self { subscription: subscription.to_owned(), change, proves_receipt: false }
+    }
+
+    /// A report that comes from a copy in the subscription's own queue.
+    pub fn from_queue(subscription: &str, change: DeliveryChange) -> Self {
+        Self { proves_receipt: true, ..Self::new(subscription, change) }
+    }
+}
+
+impl NewCopy {
+    pub(super) fn to_queue(subscription: &Subscription, attempt: i32, after: Duration) -> Self {
+        let exchange = subscription.work_exchange();
+        Self { subscription: subscription.name.clone(), exchange, attempt, after }
+    }
+}
+
+impl Facts {
+    pub(super) fn change_delivery(&mut self, report: &Report, context: Context) -> Outcome {
+        let Report { subscription: name, change, proves_receipt } = report;
+        let Context { catalog, now } = context;
+        let subscription = catalog.get(name);
+        let is_arrival = matches!(change, DeliveryChange::Arrived { .. });
+        // Ignore reports on an unpublished message, unless we read it from the queue ourselves.
+        let may_be_published = self.subscriptions.is_some() || self.event.due_at <= now;
+        if self.publish == Publish::Cancelled || !may_be_published && !is_arrival {
+            return if is_arrival { Outcome::Ignored } else { Outcome::NotFound };
+        }
+        // A consumer can be quicker than the record of the broker's confirm.
+        let mut listed = (self.subscriptions.clone())
+            .unwrap_or_else(|| catalog.matching(&self.event.exchange, &self.event.routing_key));
+        let if_joining = subscription.filter(|_| *proves_receipt).map(|each| each.is_tracked());
+        let Some(was_tracked) = listed.is_tracked(name).or(if_joining) else {
+            return Outcome::NotFound;
+        };
+        if self.unreadable_deliveries.contains(name) {
+            return Outcome::Ignored;
+        }
+        // Once the gateway leases a message it acks the broker, so Postgres must see it through.
+        let is_tracked = was_tracked || is_arrival;
+        let mut delivery = (self.deliveries.get(name).cloned())
+            .unwrap_or_else(|| Delivery::new(self.delivery_status(name, was_tracked)));
+        let copy = match (change, subscription) {
+            // A discard needs no settings, so it also works while the subscription is pruned.
+            (DeliveryChange::Discarded, _) if !delivery.has_ended() => {
+                delivery.enter(DeliveryStatus::Discarded);
+                None
+            }
+            (_, Some(subscription)) if delivery.accepts(change, now) => {
+                Step { delivery: &mut delivery, subscription, is_tracked, now }.take(change)
+            }
+            _ => return Outcome::Ignored,
+        };
+        let applied = Applied {
+            copies: Vec::from_iter(copy),
+            delivery_status: Some(delivery.status),
+            lease_expires_at: delivery.lease_expires_at,
+            ..Applied::default()
+        };
+        listed.add(name, is_tracked);
+        self.subscriptions = Some(listed);
+        self.deliveries.insert(name.clone(), delivery);
+        // An unsent copy was for the state that the delivery has just left.
+        self.unsent_copies.remove(name);
+        Outcome::Applied(applied)
+    }
+}
+
+impl Delivery {
+    fn new(status: DeliveryStatus) -> Self {
+        Self {
+            status,
+            attempts: 0,
+            rung: 0,
+            lease_expires_at: None,
+            retry_at: None,
+            consumed_at: None,
+            failures: Vec::new(),
+        }
+    }
+
+    fn has_ended(&self) -> bool {
+        matches!(self.status, DeliveryStatus::Consumed | DeliveryStatus::Discarded)
+    }
+
+    /// Whether a copy is in the broker or on its way there.
+    fn is_waiting(&self) -> bool {
+        use DeliveryStatus::{Queued, Retrying, Untracked};
+        matches!(self.status, Queued | Retrying | Untracked)
+    }
+
+    /// The attempt that is under way or awaited.
+    fn current_attempt(&self) -> i32 {
+        self.attempts + i32::from(self.is_waiting())
+    }
+
+    /// Whether the change fits the delivery's state, rather than being late or repeated.
+    fn accepts(&self, change: &DeliveryChange, now: DateTime<Utc>) -> bool {
+        use DeliveryChange::*;
+        let current = self.current_attempt();
+        // An older copy is a duplicate, and must not start a second chain of retries. A newer one
+        // means that Postgres went back in time, and is all there is.
+        let is_awaited = |attempt: i32| self.is_waiting() && attempt >= current;
+        match *change {
+            Arrived { attempt, .. } => is_awaited(attempt),
+            Rejected { attempt, .. } => is_awaited(attempt.unwrap_or(current)),
+            Extended { attempt, .. } | Nacked { attempt, .. } | Released { attempt } => {
+                self.status == DeliveryStatus::Processing && attempt == current
+            }
+            Consumed { .. } => self.status != DeliveryStatus::Consumed,
+            LeaseRanOut { .. } => self.lease_expires_at.is_some_and(|expiry| expiry <= now),
+            Replayed { .. } => self.status == DeliveryStatus::Dead,
+            SentAgain { .. } => self.is_waiting(),
+            Discarded => false,
+        }
+    }
+
+    fn enter(&mut self, status: DeliveryStatus) {
+        (self.status, self.lease_expires_at, self.retry_at) = (status, None, None);
+    }
+}
+
+/// Makes one change that the delivery accepts.
+struct Step<'a> {
+    delivery: &'a mut Delivery,
+    subscription: &'a Subscription,
+    /// As the message lists the subscription, whatever its settings say now.
+    is_tracked: bool,
+    now: DateTime<Utc>,
+}
+
+impl Step<'_> {
+    /// Gives the copy that must now be sent, if any.
+    fn take(&mut self, change: &DeliveryChange) -> Option<NewCopy> {
+        use DeliveryChange::*;
+        let current = self.delivery.current_attempt();
+        match *change {
+            Arrived { attempt, lease } | Extended { attempt, lease } => {
+                self.delivery.enter(DeliveryStatus::Processing);
+                self.delivery.attempts = attempt;
+                self.delivery.lease_expires_at = Some(self.now + lease);
+                None
+            }
+            Consumed { attempt } => {
+                self.delivery.enter(DeliveryStatus::Consumed);
+                self.delivery.attempts = self.delivery.attempts.max(attempt.unwrap_or(current));
+                self.delivery.consumed_at = Some(self.now);
+                None
+            }
+            Nacked { attempt, ref error, retry } => self.fail(attempt, error, retry),
+            Rejected { attempt, ref error, retry } => {
+                self.fail(attempt.unwrap_or(current), error, retry)
+            }
+            LeaseRanOut { is_excused: false } => self.fail(current, "the lease ran out", true),
+            Released { .. } | LeaseRanOut { is_excused: true } => {
+                self.delivery.attempts -= 1;
+                Some(self.queue(Duration::ZERO))
+            }
+            Replayed { after } => {
+                self.delivery.rung = 0;
+                Some(self.queue(after))
+            }
+            SentAgain { after } => Some(self.queue(after)),
+            Discarded => None,
+        }
+    }
+
+    fn wait_as(&mut self, status: DeliveryStatus) {
+        // Without receipts, nothing would ever end the wait.
+        self.delivery.enter(if self.is_tracked { status } else { DeliveryStatus::Untracked });
+    }
+
+    fn queue(&mut self, after: Duration) -> NewCopy {
+        self.wait_as(DeliveryStatus::Queued);
+        NewCopy::to_queue(self.subscription, self.delivery.attempts + 1, after)
+    }
+
+    fn fail(&mut self, attempt: i32, error: &str, retry: bool) -> Option<NewCopy> {
+        let (subscription, failures) = (self.subscription, &mut self.delivery.failures);
+        if failures.len() >= limits::FAILURES {
+            failures.remove(0);
+        }
+        failures.push(Failure { attempt, at: self.now, error: storable(error) });
+        self.delivery.attempts = attempt;
+        let next = NewCopy::to_queue(subscription, attempt + 1, Duration::ZERO);
+        let Some(&delay) = subscription.retry.get(self.delivery.rung as usize).filter(|_| retry)
+        else {
+            self.delivery.enter(DeliveryStatus::Dead);
+            let dead_letter = NewCopy { exchange: subscription.dead_exchange(), attempt, ..next };
+            return subscription.dead_letter_queue.then_some(dead_letter);
+        };
+        self.wait_as(DeliveryStatus::Retrying);
+        self.delivery.rung += 1;
+        self.delivery.retry_at = Some(self.now + delay);
+        Some(match delay {
+            Duration::ZERO => next,
+            _ => NewCopy { exchange: subscription.wait_queue(delay), ..next },
+        })
+    }
+}
+
+/// A failure is recorded whatever its text: cut short, and without the NUL that Postgres refuses.
+fn storable(error: &str) -> String {
+    let error = if error.trim().is_empty() { "no reason was given" } else { error };
+    limits::shortened(error, limits::ERROR_BYTES).replace('\0', "\u{fffd}")
+}

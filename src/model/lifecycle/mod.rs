@@ -1,0 +1,127 @@
+//! A message's whole life as one pure state machine. No other module decides a status.
+//!
+//! A message has [`Facts`]. A [`Change`] is anything that can happen to it, and [`Facts::apply`]
+//! gives the new facts and the work for the outbox. [`Facts::status`] follows from the facts alone.
+//! `Store::apply` is the one function that runs this machine against Postgres.
+
+mod delivery;
+mod publish;
+#[cfg(test)]
+pub mod simulation;
+mod status;
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
+
+use chrono::{DateTime, Utc};
+pub use delivery::{Delivery, DeliveryChange, Report};
+pub use publish::{Publish, PublishChange, Setback, SetbackCause, Unsent};
+
+use super::{Catalog, DeliveryStatus, Matched, Status};
+
+/// All that is known of one message.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Facts {
+    pub event: EventFacts,
+    /// How the first publish stands. That is the one to the event's own exchange.
+    pub publish: Publish,
+    pub publish_attempts: i32,
+    /// Why the last try at the first publish did not succeed.
+    pub last_error: Option<String>,
+    /// `None` until the broker confirms the message, or a consumer reports on it.
+    pub subscriptions: Option<Matched>,
+    /// Only the deliveries to which something has happened, by subscription.
+    pub deliveries: BTreeMap<String, Delivery>,
+    /// The subscriptions whose delivery has a status that only a newer version knows.
+    pub unreadable_deliveries: BTreeSet<String>,
+    /// The subscriptions for which the outbox holds a copy.
+    pub unsent_copies: BTreeSet<String>,
+}
+
+/// The parts of the event that the machine reads. They never change.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct EventFacts {
+    pub exchange: String,
+    pub routing_key: String,
+    pub priority: i16,
+    /// When it was accepted or, if that is later, its `deliver_at`.
+    pub due_at: DateTime<Utc>,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub enum Change {
+    Publish(PublishChange),
+    Delivery(Report),
+}
+
+/// What the machine must know beside the message.
+#[derive(Clone, Copy)]
+pub struct Context<'a> {
+    /// The subscriptions as they are recorded now.
+    pub catalog: &'a Catalog,
+    /// By the database's clock.
+    pub now: DateTime<Utc>,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub enum Outcome {
+    Applied(Applied),
+    /// The change was late, repeated or beside the point. The facts are as they were.
+    Ignored,
+    /// There is no such message, or it has no delivery in the report's subscription.
+    NotFound,
+}
+
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Applied {
+    /// Copies to put in the outbox. Each takes the place of an unsent one for its subscription.
+    pub copies: Vec<NewCopy>,
+    /// The status of the delivery that a report was about.
+    pub delivery_status: Option<DeliveryStatus>,
+    /// The end of that delivery's lease, if it has one.
+    pub lease_expires_at: Option<DateTime<Utc>>,
+    /// The message's status has just become `consumed`.
+    pub is_now_consumed: bool,
+}
+
+/// A copy of the message for one subscription alone, such as a retry or a replay.
+#[derive(Debug, Clone, PartialEq)]
+pub struct NewCopy {
+    pub subscription: String,
+    /// One of the subscription's own exchanges.
+    pub exchange: String,
+    pub attempt: i32,
+    /// How long the copy waits in the outbox.
+    pub after: Duration,
+}
+
+impl Facts {
+    pub fn apply(&mut self, change: &Change, context: Context) -> Outcome {
+        let was_consumed = self.status() == Status::Consumed;
+        let mut outcome = match change {
+            Change::Publish(change) => self.change_publish(change, context),
+            Change::Delivery(report) => self.change_delivery(report, context),
+        };
+        if let Outcome::Applied(applied) = &mut outcome {
+            self.unsent_copies.extend(applied.copies.iter().map(|copy| copy.subscription.clone()));
+            applied.is_now_consumed = !was_consumed && self.status() == Status::Consumed;
+        }
+        outcome
+    }
+}
+
+impl Outcome {
+    /// Whether the relay has new work.
+    pub fn has_copies(&self) -> bool {
+        self.applied().is_some_and(|applied| !applied.copies.is_empty())
+    }
+
+    pub fn applied(&self) -> Option<&Applied> {
+        match self {
+            Self::Applied(applied) => Some(applied),
+            Self::Ignored | Self::NotFound => None,
+        }
+    }
+}

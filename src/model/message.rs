@@ -1,0 +1,101 @@
+//! What callers are told about a message.
+
+use chrono::{DateTime, Utc};
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+use uuid::Uuid;
+
+use super::{Headers, MaybeNewer};
+
+/// Where a message is. Later versions may add statuses.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema, sqlx::Type)]
+#[serde(rename_all = "lowercase")]
+#[sqlx(type_name = "text", rename_all = "lowercase")]
+pub enum Status {
+    Scheduled,
+    Pending,
+    Unroutable,
+    Failed,
+    Cancelled,
+    Published,
+    Consumed,
+    Dead,
+    Discarded,
+}
+
+/// The event is committed to Postgres and will not be lost.
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+#[schema(examples(json!({
+    "message_id": "019b5a3e-7c40-7d52-9f0e-6a1c2b3d4e5f", "status": "pending", "duplicate": false
+})))]
+pub struct Accepted {
+    pub message_id: Uuid,
+    #[schema(value_type = Status)]
+    pub status: MaybeNewer<Status>,
+    /// The idempotency key was used before, and this is the message stored then.
+    pub duplicate: bool,
+}
+
+/// An accepted event and what became of it.
+#[derive(Debug, Serialize, Deserialize, ToSchema, sqlx::FromRow)]
+pub struct Message {
+    #[sqlx(rename = "id")]
+    pub message_id: Uuid,
+    #[schema(value_type = Status)]
+    pub status: MaybeNewer<Status>,
+    /// Who sent it: `key:NAME`, `webhook:NAME`, `sql`, `adopted:SUBSCRIPTION` or `anonymous`.
+    #[schema(examples("key:checkout"))]
+    pub source: String,
+    #[schema(examples("events"))]
+    pub exchange: String,
+    #[schema(examples("order.created"))]
+    pub routing_key: String,
+    pub priority: i16,
+    pub correlation_id: Option<String>,
+    pub idempotency_key: Option<String>,
+    #[sqlx(json)]
+    #[schema(value_type = HashMap<String, Value>)]
+    pub headers: Headers,
+    pub accepted_at: DateTime<Utc>,
+    pub deliver_at: Option<DateTime<Utc>>,
+    /// When the broker's confirm was recorded.
+    pub published_at: Option<DateTime<Utc>>,
+    pub publish_attempts: i32,
+    /// Why the last try to publish did not succeed.
+    pub last_error: Option<String>,
+    /// One for each subscription that the message was published to.
+    #[sqlx(json)]
+    pub deliveries: Vec<DeliveryState>,
+}
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+pub struct DeliveryState {
+    #[schema(examples("billing"))]
+    pub subscription: String,
+    #[schema(value_type = DeliveryStatus)]
+    pub status: MaybeNewer<DeliveryStatus>,
+    pub attempts: i32,
+    pub consumed_at: Option<DateTime<Utc>>,
+    /// Empty for a key that may read the message only through another subscription.
+    pub failures: Vec<Failure>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema, sqlx::Type)]
+#[serde(rename_all = "lowercase")]
+#[sqlx(type_name = "text", rename_all = "lowercase")]
+pub enum DeliveryStatus {
+    Queued,
+    Processing,
+    Retrying,
+    Consumed,
+    Dead,
+    Discarded,
+    Untracked,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct Failure {
+    pub attempt: i32,
+    pub at: DateTime<Utc>,
+    pub error: String,
+}

@@ -1,0 +1,29 @@
+//! Plain types and the rules that they follow. Nothing here does any I/O.
+
+pub mod access;
+mod catalog;
+mod event;
+mod filter;
+#[cfg(test)]
+pub mod fuzz;
+pub mod lifecycle;
+pub mod limits;
+mod maybe_newer;
+mod message;
+mod outgoing;
+mod rate_limit;
+pub mod signature;
+pub mod subscription;
+pub mod topic;
+pub mod webhook;
+
+pub use catalog::{Catalog, Matched, UnreadableSubscription};
+pub use event::{
+    Event, EventRules, Fault, Headers, Invalid, Properties, Schedule, Source, batch, check_name,
+    envelope, headers, json, time, traceparent,
+};
+pub use filter::{Filter, Reader};
+pub use maybe_newer::MaybeNewer;
+pub use message::{Accepted, DeliveryStatus, Failure, Message, Status};
+pub use outgoing::Outgoing;
+pub use rate_limit::RateLimit;

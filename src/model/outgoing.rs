@@ -1,0 +1,72 @@
+//! A copy of a message on its way to the broker.
+
+use chrono::{DateTime, Utc};
+use uuid::Uuid;
+
+use super::{Event, Headers, Properties, traceparent};
+
+#[derive(Debug, sqlx::FromRow)]
+pub struct Outgoing {
+    pub message_id: Uuid,
+    /// Empty for a first publish. Any other copy is for one subscription, and has an attempt.
+    pub subscription: String,
+    pub attempt: Option<i32>,
+    pub exchange: String,
+    pub routing_key: String,
+    pub payload: Vec<u8>,
+    pub priority: i16,
+    pub correlation_id: Option<String>,
+    #[sqlx(json(nullable))]
+    pub headers: Option<Headers>,
+    #[sqlx(json(nullable))]
+    pub properties: Option<Properties>,
+    traceparent: Option<String>,
+    pub accepted_at: DateTime<Utc>,
+    /// How often sending it has gone wrong.
+    pub setbacks: i32,
+    /// The end of the relay's claim, which is also the token that its result must bear.
+    pub claimed_until: DateTime<Utc>,
+    /// The version of the catalog when the copy was claimed.
+    pub catalog_version: Uuid,
+}
+
+impl Outgoing {
+    /// A new message's first publish, just as claiming its outbox row would read it.
+    pub fn first(
+        message_id: Uuid,
+        event: &Event,
+        accepted_at: DateTime<Utc>,
+        claimed_until: DateTime<Utc>,
+        catalog_version: Uuid,
+    ) -> Self {
+        Self {
+            message_id,
+            subscription: String::new(),
+            attempt: None,
+            exchange: event.exchange.to_string(),
+            routing_key: event.routing_key.clone(),
+            payload: event.payload.to_vec(),
+            priority: event.priority.into(),
+            correlation_id: event.correlation_id.clone(),
+            headers: Some(event.headers.clone()),
+            properties: None,
+            traceparent: event.traceparent.clone(),
+            accepted_at,
+            setbacks: 0,
+            claimed_until,
+            catalog_version,
+        }
+    }
+
+    pub fn is_first_publish(&self) -> bool {
+        self.subscription.is_empty()
+    }
+
+    /// The event's own header comes before that of the request that brought it.
+    pub fn traceparent(&self) -> String {
+        let own =
+            self.headers.as_ref().and_then(|headers| headers.get(traceparent::HEADER)?.as_str());
+        let given = own.filter(|own| traceparent::is_valid(own)).or(self.traceparent.as_deref());
+        given.map_or_else(|| traceparent::derive(self.message_id), str::to_owned)
+    }
+}

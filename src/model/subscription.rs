@@ -1,0 +1,115 @@
+//! A subscription, and the names of what it owns in the broker.
+
+use std::{collections::BTreeSet, time::Duration};
+
+use serde::{Deserialize, Serialize};
+
+use crate::model::topic;
+
+/// Both an exchange and the queue behind it.
+pub const RECEIPTS: &str = "ackgate.receipts";
+
+/// Stored as JSON, which older and newer versions read. A new field needs `#[serde(default)]`, and
+/// belongs at this level, where an older version's start leaves it in place.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Subscription {
+    pub name: String,
+    pub queue: String,
+    /// `None` for a queue that is someone else's to declare.
+    pub queue_type: Option<QueueType>,
+    pub mode: Mode,
+    pub retry: Vec<Duration>,
+    pub dead_letter_queue: bool,
+    /// These two outlive the settings that named them, so they are stored apart.
+    #[serde(skip)]
+    pub bindings: BTreeSet<Binding>,
+    #[serde(skip)]
+    pub delays: BTreeSet<Duration>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum QueueType {
+    Quorum,
+    Classic { max_priority: Option<u8> },
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Mode {
+    Amqp { receipts: bool, delivery_limit: u32 },
+    Pull { lease: Duration },
+    Push,
+}
+
+impl Mode {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Amqp { .. } => "amqp",
+            Self::Pull { .. } => "pull",
+            Self::Push => "push",
+        }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Binding {
+    pub exchange: String,
+    pub topic: String,
+}
+
+impl Binding {
+    pub fn matches(&self, exchange: &str, routing_key: &str) -> bool {
+        self.exchange == exchange && topic::matches(&self.topic, routing_key)
+    }
+}
+
+impl Subscription {
+    /// Whether the gateway hears of its successes, and not only of its failures.
+    pub fn is_tracked(&self) -> bool {
+        !matches!(self.mode, Mode::Amqp { receipts: false, .. })
+    }
+
+    pub fn matches(&self, exchange: &str, routing_key: &str) -> bool {
+        // The default exchange has no bindings: it routes by queue name.
+        (exchange.is_empty() && routing_key == self.queue)
+            || self.bindings.iter().any(|binding| binding.matches(exchange, routing_key))
+    }
+
+    /// What recording these settings would change, in words. Topics and delays are only added.
+    pub fn changes_to(&self, recorded: &Self) -> Vec<String> {
+        let [wanted, before] = [self, recorded].map(|each| serde_json::json!(each));
+        let changed =
+            wanted.as_object().into_iter().flatten().filter(|(name, now)| before[name] != **now);
+        let settings = changed.map(|(name, now)| format!("{name} from {} to {now}", before[name]));
+        let topics = self.bindings.difference(&recorded.bindings);
+        let delays = self.delays.difference(&recorded.delays);
+        settings
+            .chain(topics.map(|binding| format!("added the topic {:?}", binding.topic)))
+            .chain(delays.map(|delay| format!("added the delay {delay:?}")))
+            .collect()
+    }
+
+    /// The exchange that leads to this subscription's queue alone, whatever the routing key.
+    pub fn work_exchange(&self) -> String {
+        format!("ackgate.work.{}", self.name)
+    }
+
+    /// The exchange, and the queue behind it, where a retry waits out `delay`.
+    pub fn wait_queue(&self, delay: Duration) -> String {
+        format!("ackgate.wait.{}ms.{}", delay.as_millis(), self.name)
+    }
+
+    /// The exchange, and the queue behind it, that take what a consumer rejects.
+    pub fn rejected_queue(&self) -> String {
+        format!("ackgate.rejected.{}", self.name)
+    }
+
+    pub fn dead_exchange(&self) -> String {
+        format!("ackgate.dead.{}", self.name)
+    }
+
+    pub fn dead_queue(&self) -> String {
+        format!("{}.dead", self.queue)
+    }
+}

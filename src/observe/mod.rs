@@ -1,0 +1,5 @@
+//! Saying what has happened: stats, totals, and waiting for a message's status.
+
+pub mod stats;
+pub mod totals;
+pub mod waiting;

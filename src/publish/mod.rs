@@ -1,0 +1,104 @@
+//! The relay, which moves the outbox to the broker: claim, publish, settle.
+//!
+//! Any number of workers on any number of instances may do this at once. No transaction is open
+//! while the broker is awaited, and nothing is claimed while it is away.
+
+mod hand_over;
+mod settle;
+mod worker;
+
+use std::{
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use hand_over::HandOver;
+use tokio::{sync::Notify, time::Instant};
+use worker::Worker;
+
+use crate::{
+    model::{Outgoing, limits::MIB},
+    runtime::job::Job,
+    store::{Store, outbox::Lane},
+    subscriptions::Topology,
+};
+
+/// Several fresh workers, so that the broker has work while one of them talks to Postgres.
+const WORKERS: [Lane; 4] = [Lane::Fresh, Lane::Fresh, Lane::Fresh, Lane::Resend];
+const BATCH_ROWS: usize = 1000;
+const BATCH_BYTES: usize = 2 * MIB;
+/// How long a dead instance's rows wait before another takes them.
+const CLAIM_FOR: Duration = Duration::from_secs(20);
+
+/// What the workers share, and what the rest of the gateway knows of them.
+pub struct Relay {
+    store: Store,
+    topology: Arc<Topology>,
+    /// The exchange that the gateway declares, and so can put back.
+    exchange: Arc<str>,
+    hand_over: HandOver,
+    fresh: Notify,
+    resend: Notify,
+    published: AtomicU64,
+    /// After a stop, the time at which all workers give up waiting for the broker.
+    finish_by: OnceLock<Instant>,
+}
+
+impl Relay {
+    pub fn new(store: Store, topology: Arc<Topology>, exchange: Arc<str>) -> Arc<Self> {
+        Arc::new(Self {
+            store,
+            topology,
+            exchange,
+            hand_over: HandOver::default(),
+            fresh: Notify::new(),
+            resend: Notify::new(),
+            published: AtomicU64::new(0),
+            finish_by: OnceLock::new(),
+        })
+    }
+
+    pub fn workers(self: &Arc<Self>) -> impl Iterator<Item = impl Job> {
+        WORKERS.into_iter().map(|lane| Worker::new(self.clone(), lane))
+    }
+
+    /// Says that rows have been committed to a lane. Postgres's NOTIFY would serialise commits.
+    pub fn wake(&self, lane: Lane) {
+        self.signal(lane).notify_one();
+    }
+
+    /// For how long intake should claim new messages, if it may hand them over in memory.
+    pub fn claim_for_hand_over(&self) -> Option<Duration> {
+        (self.topology.can_publish() && self.hand_over.is_open()).then_some(CLAIM_FOR)
+    }
+
+    /// Takes the messages that intake has stored as claimed, and looks for any that it has not.
+    pub fn hand_over(&self, copies: Vec<Outgoing>) {
+        if !copies.is_empty() {
+            self.hand_over.put(copies);
+        }
+        self.wake(Lane::Fresh);
+    }
+
+    /// Waits a little if the relay is working, but falling behind.
+    pub async fn keep_pace(&self, events: usize) {
+        if events > 0 && self.topology.can_publish() {
+            self.hand_over.keep_pace(events).await;
+        }
+    }
+
+    /// How many first publishes the broker has confirmed to this instance.
+    pub fn published(&self) -> u64 {
+        self.published.load(Relaxed)
+    }
+
+    fn signal(&self, lane: Lane) -> &Notify {
+        match lane {
+            Lane::Fresh => &self.fresh,
+            Lane::Resend => &self.resend,
+        }
+    }
+}

@@ -1,0 +1,144 @@
+//! Records what the broker said of a batch.
+
+use std::sync::Arc;
+
+use super::Relay;
+use crate::{
+    broker::{Answer, Reply},
+    model::{
+        Outgoing,
+        lifecycle::{Change, PublishChange, Setback, SetbackCause},
+    },
+    runtime::health::{Health, SET_ASIDE_FOR},
+    store::{self, outbox::Lane},
+    subscriptions::Bindings,
+};
+
+/// A batch and the broker's answers, in the order of the outbox's key.
+pub struct Sent {
+    pub copies: Vec<Outgoing>,
+    pub answers: Vec<Answer>,
+    /// What was known to be bound before the batch was published.
+    pub bindings: Arc<Bindings>,
+}
+
+impl Sent {
+    pub fn unanswered(copies: Vec<Outgoing>, reason: &str) -> Self {
+        let answers = vec![Reply::Missing(reason.to_owned()).into(); copies.len()];
+        Self { copies, answers, bindings: Arc::default() }
+    }
+}
+
+impl Relay {
+    /// Safe to repeat after an error, since a row's claim is gone once its answer is recorded.
+    pub(super) async fn settle(&self, sent: &Sent, health: &Health) -> store::Result<()> {
+        let (mut confirmed, mut confirmed_copies) = (Vec::new(), Vec::new());
+        let (mut changes, mut postponed) = (Vec::new(), Vec::new());
+        let mut first_setback = None;
+        for (copy, answer) in sent.copies.iter().zip(&sent.answers) {
+            match self.setback(copy, answer) {
+                None if copy.is_first_publish() => confirmed.push(copy),
+                None => confirmed_copies.push(copy),
+                Some(setback) => {
+                    first_setback.get_or_insert_with(|| (copy.message_id, setback.error.clone()));
+                    if copy.is_first_publish() {
+                        let claim = copy.claimed_until;
+                        changes.push((copy, PublishChange::NotConfirmed { claim, setback }));
+                    } else {
+                        postponed.push((copy, setback.cause.retry_after(copy.setbacks)));
+                    }
+                }
+            }
+        }
+        if let Some((message_id, error)) = first_setback {
+            let count = changes.len() + postponed.len();
+            tracing::warn!(count, %message_id, error, "messages were not published");
+        }
+        changes.extend(self.confirm_plain_cases(confirmed, &sent.bindings).await?);
+        for copy in self.change_publishes(changes, health).await? {
+            postponed.push((copy, SET_ASIDE_FOR));
+        }
+        self.store.confirm_copies(&confirmed_copies).await?;
+        postponed.sort_by_key(|(copy, _)| (copy.message_id, &copy.subscription));
+        self.store.postpone(&postponed).await
+    }
+
+    /// Records most confirms in one statement, and gives the rest as changes for the state machine.
+    async fn confirm_plain_cases<'a>(
+        &self,
+        confirmed: Vec<&'a Outgoing>,
+        bindings: &Bindings,
+    ) -> store::Result<Vec<(&'a Outgoing, PublishChange)>> {
+        let with_bound =
+            |copy: &'a Outgoing| (copy, bindings.bound(&copy.exchange, &copy.routing_key));
+        let (plain, mut rest): (Vec<_>, Vec<_>) = confirmed
+            .into_iter()
+            .map(with_bound)
+            .partition(|(copy, _)| bindings.are_complete_for(&copy.exchange, &copy.routing_key));
+        match self.store.confirm_plainly(&plain, bindings.catalog_version).await {
+            Ok(left) => {
+                rest.extend(plain.into_iter().filter(|(copy, _)| left.contains(&copy.message_id)))
+            }
+            // The state machine's way finds the message that is at fault.
+            Err(error) if error.may_be_one_rows_fault() => rest.extend(plain),
+            Err(error) => return Err(error),
+        }
+        let change = |(copy, bound): (&'a Outgoing, _)| {
+            (copy, PublishChange::Confirmed { claim: copy.claimed_until, bound })
+        };
+        Ok(rest.into_iter().map(change).collect())
+    }
+
+    /// Gives the copies whose change Postgres refused.
+    async fn change_publishes<'a>(
+        &self,
+        changes: Vec<(&'a Outgoing, PublishChange)>,
+        health: &Health,
+    ) -> store::Result<Vec<&'a Outgoing>> {
+        let (copies, changes): (Vec<_>, Vec<_>) = changes
+            .into_iter()
+            .map(|(copy, change)| (copy, (copy.message_id, Change::Publish(change))))
+            .unzip();
+        let mut refused = Vec::new();
+        for (copy, outcome) in copies.into_iter().zip(self.store.apply(&changes).await?) {
+            match outcome {
+                Ok(outcome) if outcome.has_copies() => self.wake(Lane::Resend),
+                Ok(_) => {}
+                Err(error) => {
+                    health.set_aside(copy.message_id, error);
+                    refused.push(copy);
+                }
+            }
+        }
+        Ok(refused)
+    }
+
+    /// `None` if the broker confirmed the copy.
+    fn setback(&self, copy: &Outgoing, answer: &Answer) -> Option<Setback> {
+        let is_first = copy.is_first_publish();
+        let (cause, error) = match &answer.reply {
+            Reply::Confirmed => return None,
+            Reply::Returned if is_first => {
+                (SetbackCause::Unroutable, "no queue is bound for this routing key")
+            }
+            Reply::Refused(reason) if is_first => (SetbackCause::Refused, reason.as_str()),
+            Reply::NoExchange(reason) if is_first && copy.exchange != *self.exchange => {
+                (SetbackCause::Refused, reason.as_str())
+            }
+            Reply::Returned => {
+                (SetbackCause::TopologyMissing, "the subscription's queue is missing")
+            }
+            Reply::NoExchange(reason) | Reply::Refused(reason) => {
+                (SetbackCause::TopologyMissing, reason.as_str())
+            }
+            Reply::Nacked => (SetbackCause::QueueFull, "a queue is full or unavailable"),
+            Reply::Missing(reason) => (SetbackCause::NoAnswer, reason.as_str()),
+        };
+        if cause == SetbackCause::TopologyMissing {
+            self.topology.check_soon();
+        }
+        let maybe_sent = answer.maybe_sent_before
+            || matches!(cause, SetbackCause::QueueFull | SetbackCause::NoAnswer);
+        Some(Setback { cause, error: error.to_owned(), maybe_sent })
+    }
+}

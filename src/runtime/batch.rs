@@ -1,0 +1,126 @@
+//! Lets concurrent callers share one trip to Postgres.
+//!
+//! A batch is whatever arrived during the previous trip, so a lone caller never waits for a timer.
+//! The job that makes the trip runs apart from the callers, so one that goes away cancels nothing.
+
+use std::{sync::Arc, time::Duration};
+
+use tokio::{
+    sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot},
+    time::timeout,
+};
+
+use super::job::Run;
+
+/// Allows for the trip ahead of a caller's own, and for its own.
+const DEADLINE: Duration = Duration::from_secs(10);
+const RECHECK_EVERY: Duration = Duration::from_secs(1);
+
+#[derive(Debug, Clone, Copy, thiserror::Error)]
+pub enum Error {
+    #[error("too much is waiting to be written to Postgres")]
+    Full,
+    /// The item may or may not have been dealt with.
+    #[error("Postgres did not answer within {DEADLINE:?}")]
+    NoAnswer,
+}
+
+/// Bounds, in whatever unit the callers weigh their items.
+pub struct Weights {
+    /// A batch ends with the item that brings it to this weight.
+    pub batch: usize,
+    /// An item that would take the queue past this weight is turned away.
+    pub queue: usize,
+}
+
+pub fn channel<Item, Answer>(weights: Weights) -> (Submitter<Item, Answer>, Batches<Item, Answer>) {
+    let (sender, receiver) = mpsc::unbounded_channel();
+    let submitter = Submitter { sender, room: Semaphore::new(weights.queue).into() };
+    (submitter, Batches { receiver, first: None, batch_weight: weights.batch })
+}
+
+pub struct Submitter<Item, Answer> {
+    sender: mpsc::UnboundedSender<(Item, Reply<Answer>)>,
+    room: Arc<Semaphore>,
+}
+
+/// The way back to one caller. It holds the item's place in the queue.
+pub struct Reply<Answer> {
+    caller: oneshot::Sender<Answer>,
+    room: OwnedSemaphorePermit,
+}
+
+pub struct Batches<Item, Answer> {
+    receiver: mpsc::UnboundedReceiver<(Item, Reply<Answer>)>,
+    first: Option<(Item, Reply<Answer>)>,
+    batch_weight: usize,
+}
+
+impl<Item, Answer> Submitter<Item, Answer> {
+    pub async fn submit(&self, item: Item, weight: usize) -> Result<Answer, Error> {
+        let room = self.room.clone().try_acquire_many_owned(weight.max(1) as u32);
+        let (caller, answer) = oneshot::channel();
+        let _ = self.sender.send((item, Reply { caller, room: room.map_err(|_| Error::Full)? }));
+        timeout(DEADLINE, answer).await.ok().and_then(Result::ok).ok_or(Error::NoAnswer)
+    }
+}
+
+impl<Item, Answer> Batches<Item, Answer> {
+    /// Returns when an item is waiting. A job whose last pass failed also gets an empty batch now
+    /// and then, so that it can find out that it is well again.
+    pub async fn wait(&mut self, run: &Run) {
+        let first = async {
+            while self.first.is_none() {
+                match self.receiver.recv().await {
+                    None => std::future::pending().await,
+                    first => self.first = first,
+                }
+            }
+        };
+        if run.health.is_failing() {
+            let _ = timeout(RECHECK_EVERY, first).await;
+        } else {
+            first.await;
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.first.is_none() && self.receiver.is_empty()
+    }
+
+    /// The next batch, which is empty if nothing is waiting.
+    pub fn take(&mut self) -> (Vec<Item>, Vec<Reply<Answer>>) {
+        let (mut items, mut replies, mut weight) = (Vec::new(), Vec::new(), 0);
+        while weight < self.batch_weight
+            && let Some((item, reply)) = self.first.take().or_else(|| self.receiver.try_recv().ok())
+        {
+            weight += reply.room.num_permits();
+            items.push(item);
+            replies.push(reply);
+        }
+        (items, replies)
+    }
+}
+
+impl<Answer> Reply<Answer> {
+    pub fn send(self, answer: Answer) {
+        let _ = self.caller.send(answer);
+    }
+}
+
+/// Gives each caller its answer, or all of them the error, which is also handed back.
+pub fn answer<T, E: Clone>(
+    replies: Vec<Reply<Result<T, E>>>,
+    answers: Result<Vec<T>, E>,
+) -> Result<(), E> {
+    match answers {
+        Ok(answers) => {
+            replies.into_iter().zip(answers).for_each(|(reply, answer)| reply.send(Ok(answer)));
+            Ok(())
+        }
+        Err(error) => {
+            replies.into_iter().for_each(|reply| reply.send(Err(error.clone())));
+            Err(error)
+        }
+    }
+}

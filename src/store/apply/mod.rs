@@ -1,0 +1,92 @@
+//! Runs the state machine against Postgres: lock, apply, write.
+//!
+//! Every change to a stored message goes through [`Store::apply`]. The one exception is
+//! [`Store::confirm_plainly`], a shortcut that a test holds to the machine's answer.
+
+pub(super) mod read;
+mod write;
+
+use std::collections::BTreeMap;
+
+use sqlx::{Connection, PgConnection};
+use uuid::Uuid;
+
+use super::{Result, Store};
+use crate::model::{
+    Status,
+    lifecycle::{Change, Context, Facts, NewCopy, Outcome},
+};
+
+/// How often a transaction that lost a race, such as a deadlock, is tried again.
+const RACES: usize = 3;
+
+/// A message whose tracker row is locked.
+pub(super) struct Locked {
+    pub stored_status: Status,
+    stored: Facts,
+    pub facts: Facts,
+    /// The copies to put in the outbox, by subscription.
+    copies: BTreeMap<String, NewCopy>,
+}
+
+/// In the order of their ids, which is the order in which all rows are locked.
+pub(super) type Messages = BTreeMap<Uuid, Locked>;
+
+impl Store {
+    /// Applies the changes in order, and gives the outcome of each. A change that Postgres refuses
+    /// fails alone. The whole call fails only if Postgres is unwell, and may then be half done.
+    pub async fn apply(&self, changes: &[(Uuid, Change)]) -> Result<Vec<Result<Outcome>>> {
+        let mut outcomes = Vec::with_capacity(changes.len());
+        let mut parts = Vec::from_iter((!changes.is_empty()).then_some(changes));
+        let mut races = 0;
+        while let Some(part) = parts.pop() {
+            match self.run(async |db| self.apply_together(db, part).await).await {
+                Ok(applied) => outcomes.extend(applied.into_iter().map(Ok)),
+                Err(error) if error.is_race() && races < RACES => {
+                    races += 1;
+                    parts.push(part);
+                }
+                Err(error) if !error.may_be_one_rows_fault() => return Err(error),
+                Err(error) if part.len() == 1 => outcomes.push(Err(error)),
+                Err(_) => {
+                    let (first, second) = part.split_at(part.len() / 2);
+                    parts.extend([second, first]);
+                }
+            }
+        }
+        Ok(outcomes)
+    }
+
+    async fn apply_together(
+        &self,
+        db: &mut PgConnection,
+        changes: &[(Uuid, Change)],
+    ) -> sqlx::Result<Vec<Outcome>> {
+        let mut transaction = db.begin().await?;
+        let Some(read::Snapshot { mut messages, now, catalog_version }) =
+            read::lock(&mut transaction, changes).await?
+        else {
+            transaction.commit().await?;
+            return Ok(vec![Outcome::NotFound; changes.len()]);
+        };
+        let catalog = self.catalog_at(&mut transaction, catalog_version).await?;
+        let apply = |(id, change): &(Uuid, Change)| match messages.get_mut(id) {
+            Some(message) => message.apply(change, Context { catalog: &catalog, now }),
+            None => Outcome::NotFound,
+        };
+        let outcomes = changes.iter().map(apply).collect();
+        write::all(&mut transaction, &messages).await?;
+        transaction.commit().await?;
+        Ok(outcomes)
+    }
+}
+
+impl Locked {
+    fn apply(&mut self, change: &Change, context: Context) -> Outcome {
+        let outcome = self.facts.apply(change, context);
+        for copy in outcome.applied().into_iter().flat_map(|applied| &applied.copies) {
+            self.copies.insert(copy.subscription.clone(), copy.clone());
+        }
+        outcome
+    }
+}

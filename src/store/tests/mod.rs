@@ -1,0 +1,35 @@
+//! Tests of the store by itself, on a real Postgres.
+
+mod connections;
+mod lifecycle;
+#[allow(dead_code)]
+#[path = "../../../tests/support/proxy.rs"]
+mod proxy;
+#[allow(dead_code)]
+#[path = "../../../tests/support/servers.rs"]
+mod servers;
+mod statements;
+
+use sqlx::AssertSqlSafe;
+
+use super::Store;
+
+/// A store with a migrated database of its own.
+async fn new_store() -> Store {
+    let server = servers::Server::shared_postgres().url;
+    let name = format!("test_{:016x}", rand::random::<u64>());
+    let mut admin = Store::new(server.as_str()).unwrap().connections.open().await.unwrap();
+    sqlx::raw_sql(AssertSqlSafe(format!("CREATE DATABASE {name}")))
+        .execute(&mut admin)
+        .await
+        .unwrap();
+    let store = Store::new(server.join(&name).unwrap().as_str()).unwrap();
+    store.migrate().await.unwrap();
+    store
+}
+
+impl Store {
+    async fn sql(&self, sql: &str) {
+        self.run(async |db| sqlx::raw_sql(AssertSqlSafe(sql)).execute(db).await).await.unwrap();
+    }
+}

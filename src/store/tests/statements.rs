@@ -1,0 +1,88 @@
+//! Has Postgres check every statement in the store against the migrated schema.
+//!
+//! The statements are found in the source, so a new one cannot be forgotten. sqlx's macros would
+//! check as much, but would tie each build to a database or to generated files.
+
+use std::path::Path;
+
+use sqlx::{AssertSqlSafe, Executor, SqlSafeStr, Statement};
+use syn::{Expr, ExprCall, ExprLit, Lit, visit::Visit};
+
+use super::new_store;
+use crate::model::{Filter, Reader, Source, Status};
+
+/// Beyond this, nobody can match the binds to their places.
+const MOST_BINDS: usize = 17;
+
+/// The text of each `sqlx::query…("…")`.
+#[derive(Default)]
+struct Statements(Vec<String>);
+
+impl Visit<'_> for Statements {
+    fn visit_expr_call(&mut self, call: &ExprCall) {
+        if let Expr::Path(function) = &*call.func
+            && function.path.segments.last().unwrap().ident.to_string().starts_with("query")
+        {
+            let Some(Expr::Lit(ExprLit { lit: Lit::Str(sql), .. })) = call.args.first() else {
+                panic!("a statement must be a literal, so that this test can check it");
+            };
+            self.0.push(sql.value());
+        }
+        syn::visit::visit_expr_call(self, call);
+    }
+}
+
+impl Statements {
+    fn read(&mut self, folder: &Path) {
+        for path in folder.read_dir().unwrap().map(|entry| entry.unwrap().path()) {
+            if path.is_file() {
+                self.visit_file(&syn::parse_file(&std::fs::read_to_string(path).unwrap()).unwrap());
+            } else if !path.ends_with("tests") {
+                self.read(&path);
+            }
+        }
+    }
+}
+
+#[tokio::test]
+async fn every_statement_fits_the_schema() {
+    let mut db = new_store().await.connections.open().await.unwrap();
+    let mut statements = Statements::default();
+    statements.read(&Path::new(env!("CARGO_MANIFEST_DIR")).join("src/store"));
+    assert!(statements.0.len() > 30);
+
+    for sql in statements.0 {
+        let prepared = db.prepare(AssertSqlSafe(sql.clone()).into_sql_str()).await;
+        let prepared = prepared.unwrap_or_else(|error| panic!("{error} in:\n{sql}"));
+        assert!(prepared.parameters().unwrap().unwrap_left().len() <= MOST_BINDS, "{sql}");
+    }
+}
+
+/// The search is the one statement that is put together as the gateway runs.
+#[tokio::test]
+async fn every_form_of_the_search_fits_the_schema() {
+    let store = new_store().await;
+    let statuses = [None, Some(Status::Dead), Some(Status::Pending), Some(Status::Consumed)];
+    for (status, given) in
+        statuses.into_iter().flat_map(|status| (0..128).map(move |bits| (status, bits)))
+    {
+        let has = |bit: u8| given & (1 << bit) != 0;
+        let text = |bit| has(bit).then(|| "a".to_owned());
+        let time = has(6).then(chrono::Utc::now);
+        let filter = Filter {
+            status,
+            subscription: text(0),
+            correlation_id: text(1),
+            idempotency_key: text(2),
+            error: text(3),
+            message_ids: has(4).then(Vec::new),
+            reader: has(5)
+                .then(|| Reader { source: Source::anonymous(), subscriptions: Vec::new() }),
+            routing_key: text(6),
+            since: time,
+            until: time,
+        };
+
+        assert!(store.search(&filter, None, 1).await.unwrap().ids.is_empty());
+    }
+}

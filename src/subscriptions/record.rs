@@ -1,0 +1,67 @@
+//! Records the settings file's subscriptions in Postgres, where all instances read them.
+
+use anyhow::{Context, bail};
+
+use super::unused;
+use crate::{
+    config::Config,
+    model::{Catalog, subscription::Subscription},
+    store::Store,
+};
+
+/// Adds and updates, but never removes. Logs each change, since it holds for every instance.
+pub async fn record(config: &Config, store: &Store) -> anyhow::Result<()> {
+    let before = store.current_catalog().await?;
+    for wanted in &config.subscriptions {
+        refuse_another_queue(wanted, &before)?;
+    }
+    for wanted in &config.subscriptions {
+        let subscription = &wanted.name;
+        if before.unreadable.iter().any(|newer| newer.name == *subscription) {
+            continue;
+        }
+        let changes = before.get(subscription).map(|recorded| wanted.changes_to(recorded));
+        if changes.as_ref().is_some_and(Vec::is_empty) {
+            continue;
+        }
+        store.record_subscription(wanted).await.context("cannot record the subscriptions")?;
+        match changes.map(|changes| changes.join("; ")) {
+            Some(changes) => {
+                tracing::warn!(subscription, changes, "changed a subscription for all instances");
+            }
+            None => tracing::info!(subscription, "added a subscription"),
+        }
+    }
+    store.record_rules(&config.rules).await?;
+    let catalog = store.current_catalog().await?;
+    for unused in unused::find(&catalog, &config.subscriptions) {
+        tracing::warn!(leftover = %unused, "still in use, but not in the settings; `ackgate prune` removes it");
+    }
+    for newer in &catalog.unreadable {
+        tracing::warn!(
+            subscription = newer.name,
+            reason = newer.reason,
+            "passing over a subscription"
+        );
+    }
+    Ok(())
+}
+
+/// The old queue would stay bound, and fill with messages that nobody reads.
+fn refuse_another_queue(wanted: &Subscription, recorded: &Catalog) -> anyhow::Result<()> {
+    let Subscription { name, queue, .. } = wanted;
+    for other in &recorded.subscriptions {
+        match (other.name == *name, other.queue == *queue) {
+            (true, false) => bail!(
+                "subscriptions.{name}.queue: it has the queue {:?}; a new queue needs a new subscription name",
+                other.queue
+            ),
+            (false, true) => bail!(
+                "subscriptions.{name}.queue: {queue:?} belongs to subscription {}, which is still recorded",
+                other.name
+            ),
+            _ => {}
+        }
+    }
+    Ok(())
+}

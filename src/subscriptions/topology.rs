@@ -1,0 +1,125 @@
+//! What this instance knows of the broker: its connections, and what it has declared on them.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Duration,
+};
+
+use tokio::{
+    sync::{Notify, watch},
+    time::timeout,
+};
+use uuid::Uuid;
+
+use crate::{
+    broker::{Session, topology::Found},
+    model::{
+        Catalog, Matched,
+        subscription::{Binding, Subscription},
+    },
+};
+
+/// How long the relay waits for a new subscription to be declared before it goes on without.
+const CATCH_UP_WITHIN: Duration = Duration::from_secs(2);
+
+pub struct Topology {
+    /// The error says why the broker is away.
+    pub(super) state: watch::Sender<Result<Arc<Declared>, String>>,
+    pub(super) check_now: Notify,
+}
+
+/// The result of one check of the topology.
+pub struct Declared {
+    pub session: Arc<Session>,
+    pub bindings: Arc<Bindings>,
+    /// By subscription.
+    pub queues: BTreeMap<String, QueueState>,
+}
+
+#[derive(Debug, Clone, Default)]
+pub struct QueueState {
+    pub found: Option<Found>,
+    /// What could not be declared as the settings ask.
+    pub problem: Option<String>,
+}
+
+/// One version of the catalog, split by whether this instance has made each binding.
+#[derive(Default)]
+pub struct Bindings {
+    pub catalog_version: Uuid,
+    made: Catalog,
+    missing: Catalog,
+}
+
+impl Bindings {
+    /// `made_for` gives the bindings that have been made for a subscription.
+    pub(super) fn new<'a>(
+        catalog: &Catalog,
+        made_for: impl Fn(&str) -> Option<&'a BTreeSet<Binding>>,
+    ) -> Self {
+        // A newer version answers for the subscriptions that this one cannot read.
+        let made = Catalog { unreadable: catalog.unreadable.clone(), ..Catalog::default() };
+        let mut split =
+            Self { catalog_version: catalog.version, made, missing: Catalog::default() };
+        for each in &catalog.subscriptions {
+            let is_made =
+                |binding: &Binding| made_for(&each.name).is_some_and(|all| all.contains(binding));
+            let (made, missing): (_, BTreeSet<_>) =
+                each.bindings.iter().cloned().partition(is_made);
+            let with = |bindings| Arc::new(Subscription { bindings, ..Subscription::clone(each) });
+            split.made.subscriptions.push(with(made));
+            split.missing.subscriptions.extend((!missing.is_empty()).then(|| with(missing)));
+        }
+        split
+    }
+
+    /// The subscriptions whose queues get such an event for certain.
+    pub fn bound(&self, exchange: &str, routing_key: &str) -> Matched {
+        self.made.matching(exchange, routing_key)
+    }
+
+    pub fn are_complete_for(&self, exchange: &str, routing_key: &str) -> bool {
+        !self.missing.subscriptions.iter().any(|each| each.matches(exchange, routing_key))
+    }
+}
+
+impl Default for Topology {
+    fn default() -> Self {
+        let state = watch::Sender::new(Err("not connected yet".to_owned()));
+        Self { state, check_now: Notify::new() }
+    }
+}
+
+impl Topology {
+    /// The last check's result, or why the broker is away.
+    pub fn declared(&self) -> Result<Arc<Declared>, String> {
+        self.state.borrow().clone()
+    }
+
+    /// As `declared`, but gives the next check a moment if the last saw another catalog. Publishing
+    /// at once would be safe too, but could give a new subscription each message twice.
+    pub async fn declared_at(&self, catalog_version: Uuid) -> Option<Arc<Declared>> {
+        let mut states = self.state.subscribe();
+        let declared = states.borrow_and_update().clone().ok()?;
+        if declared.bindings.catalog_version == catalog_version {
+            return Some(declared);
+        }
+        self.check_soon();
+        let _ = timeout(CATCH_UP_WITHIN, states.changed()).await;
+        self.declared().ok()
+    }
+
+    pub fn can_publish(&self) -> bool {
+        self.state.borrow().as_ref().is_ok_and(|declared| declared.session.publishing.is_open())
+    }
+
+    pub async fn until_connected(&self) {
+        let _ = self.state.subscribe().wait_for(Result::is_ok).await;
+    }
+
+    /// Says that something of ours seems to be missing in the broker.
+    pub fn check_soon(&self) {
+        self.check_now.notify_one();
+    }
+}
