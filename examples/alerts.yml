@@ -37,3 +37,9 @@ groups:
         for: 5m
         labels: { severity: ticket }
         annotations: { summary: "{{ $labels.subscription }} is paused or misconfigured" }
+
+      - alert: AckgateJobFails
+        expr: ackgate_job_ok == 0
+        for: 5m
+        labels: { severity: ticket }
+        annotations: { summary: "The job {{ $labels.exported_job }} fails on {{ $labels.instance }}; /stats says why" }

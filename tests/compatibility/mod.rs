@@ -1,7 +1,7 @@
 //! Versions of Ackgate work with each other's data, and beside each other.
 //!
 //! `release-1/` holds what the first release left behind: its spec, and a database and queues with
-//! every status in them. `docs/architecture.md` says how to record that again.
+//! every status in them. `docs/internals.md` says how to record that again.
 
 mod fixture;
 mod newer;
