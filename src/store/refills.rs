@@ -133,7 +133,7 @@ impl Store {
         let query = sqlx::query(
             "UPDATE ackgate.subscriptions
             SET refill_claimed_until = NULL, refill_cursor = $3,
-                refill_since = CASE WHEN $3 IS NOT NULL THEN refill_since END,
+                refill_since = CASE WHEN $3::uuid IS NOT NULL THEN refill_since END,
                 refill_until = CASE WHEN $3 IS NOT NULL THEN refill_until END
             WHERE name = $1 AND refill_until = $2",
         )
