@@ -32,6 +32,36 @@ groups:
         labels: { severity: ticket }
         annotations: { summary: "{{ $labels.subscription }} has {{ $value }} dead letters" }
 
+      - alert: AckgateConsumerIsBehind
+        expr: max by (job, subscription) (ackgate_oldest_open_seconds) > 300
+        for: 5m
+        labels: { severity: page }
+        annotations: { summary: "{{ $labels.subscription }} is {{ $value | humanizeDuration }} behind" }
+
+      # An untracked subscription has no oldest open delivery, so its depth must stand in.
+      - alert: AckgateQueueKeepsGrowing
+        expr: max by (job, subscription) (deriv(ackgate_queue_depth[15m]) > 0 and ackgate_queue_depth > 1000)
+        for: 15m
+        labels: { severity: ticket }
+        annotations: { summary: "The queue of {{ $labels.subscription }} keeps growing" }
+
+      - alert: AckgateConsumerIsSlow
+        expr: histogram_quantile(0.9, sum by (job, subscription, le) (rate(ackgate_consume_latency_seconds_bucket[10m]))) > 60
+        for: 15m
+        labels: { severity: ticket }
+        annotations: { summary: "A tenth of the messages of {{ $labels.subscription }} take {{ $value | humanizeDuration }} or more" }
+
+      - alert: AckgateRetriesPileUp
+        expr: max by (job, subscription) (ackgate_retrying) > 1000
+        for: 10m
+        labels: { severity: ticket }
+        annotations: { summary: "{{ $labels.subscription }} has {{ $value }} messages between retries" }
+
+      - alert: AckgateBrokerLosesMessages
+        expr: sum by (job, subscription) (increase(ackgate_recovered_total[15m])) > 0
+        labels: { severity: ticket }
+        annotations: { summary: "The broker lost messages of {{ $labels.subscription }}, which were sent again; look for a purge or a policy" }
+
       - alert: AckgateSubscriptionIsUnwell
         expr: min by (job, subscription) (ackgate_subscription_ok) == 0
         for: 5m

@@ -18,9 +18,3 @@ REVOKE EXECUTE ON FUNCTION ackgate.renew_catalog_version FROM PUBLIC;
 CREATE TRIGGER renew_catalog_version
 AFTER INSERT OR DELETE OR UPDATE OF settings, bindings, delays_ms, is_pruned ON ackgate.subscriptions
 FOR EACH STATEMENT EXECUTE FUNCTION ackgate.renew_catalog_version();
-
--- The first release could park a message's outbox row while its status said something other than
--- `failed`, where no replay would find it. Those rows get another try.
-UPDATE ackgate.outbox SET due_at = now()
-WHERE resend AND due_at = 'infinity'
-    AND (SELECT status <> 'failed' FROM ackgate.tracker WHERE id = message_id);

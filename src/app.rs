@@ -13,11 +13,21 @@ use crate::{
     accept::Intake,
     broker::Address,
     config::Config,
-    consume::{amqp::Readers, pull::Puller, push::Pusher, reports::Reports},
+    consume::{
+        amqp::Readers,
+        pull::Puller,
+        push::Pusher,
+        reports::{QueueProgress, Reports},
+    },
     http,
-    maintain::{leases::LeaseExpiry, refills::Refills, retention::Retention},
+    maintain::{healing::Healer, indexing::Indexer, leases::LeaseExpiry, retention::Retention},
     model::access::Access,
-    observe::{stats::StatsReader, totals::TotalsWriter, waiting::Waiters},
+    observe::{
+        states::{StateClock, States},
+        stats::StatsReader,
+        totals::TotalsWriter,
+        waiting::Waiters,
+    },
     publish::Relay,
     runtime::{health::Jobs, stage::Stage},
     store::Store,
@@ -56,7 +66,8 @@ pub async fn serve(
 
     let (intake, writer) = Intake::new(store.clone(), relay.clone(), jobs.clone());
     writes.run(writer);
-    let (reports, recorder) = Reports::new(store.clone(), relay.clone());
+    let progress = QueueProgress::default();
+    let (reports, recorder) = Reports::new(store.clone(), relay.clone(), progress.clone());
     writes.run(recorder);
 
     let (puller, closer) =
@@ -71,21 +82,21 @@ pub async fn serve(
     }
 
     requests.run(LeaseExpiry::new(store.clone(), reports.clone()));
-    requests.run(Refills {
-        store: store.clone(),
-        topology: topology.clone(),
-        reports: reports.clone(),
-    });
+    requests.run(Healer::new(store.clone(), topology.clone(), relay.clone(), progress));
+    requests.run(Indexer(store.clone()));
     requests.run(Retention::new(store.clone(), relay, config.retention));
     let (waiters, poller) = Waiters::new(store.clone(), requests.stop.clone());
     requests.run(poller);
+
+    let states = Arc::new(States::new(store.clone(), topology.clone(), pushers));
+    requests.run(StateClock(states.clone()));
 
     let router = http::router(http::Services {
         rules: config.rules,
         access: Arc::new(access),
         webhooks: config.webhooks,
         budgets: Default::default(),
-        stats: StatsReader::new(store.clone(), topology, pushers, jobs),
+        stats: StatsReader::new(store.clone(), topology, states, jobs),
         store,
         intake,
         puller,

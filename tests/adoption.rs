@@ -142,10 +142,45 @@ async fn a_foreign_message_that_cannot_be_decoded_is_mended_and_handed_out() {
     let pulled = gateway.consume("pull", json!({})).await.ok()["messages"][0].take();
 
     assert_eq!((&pulled["payload"], &pulled["headers"]), (&json!(1), &json!({"shop": "north"})));
-    let rest = gateway.pull(2).await;
+    let mut rest = gateway.pull(2).await;
+    rest.sort_by_key(|each| each["message_id"] == own);
     assert_eq!(
         (&rest[0]["routing_key"], &rest[0]["headers"]["ackgate-original-message-id"]),
         (&json!(hex::encode(b"order.\xff\xfe")), &json!("fffe"))
     );
     assert_eq!(rest[1]["message_id"], own);
+}
+
+#[tokio::test]
+async fn idle_gaps_between_pulls_do_not_use_up_a_foreign_queues_delivery_limit() {
+    let world = World::new().await;
+    world.add_queue("orders", json!({"x-queue-type": "quorum", "x-delivery-limit": 1})).await;
+    let gateway =
+        world.gateway("[subscriptions.orders]\nmode = 'pull'\ndeclare = false\nlease = '1h'").await;
+    // An answer holds four of these, so each pull leaves several prefetched.
+    let bodies = Vec::from_iter((0..16).map(|n| json!([n, "x".repeat(1_100_000)])));
+    for body in &bodies {
+        world.publish("", "orders", None, body.to_string().as_bytes()).await;
+    }
+
+    let mut pulled = Vec::new();
+    crate::support::until("all are pulled", async || {
+        let answer = gateway.consume("pull", json!({"max": 16, "wait_seconds": 1})).await.ok();
+        let messages = answer["messages"].as_array().unwrap();
+        pulled.extend(
+            messages.iter().map(|each| (each["payload"][0].as_i64(), each["attempt"].as_i64())),
+        );
+        let channel = world.channel().await;
+        let passive = lapin::options::QueueDeclareOptions { passive: true, ..Default::default() };
+        crate::support::until("the prefetch is given back", async || {
+            let queue = channel.queue_declare("orders".into(), passive, Default::default()).await;
+            queue.unwrap().consumer_count() == 0
+        })
+        .await;
+        pulled.len() >= bodies.len()
+    })
+    .await;
+
+    pulled.sort();
+    assert_eq!(pulled, Vec::from_iter((0..16).map(|n| (Some(n), Some(1)))));
 }

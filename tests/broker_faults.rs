@@ -201,7 +201,7 @@ async fn a_backlog_drains_into_a_broker_that_comes_back_empty() {
 }
 
 #[tokio::test]
-async fn a_classic_queue_on_a_dead_node_holds_up_no_other_and_is_refilled_only_for_a_new_topic() {
+async fn a_classic_queue_on_a_dead_node_holds_up_no_other_and_gets_what_a_new_topic_missed() {
     let world = World::with_own_broker().await;
     let join = || Server::start_with("rabbitmq", &[("JOIN", world.rabbitmq.url.as_str())]);
     let (home, _third) = (join(), join());
@@ -220,7 +220,6 @@ async fn a_classic_queue_on_a_dead_node_holds_up_no_other_and_is_refilled_only_f
     let mail_is =
         async |state| gateway.get("/stats").await.json["subscriptions"][0]["state"] == state;
     until("the queue is known to be away", async || mail_is("misconfigured").await).await;
-    assert_eq!(world.count("ackgate.subscriptions WHERE lost_since IS NOT NULL").await, 0);
 
     let widened = world.gateway(&settings.replace("['mail']", "['mail', 'order.*']")).await;
     let missed = widened.send("order.created").await;

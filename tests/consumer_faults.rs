@@ -42,32 +42,6 @@ async fn retries_that_wait_outlive_the_broker() {
     );
 }
 
-/// The broker cannot be made to stall on request, but from outside a purge looks the same.
-#[tokio::test]
-async fn a_retry_that_a_restarted_broker_never_passes_on_is_sent_again() {
-    let world = World::new().await;
-    let proxy = Proxy::to(&world.amqp_url).await;
-    let launch = world.launch(&format!("{PULLED}retry = ['1h']"));
-    let gateway = launch.env("AMQP_URL", &proxy.url).connected().await;
-    let ids = gateway.send_many(&["order.created"], 2).await;
-    gateway.pull(2).await;
-    for id in &ids {
-        gateway.consume("nack", json!({"message_id": id, "attempt": 1})).await.ok();
-    }
-    until_retries_wait(&world, 2).await;
-    let (due, not_due) = (&ids[0], &ids[1]);
-    world.delete("queues/VHOST/ackgate.wait.3600000ms.orders/contents").await;
-
-    proxy.cut();
-    let come_due = "UPDATE ackgate.deliveries SET retry_at = now() WHERE message_id";
-    world.sql(&format!("{come_due} = '{due}'")).await;
-    proxy.heal();
-
-    let retry = gateway.pull(1).await.remove(0);
-    assert_eq!((&retry["message_id"], &retry["attempt"]), (&json!(due), &json!(2)));
-    assert_eq!(gateway.message(not_due).await["deliveries"][0]["status"], "retrying");
-}
-
 #[tokio::test]
 async fn a_message_that_crashes_its_consumer_ends_dead_and_alone() {
     let world = World::new().await;
@@ -215,7 +189,7 @@ async fn a_deleted_queue_is_declared_again_and_refilled() {
     // The broker confirms this one, because the other queue takes it.
     ids.push(gateway.send("order.created").await);
 
-    gateway.until_logged("declaring again and refilling").await;
+    gateway.until_logged("declaring it again").await;
     let pulled = gateway.pull(ids.len()).await;
     let pulled = BTreeSet::from_iter(
         pulled.iter().map(|each| each["message_id"].as_str().unwrap().to_owned()),

@@ -17,7 +17,7 @@ async fn tables_that_were_analysed_while_empty_are_never_walked_whole() {
         .await;
     gateway.send("order.first").await;
     world.until_outbox_is_empty().await;
-    for table in ["events", "tracker", "outbox", "deliveries"] {
+    for table in ["events", "tracker", "outbox", "deliveries", "open_deliveries"] {
         world.sql(&format!("ALTER TABLE ackgate.{table} SET (autovacuum_enabled = off)")).await;
     }
     world.sql("VACUUM ANALYZE").await;

@@ -126,3 +126,29 @@ async fn a_plain_consumer_only_rejects_and_its_failures_are_seen() {
     assert_eq!(message["deliveries"][0]["failures"][1]["error"], "rejected by the consumer");
     assert_eq!(plain.numbers(&id), [1, 2]);
 }
+
+#[tokio::test]
+async fn a_stream_of_urgent_retries_holds_up_no_others_and_all_keep_their_priority() {
+    let world = World::new().await;
+    let gateway = world.gateway(&format!("{}retry = ['4s']\nlease = '1h'", crate::PULLED)).await;
+    let send = async |priority: u8, count: usize| {
+        let event = json!({"routing_key": "order.x", "payload": priority, "priority": priority});
+        gateway.post("/events/batch", json!(vec![event; count])).await.ids()
+    };
+    let nack = |id| gateway.consume("nack", json!({"message_id": id, "attempt": 1}));
+    let (normal, urgent) = (send(4, 30).await, send(9, 400).await);
+    gateway.pull(430).await;
+    join_all(normal.iter().map(nack)).await;
+
+    // The stream of urgent failures would go on for 100 s, but the normal ones need not wait for it.
+    let (mut stream, mut back) = (urgent.iter(), Vec::new());
+    while back.iter().filter(|each: &&serde_json::Value| each["payload"] == 4).count() < 30 {
+        nack(stream.next().expect("the normal retries are held up")).await.ok();
+        let pulled = gateway.consume("pull", json!({"max": 50, "wait_seconds": 0.25})).await.ok();
+        back.extend(pulled["messages"].as_array().unwrap().iter().cloned());
+    }
+
+    assert!(back.len() < 50, "{} urgent retries came first", back.len() - 30);
+    back.extend(gateway.pull(1).await);
+    assert!(back.iter().all(|each| each["priority"] == each["payload"] && each["attempt"] == 2));
+}

@@ -90,7 +90,8 @@ async fn retention_spares_an_untracked_message_that_is_leased_or_awaits_a_retry(
     let leased = amqp.send("order.created").await;
     let retrying = amqp.send("user.created").await;
     world.until_outbox_is_empty().await;
-    let copy = world.channel().await.basic_get("plain".into(), Default::default()).await;
+    let channel = world.channel().await;
+    let copy = channel.basic_get("plain".into(), Default::default()).await;
     copy.unwrap().unwrap().reject(Default::default()).await.unwrap();
     amqp.until_message(&retrying, "is retrying", |each| {
         each["deliveries"][0]["status"] == "retrying"

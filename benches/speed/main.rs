@@ -3,6 +3,7 @@
 mod baselines;
 mod client;
 mod consuming;
+mod healing;
 mod load;
 mod publishing;
 mod report;
@@ -50,6 +51,10 @@ pub enum Case {
     SmallBacklog,
     /// A backlog of a million
     LargeBacklog,
+    /// A million open deliveries whose queue is gone
+    Refill,
+    /// Consumers that are slow, stopped or busy with urgent messages, each 100,000 behind
+    Behind,
     /// RabbitMQ's own HTTP API for publishing
     Management,
     /// HTTP, publish, await the confirm, 202; no database
@@ -86,11 +91,13 @@ impl Case {
     fn baseline(self) -> Option<Self> {
         match self {
             Self::BrokerLimit | Self::Bridge | Self::PacedBridge | Self::BridgeArrival => None,
-            Self::Replay | Self::Steady => None,
+            Self::Replay | Self::Steady | Self::Behind => None,
             Self::Waiters | Self::Scheduled | Self::Stored | Self::Pull | Self::Push => {
                 Some(Self::Single)
             }
-            Self::Batch | Self::SmallBacklog | Self::LargeBacklog => Some(Self::BrokerLimit),
+            Self::Batch | Self::SmallBacklog | Self::LargeBacklog | Self::Refill => {
+                Some(Self::BrokerLimit)
+            }
             Self::Single | Self::Keyed | Self::Management => Some(Self::Bridge),
             Self::Paced => Some(Self::PacedBridge),
             Self::Arrival => Some(Self::BridgeArrival),
@@ -129,6 +136,8 @@ impl Case {
                 let gateway = world.gateway(&publishing::settings("")).await;
                 consuming::arrival(world, &gateway.url, single.paced()).await
             }
+            Self::Refill => healing::refill(world).await,
+            Self::Behind => healing::behind(world).await,
             Self::Steady => consuming::steady(world, single).await,
             Self::Pull => consuming::by_pull(world, single).await,
             Self::Push => consuming::by_push(world, single).await,
@@ -160,10 +169,6 @@ async fn main() {
                 amqp_url: fresh.amqp_url.clone(),
                 ..stocks.get(&case).unwrap_or(&fresh).clone()
             };
-            // Or the new vhost would pass for the old one emptied, and be refilled.
-            if stocks.contains_key(&case) {
-                world.sql("DELETE FROM ackgate.subscriptions").await;
-            }
             let sample = case.measure(&world, &options).await;
             eprintln!("round {round}: {case:?}: {sample}");
             report.add(case, sample);

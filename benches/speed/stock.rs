@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use crate::{
-    consuming,
+    consuming, healing,
     load::{self, Load},
     publishing,
     report::{Sample, median},
@@ -45,6 +45,19 @@ pub async fn unsent(world: &World, count: usize, due_at: &str) {
     fill(world, 0..count, due_at, &rows).await;
 }
 
+/// Messages that were published to the subscription `orders`, and that it has yet to consume.
+pub async fn open(world: &World, count: usize) {
+    world.gateway(&consuming::pulled()).await.terminate().await;
+    let rows = "a AS (
+        INSERT INTO ackgate.tracker (id, published_at, status, tracked, untracked)
+        SELECT id, at, 'published', '{orders}', '{}' FROM new
+    ), b AS (
+        INSERT INTO ackgate.open_deliveries (message_id, subscription, priority, open_since, sent_after, expected_by)
+        SELECT id, 'orders', 4, at, at, at FROM new
+    )";
+    fill(world, 0..count, "NULL", rows).await;
+}
+
 /// Fills a database with five million finished messages, one in a thousand of them dead, and
 /// prints how long look-ups take at a tenth of that and at the end.
 pub async fn finished(world: &World) {
@@ -57,12 +70,17 @@ pub async fn finished(world: &World) {
             CASE WHEN n % 1000 = 0 THEN jsonb_build_array(jsonb_build_object('attempt', 1, 'at', at, 'error', 'bad')) ELSE '[]' END FROM new
     )";
     drop(world.gateway(&consuming::pulled()).await);
+    let empty = healing::costs(world).await;
     fill(world, 0..SMALL, "NULL", rows).await;
     let small = look_ups(world).await;
     fill(world, SMALL..LARGE, "NULL", rows).await;
     println!("| Look-up | ms at {SMALL} | ms at {LARGE} | Ratio |\n|---|---|---|---|");
     for ((name, small), (_, large)) in small.into_iter().zip(look_ups(world).await) {
         println!("| `{name}` | {small:.1} | {large:.1} | {:.2} |", large / small);
+    }
+    println!("\n| Work | With none | With {LARGE} |\n|---|---|---|");
+    for ((name, empty), (_, large)) in empty.into_iter().zip(healing::costs(world).await) {
+        println!("| {name} | {empty:.1} | {large:.1} |");
     }
     let bytes = "SELECT pg_database_size(current_database())";
     let bytes: i64 = sqlx::query_scalar(bytes).fetch_one(&mut world.db().await).await.unwrap();

@@ -9,7 +9,7 @@ use tokio::time::{Instant, timeout_at};
 use super::{Connection, Error, Result, in_time, properties, short};
 use crate::model::Event;
 
-/// Dropping it gives back whatever was prefetched, once all that it has handed out is settled.
+/// Dropping it gives back whatever was prefetched.
 pub struct Consumer {
     deliveries: lapin::Consumer,
     channel: Arc<Channel>,
@@ -57,6 +57,16 @@ impl Consumer {
         })
     }
 
+    /// Stops the broker from sending more, and gives what it has sent.
+    pub async fn stop(mut self) -> Result<Vec<Incoming>> {
+        in_time(self.channel.basic_cancel(self.deliveries.tag(), Default::default())).await?;
+        let mut rest = Vec::new();
+        while let Ok(incoming) = self.next().await {
+            rest.push(incoming);
+        }
+        Ok(rest)
+    }
+
     /// Adds what arrives by `until` to a batch, up to `count` messages or just past `bytes`.
     pub async fn fill(
         &mut self,
@@ -73,6 +83,23 @@ impl Consumer {
             batch.push(incoming);
         }
         Ok(())
+    }
+}
+
+impl Drop for Consumer {
+    fn drop(&mut self) {
+        // Closing the channel would do it, but the messages that were handed out keep that open.
+        if Arc::strong_count(&self.channel) > 1 {
+            let (mut deliveries, channel) = (self.deliveries.clone(), self.channel.clone());
+            tokio::spawn(async move {
+                if in_time(channel.basic_cancel(deliveries.tag(), Default::default())).await.is_ok()
+                {
+                    while let Some(Ok(delivery)) = deliveries.next().await {
+                        drop(PendingAck(Some((delivery.acker, channel.clone()))));
+                    }
+                }
+            });
+        }
     }
 }
 

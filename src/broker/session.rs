@@ -1,6 +1,6 @@
 //! The connections to one node, which are given up together.
 
-use std::{collections::HashMap, sync::Arc, time::Instant};
+use std::{collections::HashMap, sync::Arc};
 
 use futures_util::future::join_all;
 use tokio::sync::Mutex;
@@ -9,7 +9,6 @@ use super::{Address, Connection, Error, Result};
 
 pub struct Session {
     address: Address,
-    pub opened_at: Instant,
     /// For nothing else, because one that an alarm has blocked cannot even send acks.
     pub publishing: Arc<Connection>,
     pub topology: Arc<Connection>,
@@ -22,7 +21,6 @@ impl Session {
     pub async fn open(address: &Address) -> Result<Self> {
         Ok(Self {
             address: address.clone(),
-            opened_at: Instant::now(),
             publishing: Arc::new(Connection::open(address, "ackgate publishing").await?),
             topology: Arc::new(Connection::open(address, "ackgate topology").await?),
             readers: Default::default(),

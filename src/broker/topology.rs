@@ -40,7 +40,7 @@ pub enum Part {
     },
 }
 
-/// Postgres remembers the parts that have been seen by these words, so they must not change.
+/// The first release records the parts that it has seen in these words, so they must not change.
 impl std::fmt::Display for Part {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         match self {

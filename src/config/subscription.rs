@@ -10,7 +10,7 @@ use super::{Mistake, OneOrMore, Secrets, check_patterns, check_section_name, req
 use crate::model::{
     EventRules, check_name, limits,
     signature::Secret,
-    subscription::{Binding, Mode, QueueType, Subscription},
+    subscription::{self, Binding, Mode, QueueType, Subscription},
 };
 
 const DEFAULT_RETRY: [Duration; 3] =
@@ -45,6 +45,7 @@ pub struct Section {
     #[serde(default)]
     dead_letter_queue: bool,
     receipts: Option<bool>,
+    receipt_timeout: Option<Serde<Duration>>,
     delivery_limit: Option<u32>,
     lease: Option<Serde<Duration>>,
     url: Option<String>,
@@ -85,6 +86,7 @@ impl Section {
             queue_type: self.queue_type()?,
             mode: self.mode()?,
             dead_letter_queue: self.dead_letter_queue,
+            receipt_timeout: self.receipt_timeout()?,
             bindings: self.bindings(rules)?.collect(),
             delays: retry.iter().copied().filter(|delay| !delay.is_zero()).collect(),
             retry,
@@ -130,6 +132,11 @@ impl Section {
         let declared = (self.is_declared(), "a queue that the gateway declares");
         let conditions = [
             ("receipts", self.receipts.is_some(), amqp),
+            (
+                "receipt_timeout",
+                self.receipt_timeout.is_some(),
+                (self.receipts == Some(true), "receipts = true"),
+            ),
             ("delivery_limit", self.delivery_limit.is_some(), amqp),
             ("delivery_limit", self.delivery_limit.is_some(), declared),
             ("delivery_limit", self.delivery_limit.is_some(), (!is_classic, "a quorum queue")),
@@ -174,6 +181,14 @@ impl Section {
             "a delay is whole milliseconds, up to 30 days",
         )?;
         Ok(delays.iter().map(|delay| **delay).collect())
+    }
+
+    fn receipt_timeout(&self) -> Result<Duration, Mistake> {
+        let time =
+            self.receipt_timeout.map_or_else(subscription::default_receipt_timeout, |time| *time);
+        let is_usable = (Duration::from_secs(1)..=MAX_DELAY).contains(&time);
+        require(is_usable, "receipt_timeout", "must be between 1s and 30 days")?;
+        Ok(time)
     }
 
     fn queue_type(&self) -> Result<Option<QueueType>, Mistake> {

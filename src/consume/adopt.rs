@@ -41,19 +41,19 @@ async fn identify_together(
     batch: &mut [Incoming],
 ) -> store::Result<Vec<Uuid>> {
     let claimed_id = |incoming: &Incoming| incoming.message_id.as_ref()?.parse::<Uuid>().ok();
-    let digests =
-        store.payload_digests(&batch.iter().filter_map(claimed_id).collect::<Vec<_>>()).await?;
-    // The id alone is not enough: consumers often publish a new body under the id they received.
-    let own_ids: Vec<Option<Uuid>> = batch
-        .iter()
-        .map(|incoming| {
-            claimed_id(incoming).filter(|id| {
-                digests
-                    .get(id)
-                    .is_some_and(|stored| *stored == *Sha256::digest(&incoming.event.payload))
-            })
+    let stored =
+        store.keys_and_digests(&batch.iter().filter_map(claimed_id).collect::<Vec<_>>()).await?;
+    let own_id = |incoming: &mut Incoming| {
+        let id = claimed_id(incoming)?;
+        let (routing_key, digest) = stored.get(&id)?;
+        // The id alone is not enough: consumers often publish a new body under the id they received.
+        (*digest == *Sha256::digest(&incoming.event.payload)).then(|| {
+            // A policy's `dead-letter-routing-key` changes the key of a retry.
+            incoming.event.routing_key.clone_from(routing_key);
+            id
         })
-        .collect();
+    };
+    let own_ids: Vec<Option<Uuid>> = batch.iter_mut().map(own_id).collect();
     let foreign = batch
         .iter_mut()
         .zip(&own_ids)

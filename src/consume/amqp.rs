@@ -173,20 +173,21 @@ impl Reader {
                 Ok(None) => (Uuid::nil(), Ok(Outcome::Ignored)),
                 Err(error) => (Uuid::nil(), Err(error)),
             };
-            match outcome {
-                Err(error) => {
-                    run.health.set_aside(message_id, error);
-                    incoming.ack.put_back_after(SET_ASIDE_FOR);
-                    // The next pass opens another, so that such messages cannot fill the prefetch.
-                    self.consumer = None;
+            let obstacle = match outcome {
+                Err(error) => error.to_string(),
+                Ok(Outcome::Unreadable) => Outcome::UNREADABLE.to_owned(),
+                Ok(outcome) => {
+                    if outcome == Outcome::NotFound {
+                        tracing::warn!(%message_id, "dropped a receipt: no such message has been published");
+                    }
+                    acks.push(incoming.ack);
                     continue;
                 }
-                Ok(Outcome::NotFound) => {
-                    tracing::warn!(%message_id, "dropped a receipt: no such message has been published");
-                }
-                Ok(_) => {}
-            }
-            acks.push(incoming.ack);
+            };
+            run.health.set_aside(message_id, obstacle);
+            incoming.ack.put_back_after(SET_ASIDE_FOR);
+            // The next pass opens another, so that such messages cannot fill the prefetch.
+            self.consumer = None;
         }
         broker::ack_all(acks);
         Ok(())
@@ -205,27 +206,27 @@ impl Reader {
         let mut reports = Vec::new();
         for event in self.batch.iter().map(|incoming| &incoming.event) {
             let name = &event.routing_key;
-            reports.push(Ok(
-                match (store.subscription(name).await?, receipt::read(&event.payload)) {
-                    (Some(_), Ok((id, change))) => Some((id, Report::from_queue(name, change))),
-                    (None, _) => {
-                        tracing::warn!(
-                            routing_key = name,
-                            "dropped a receipt: its routing key is no subscription's name"
-                        );
-                        None
-                    }
-                    (_, Err(error)) => {
-                        let error = limits::shortened(&error.to_string(), limits::ERROR_BYTES);
-                        tracing::warn!(
-                            subscription = name,
-                            error,
-                            "dropped a receipt that cannot be read"
-                        );
-                        None
-                    }
-                },
-            ));
+            let is_recorded =
+                store.subscription(name).await?.is_some() || store.catalog().is_unreadable(name);
+            reports.push(Ok(match (is_recorded, receipt::read(&event.payload)) {
+                (true, Ok((id, change))) => Some((id, Report::from_queue(name, change))),
+                (false, _) => {
+                    tracing::warn!(
+                        routing_key = name,
+                        "dropped a receipt: its routing key is no subscription's name"
+                    );
+                    None
+                }
+                (_, Err(error)) => {
+                    let error = limits::shortened(&error.to_string(), limits::ERROR_BYTES);
+                    tracing::warn!(
+                        subscription = name,
+                        error,
+                        "dropped a receipt that cannot be read"
+                    );
+                    None
+                }
+            }));
         }
         Ok(reports)
     }
@@ -237,7 +238,10 @@ fn rejection(incoming: &Incoming) -> DeliveryChange {
         Some("delivery_limit") => {
             "reached the delivery limit: the consumer requeued it or crashed on it".to_owned()
         }
-        Some(reason) => format!("dead-lettered by the broker: {reason}"),
+        Some(reason) => {
+            let error = format!("dead-lettered by the broker: {reason}");
+            return DeliveryChange::Dropped { attempt: incoming.attempt, error };
+        }
     };
     DeliveryChange::Rejected { attempt: Some(incoming.attempt), error, retry: true }
 }

@@ -18,10 +18,14 @@ use tokio::{
     time::{Instant, timeout_at},
 };
 
-use super::{Error, pull::Puller};
+use super::{Error, adopt, pull::Puller};
 use crate::{
     broker::{self, Consumer, Incoming},
-    model::{limits::MIB, subscription::Subscription},
+    model::{
+        lifecycle::{DeliveryChange, Outcome, Report},
+        limits::MIB,
+        subscription::Subscription,
+    },
     runtime::job::{Job, Run},
 };
 
@@ -39,7 +43,7 @@ const IDLE: Duration = Duration::from_secs(1);
 const WARM_UP: Duration = Duration::from_millis(250);
 
 /// By subscription.
-pub type Prefetches = Arc<Mutex<HashMap<String, Arc<Prefetch>>>>;
+pub type Prefetches = Mutex<HashMap<String, Arc<Prefetch>>>;
 
 pub struct Prefetch {
     /// Pullers queue for this lock, so they are served in turn.
@@ -62,7 +66,8 @@ impl Default for Prefetch {
     }
 }
 
-struct Window {
+pub(super) struct Window {
+    subscription: Arc<Subscription>,
     consumer: Consumer,
     size: usize,
     opened: Instant,
@@ -118,7 +123,7 @@ impl Prefetch {
 impl Puller {
     pub(super) async fn take(
         &self,
-        subscription: &Subscription,
+        subscription: &Arc<Subscription>,
         take: &Take,
     ) -> Result<Taken, Error> {
         let prefetch = self.prefetches.lock().entry(subscription.name.clone()).or_default().clone();
@@ -130,9 +135,9 @@ impl Puller {
             return Ok(Taken::default());
         };
         let wanted = prefetch.size_for_demand().min(WORST_PREFETCH_BYTES / self.max_payload);
-        slot.take_if(|window| {
+        self.retire(slot.take_if(|window| {
             window.size < wanted || window.size > 2 * prefetch.size_for_payloads()
-        });
+        }));
         let window = match &mut *slot {
             Some(window) => window,
             None => slot.insert(self.open_window(subscription, wanted).await?),
@@ -148,6 +153,7 @@ impl Puller {
                     prefetch.room.clone().acquire_many_owned(bytes.min(HANDED_OUT_BYTES) as u32);
                 // Without room in time, the batch goes back to the queue.
                 let Ok(memory) = timeout_at(take.deadline, room).await else {
+                    self.hand_back(subscription, batch).await?;
                     return Ok(Taken::default());
                 };
                 Ok(Taken { filled_window: batch.len() >= window.size, batch, memory: memory.ok() })
@@ -160,7 +166,11 @@ impl Puller {
         }
     }
 
-    async fn open_window(&self, subscription: &Subscription, size: usize) -> Result<Window, Error> {
+    async fn open_window(
+        &self,
+        subscription: &Arc<Subscription>,
+        size: usize,
+    ) -> Result<Window, Error> {
         let declared = self.topology.declared().map_err(|_| {
             broker::Error::Connection("the gateway is not connected to the broker".to_owned())
         })?;
@@ -170,17 +180,66 @@ impl Puller {
         let connection = declared.session.reader(&subscription.name).await?;
         let consumer = Consumer::open(connection, &subscription.queue, size as u16).await;
         let consumer = consumer.inspect_err(|_| self.topology.check_soon())?;
-        Ok(Window { consumer, size, opened: Instant::now(), last_needed: Instant::now() })
+        let (subscription, opened) = (subscription.clone(), Instant::now());
+        Ok(Window { subscription, consumer, size, opened, last_needed: opened })
     }
 
     /// Gives back what is prefetched, after a failure to lease.
     pub(super) fn close_window(&self, subscription: &Subscription) {
         self.prefetches.lock().remove(&subscription.name);
     }
+
+    /// A window on a queue of our own is simply dropped, which requeues what it holds.
+    fn retire(&self, window: Option<Window>) {
+        self.retired
+            .lock()
+            .extend(window.filter(|window| window.subscription.queue_type.is_none()));
+    }
+
+    /// A queue that is someone else's may drop a message that is requeued often, as RabbitMQ 4 does
+    /// after 20 times. So such a queue's messages are stored, acked, and sent to it afresh.
+    async fn hand_back(
+        &self,
+        subscription: &Subscription,
+        mut batch: Vec<Incoming>,
+    ) -> Result<(), Error> {
+        if subscription.queue_type.is_some() || batch.is_empty() {
+            return Ok(());
+        }
+        let ids = adopt::identify(&self.store, subscription, &mut batch).await?;
+        let stored = ids.into_iter().zip(batch).filter_map(|(id, each)| Some((id.ok()?, each)));
+        let (mut reports, mut acks) = (Vec::new(), Vec::new());
+        for (id, Incoming { attempt, ack, .. }) in stored {
+            reports.push((
+                id,
+                Report::from_queue(&subscription.name, DeliveryChange::HandedBack { attempt }),
+            ));
+            acks.push(ack);
+        }
+        let outcomes = self.reports.record(reports).await?;
+        let recorded = acks.into_iter().zip(outcomes);
+        broker::ack_all(recorded.filter_map(|(ack, outcome)| {
+            matches!(outcome, Ok(Outcome::Applied(_) | Outcome::Ignored)).then_some(ack)
+        }));
+        Ok(())
+    }
+
+    async fn close_windows_idle_for(&self, time: Duration) -> Result<(), Error> {
+        for prefetch in self.prefetches.lock().values() {
+            if let Ok(mut slot) = prefetch.window.try_lock() {
+                self.retire(slot.take_if(|window| window.last_needed.elapsed() >= time));
+            }
+        }
+        let retired = std::mem::take(&mut *self.retired.lock());
+        for Window { subscription, consumer, .. } in retired {
+            self.hand_back(&subscription, consumer.stop().await?).await?;
+        }
+        Ok(())
+    }
 }
 
 /// The job that gives back what was prefetched for pullers that have gone.
-pub struct IdleCloser(pub(super) Prefetches);
+pub struct IdleCloser(pub(super) Arc<Puller>);
 
 impl Job for IdleCloser {
     fn name(&self) -> &'static str {
@@ -188,12 +247,12 @@ impl Job for IdleCloser {
     }
 
     async fn pass(&mut self, _: &Run) -> anyhow::Result<Duration> {
-        for prefetch in self.0.lock().values() {
-            if let Ok(mut slot) = prefetch.window.try_lock() {
-                slot.take_if(|window| window.last_needed.elapsed() > IDLE);
-            }
-        }
+        self.0.close_windows_idle_for(IDLE).await?;
         Ok(IDLE / 4)
+    }
+
+    async fn finish(&mut self, _: &Run) {
+        let _ = self.0.close_windows_idle_for(Duration::ZERO).await;
     }
 }
 

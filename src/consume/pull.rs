@@ -6,13 +6,14 @@
 use std::{sync::Arc, time::Duration};
 
 use chrono::{DateTime, Utc};
+use parking_lot::Mutex;
 use tokio::{sync::OwnedSemaphorePermit, time::Instant};
 use tokio_util::sync::CancellationToken;
 use uuid::Uuid;
 
 use super::{
     Error, adopt,
-    prefetch::{IdleCloser, Prefetches, Take, Taken},
+    prefetch::{IdleCloser, Prefetches, Take, Taken, Window},
     reports::Reports,
 };
 use crate::{
@@ -60,6 +61,8 @@ pub struct Puller {
     pub(super) reports: Arc<Reports>,
     pub(super) max_payload: usize,
     pub(super) prefetches: Prefetches,
+    /// Windows whose messages have yet to be handed back.
+    pub(super) retired: Mutex<Vec<Window>>,
 }
 
 impl Puller {
@@ -69,9 +72,9 @@ impl Puller {
         reports: Arc<Reports>,
         max_payload: usize,
     ) -> (Arc<Self>, IdleCloser) {
-        let prefetches = Prefetches::default();
-        let closer = IdleCloser(prefetches.clone());
-        (Arc::new(Self { store, topology, reports, max_payload, prefetches }), closer)
+        let (prefetches, retired) = Default::default();
+        let puller = Arc::new(Self { store, topology, reports, max_payload, prefetches, retired });
+        (puller.clone(), IdleCloser(puller))
     }
 
     /// `stop` ends the waiting, but never drops a message that is being leased.
@@ -158,9 +161,10 @@ impl Puller {
                     acks.push(ack);
                 }
                 Ok((_, Outcome::Applied(_) | Outcome::Ignored)) => acks.push(ack),
-                // Retention has just taken it, or it is a newer version's, or Postgres refuses it.
+                // Retention has just taken it. It goes back to its queue, and is adopted next time.
+                Ok((_, Outcome::NotFound)) => drop(ack),
                 // The next pull opens a new window, so that such messages cannot fill this one.
-                Ok((_, Outcome::NotFound)) | Err(_) => {
+                Ok((_, Outcome::Unreadable)) | Err(_) => {
                     if let Err(error) = outcome {
                         tracing::warn!(subscription = subscription.name, %error, "cannot lease a message");
                     }

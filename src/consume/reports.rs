@@ -1,12 +1,14 @@
 //! Takes reports on deliveries from every caller, and records them in shared transactions.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::HashMap, sync::Arc, time::Duration};
 
+use parking_lot::Mutex;
 use uuid::Uuid;
 
 use crate::{
     model::{
         DeliveryStatus,
+        healing::Progress,
         lifecycle::{Applied, Change, DeliveryChange, Outcome, Report},
     },
     publish::Relay,
@@ -24,6 +26,9 @@ const WEIGHTS: Weights = Weights { batch: 1000, queue: 20_000 };
 /// One for each report. An error here is that report's alone.
 pub type Outcomes = Vec<store::Result<Outcome>>;
 
+/// How far each subscription's queue has got. Reports feed it, and healing reads it.
+pub type QueueProgress = Arc<Mutex<HashMap<String, Progress>>>;
+
 /// Where reports are handed in.
 pub struct Reports(Submitter<Vec<(Uuid, Report)>, store::Result<Outcomes>>);
 
@@ -31,13 +36,14 @@ pub struct Reports(Submitter<Vec<(Uuid, Report)>, store::Result<Outcomes>>);
 pub struct Recorder {
     store: Store,
     relay: Arc<Relay>,
+    progress: QueueProgress,
     batches: Batches<Vec<(Uuid, Report)>, store::Result<Outcomes>>,
 }
 
 impl Reports {
-    pub fn new(store: Store, relay: Arc<Relay>) -> (Arc<Self>, Recorder) {
+    pub fn new(store: Store, relay: Arc<Relay>, progress: QueueProgress) -> (Arc<Self>, Recorder) {
         let (submitter, batches) = batch::channel(WEIGHTS);
-        (Arc::new(Self(submitter)), Recorder { store, relay, batches })
+        (Arc::new(Self(submitter)), Recorder { store, relay, progress, batches })
     }
 
     /// Fails at once while too many reports are waiting.
@@ -102,15 +108,27 @@ impl Recorder {
         if !applied.copies.is_empty() {
             self.relay.wake(Lane::Resend);
         }
+        let name = &*report.subscription;
+        if let Some(hand_out) = applied.hand_out
+            && let Some(progress) = self.progress.lock().get_mut(name)
+        {
+            progress.note(hand_out);
+        }
         METRICS.consumed.inc_by(applied.is_now_consumed.into());
         let outcome = match report.change {
-            DeliveryChange::Consumed { .. } => "consumed",
+            DeliveryChange::Consumed { .. } => {
+                let seconds = applied.since_due.as_secs_f64();
+                METRICS.consume_latency.with_label_values(&[name]).observe(seconds);
+                "consumed"
+            }
+            _ if applied.is_recovery => return METRICS.recovered.with_label_values(&[name]).inc(),
             _ if applied.delivery_status == Some(DeliveryStatus::Dead) => "dead",
             DeliveryChange::Nacked { .. }
             | DeliveryChange::Rejected { .. }
+            | DeliveryChange::Dropped { .. }
             | DeliveryChange::LeaseRanOut { is_excused: false } => "retried",
             _ => return,
         };
-        METRICS.attempts.with_label_values(&[&*report.subscription, outcome]).inc();
+        METRICS.attempts.with_label_values(&[name, outcome]).inc();
     }
 }

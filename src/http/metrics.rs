@@ -10,7 +10,10 @@ use utoipa_axum::routes;
 
 use super::{Api, Routes, auth::Operator};
 use crate::{
-    observe::stats::{BrokerState, Stats, SubscriptionState, SubscriptionStats},
+    observe::{
+        states::SubscriptionState,
+        stats::{BrokerState, Stats, SubscriptionStats},
+    },
     runtime::health::JobState,
 };
 
@@ -94,6 +97,14 @@ impl Gauges<'_> {
         };
         of_each("queue_depth", "Messages ready in a subscription's queue.", |each| {
             each.depth.map(f64::from)
+        })?;
+        of_each(
+            "oldest_open_seconds",
+            "The age of a subscription's oldest open delivery.",
+            |each| each.oldest_open_seconds.or(each.is_tracked.then_some(0.0)),
+        )?;
+        of_each("retrying", "Deliveries that await their next attempt.", |each| {
+            Some(each.retrying as f64)
         })?;
         of_each("dead_letters", "Deliveries that are dead.", |each| Some(each.dead as f64))?;
         of_each("subscription_ok", "0 if it is paused or does not match the settings.", |each| {

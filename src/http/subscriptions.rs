@@ -108,7 +108,9 @@ impl Named {
             Outcome::Ignored => {
                 Err(Problem::conflict("stale_attempt", "this attempt does not hold the lease"))
             }
-            Outcome::NotFound => Err(Problem::not_found("this subscription has no such message")),
+            Outcome::NotFound | Outcome::Unreadable => {
+                Err(Problem::not_found("this subscription has no such message"))
+            }
         }
     }
 }
@@ -256,7 +258,7 @@ async fn ack(
         .message_ids
         .into_iter()
         .zip(outcomes)
-        .filter(|(_, outcome)| *outcome == Outcome::NotFound);
+        .filter(|(_, outcome)| matches!(outcome, Outcome::NotFound | Outcome::Unreadable));
     Ok(Json(Acked { unknown: unknown.map(|(id, _)| id).collect() }))
 }
 

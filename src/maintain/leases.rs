@@ -63,11 +63,10 @@ impl LeaseExpiry {
         for (lease, outcome) in leases.iter().zip(outcomes) {
             match outcome {
                 Err(error) => run.health.set_aside(lease.message_id, error),
-                Ok(Outcome::NotFound) => {
-                    run.health
-                        .set_aside(lease.message_id, "only a newer version can end its lease");
+                Ok(Outcome::Unreadable) => {
+                    run.health.set_aside(lease.message_id, Outcome::UNREADABLE)
                 }
-                Ok(Outcome::Ignored) => dealt_with -= 1,
+                Ok(Outcome::Ignored | Outcome::NotFound) => dealt_with -= 1,
                 Ok(Outcome::Applied(_)) => {}
             }
         }
@@ -80,7 +79,7 @@ impl LeaseExpiry {
         catalog.get(&lease.subscription).is_some_and(|each| each.mode == Mode::Push)
             || lease.spans_a_restart
             || self.postgres_failed_at.is_some_and(|at| lease.began_before(at.elapsed()))
-            // Any instance that could reach Postgres back then would have ended the lease already.
+            // It ran out before this instance started, and none ended it, so none could reach Postgres.
             || lease.ended_before(self.started_at.elapsed())
     }
 }

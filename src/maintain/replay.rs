@@ -74,10 +74,11 @@ impl Stagger {
 }
 
 impl OperatorCall<'_> {
-    /// Gives the number of messages that were changed, or in a dry run would be.
+    /// Gives the number of messages that were changed, or in a dry run would be. If Postgres refuses
+    /// the change to one message, the call fails once it has done the rest.
     pub async fn run(&self, filter: &Filter) -> store::Result<u64> {
         use Status::{Dead, Failed, Published, Unroutable};
-        // The status of the messages to look at, and that of what is changed in them.
+        // Each pass searches for messages with the first status, and changes what has the second.
         let passes = match (filter.status, &filter.subscription) {
             // One subscription's dead letter must not hide another's open delivery.
             (Some(Published), None) if self.action != Action::Discard => {
@@ -92,7 +93,7 @@ impl OperatorCall<'_> {
             _ => Duration::ZERO,
         };
         let mut stagger = Stagger { started: Instant::now(), gap, next: Duration::ZERO };
-        let mut matched = 0;
+        let (mut matched, mut refusal) = (0, None);
         for (among, status) in passes {
             let among = Filter { status: Some(among), ..filter.clone() };
             let filter = Filter { status: Some(status), ..filter.clone() };
@@ -107,24 +108,29 @@ impl OperatorCall<'_> {
                     }
                     _ => self.publish_changes(&page.ids, &mut stagger),
                 };
-                matched += self.apply(&changes).await?;
+                matched += self.apply(&changes, &mut refusal).await?;
                 before = page.next;
                 if before.is_none() {
                     break;
                 }
             }
         }
-        Ok(matched)
+        refusal.map_or(Ok(matched), Err)
     }
 
     /// Gives the number of messages that the changes reached.
-    async fn apply(&self, changes: &[(Uuid, Change)]) -> store::Result<u64> {
+    async fn apply(
+        &self,
+        changes: &[(Uuid, Change)],
+        refusal: &mut Option<store::Error>,
+    ) -> store::Result<u64> {
         let mut changed: Vec<Uuid> = changes.iter().map(|(id, _)| *id).collect();
         if !self.dry_run {
             let mut outcomes = self.store.apply(changes).await?.into_iter();
             changed.retain(|message_id| match outcomes.next() {
                 Some(Err(error)) => {
                     tracing::error!(%message_id, %error, "cannot replay or discard a message");
+                    *refusal = Some(error);
                     false
                 }
                 outcome => matches!(outcome, Some(Ok(Outcome::Applied(_)))),

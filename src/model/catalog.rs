@@ -36,6 +36,10 @@ impl Catalog {
         self.subscriptions.iter().find(|subscription| subscription.name == name)
     }
 
+    pub fn is_unreadable(&self, name: &str) -> bool {
+        self.unreadable.iter().any(|newer| newer.name == name)
+    }
+
     pub fn matching(&self, exchange: &str, routing_key: &str) -> Matched {
         let mut matched = Matched::default();
         for each in self.subscriptions.iter().filter(|each| each.matches(exchange, routing_key)) {

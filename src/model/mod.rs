@@ -6,6 +6,7 @@ mod event;
 mod filter;
 #[cfg(test)]
 pub mod fuzz;
+pub mod healing;
 pub mod lifecycle;
 pub mod limits;
 mod maybe_newer;

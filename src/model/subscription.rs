@@ -8,6 +8,18 @@ use crate::model::topic;
 
 /// Both an exchange and the queue behind it.
 pub const RECEIPTS: &str = "ackgate.receipts";
+const WAIT_PREFIX: &str = "ackgate.wait.";
+
+/// RabbitMQ's own default for how long a consumer may hold a message.
+pub fn default_receipt_timeout() -> Duration {
+    Duration::from_secs(30 * 60)
+}
+
+/// How long a copy that is sent to one of our exchanges waits before it reaches its queue.
+pub fn delay_behind(exchange: &str) -> Duration {
+    let milliseconds = || exchange.strip_prefix(WAIT_PREFIX)?.split_once("ms.")?.0.parse().ok();
+    Duration::from_millis(milliseconds().unwrap_or(0))
+}
 
 /// Stored as JSON, which older and newer versions read. A new field needs `#[serde(default)]`, and
 /// belongs at this level, where an older version's start leaves it in place.
@@ -20,6 +32,9 @@ pub struct Subscription {
     pub mode: Mode,
     pub retry: Vec<Duration>,
     pub dead_letter_queue: bool,
+    /// How long an AMQP consumer may hold a message before it is taken for lost.
+    #[serde(default = "default_receipt_timeout")]
+    pub receipt_timeout: Duration,
     /// These two outlive the settings that named them, so they are stored apart.
     #[serde(skip)]
     pub bindings: BTreeSet<Binding>,
@@ -97,7 +112,7 @@ impl Subscription {
 
     /// The exchange, and the queue behind it, where a retry waits out `delay`.
     pub fn wait_queue(&self, delay: Duration) -> String {
-        format!("ackgate.wait.{}ms.{}", delay.as_millis(), self.name)
+        format!("{WAIT_PREFIX}{}ms.{}", delay.as_millis(), self.name)
     }
 
     /// The exchange, and the queue behind it, that take what a consumer rejects.

@@ -2,19 +2,20 @@
 
 use std::{sync::Arc, time::Duration};
 
+use chrono::{DateTime, Utc};
 use serde::Serialize;
 use tokio::{sync::Mutex, time::Instant};
 use utoipa::ToSchema;
 
+use super::states::{Condition, States, SubscriptionState};
 use crate::{
-    consume::push::Pusher,
-    model::subscription::{Mode, Subscription},
+    model::subscription::Subscription,
     runtime::health::{JobState, Jobs},
     store::{
         self, Store,
         counts::{Counts, DeadLetterGroup},
     },
-    subscriptions::{QueueState, Topology},
+    subscriptions::Topology,
 };
 
 const FRESH_FOR: Duration = Duration::from_secs(1);
@@ -24,7 +25,7 @@ const THRIFT: u32 = 20;
 pub struct StatsReader {
     store: Store,
     topology: Arc<Topology>,
-    pushers: Vec<Arc<Pusher>>,
+    states: Arc<States>,
     jobs: Jobs,
     counts: Mutex<Option<(Instant, store::Result<Counts>)>>,
     /// Held while they are grouped, so that many viewers take one connection between them.
@@ -65,37 +66,26 @@ pub struct SubscriptionStats {
     pub state: SubscriptionState,
     /// Why it is not `ok`.
     pub detail: Option<String>,
+    /// When this instance saw the state change, or else when it started.
+    pub state_since: DateTime<Utc>,
     /// Messages ready in the queue a few seconds ago. Null while the broker is down.
     pub depth: Option<u32>,
     /// AMQP consumers. In pull and push these are gateways.
     pub consumers: Option<u32>,
+    /// How long ago the oldest open delivery was due or replayed. Null if there is none, or if the
+    /// subscription is untracked.
+    pub oldest_open_seconds: Option<f64>,
+    /// Deliveries that have failed and await their next attempt. If the subscription is untracked,
+    /// the messages in its wait queues.
+    pub retrying: i64,
     pub dead: i64,
-}
-
-#[derive(Clone, Copy, PartialEq, Serialize, ToSchema)]
-#[serde(rename_all = "lowercase")]
-pub enum SubscriptionState {
-    Ok,
-    Paused,
-    Misconfigured,
-    Unknown,
+    #[serde(skip)]
+    pub is_tracked: bool,
 }
 
 impl StatsReader {
-    pub fn new(
-        store: Store,
-        topology: Arc<Topology>,
-        pushers: Vec<Arc<Pusher>>,
-        jobs: Jobs,
-    ) -> Self {
-        Self {
-            store,
-            topology,
-            pushers,
-            jobs,
-            counts: Mutex::default(),
-            grouping: Mutex::default(),
-        }
+    pub fn new(store: Store, topology: Arc<Topology>, states: Arc<States>, jobs: Jobs) -> Self {
+        Self { store, topology, states, jobs, counts: Mutex::default(), grouping: Mutex::default() }
     }
 
     pub async fn stats(&self) -> store::Result<Stats> {
@@ -149,58 +139,33 @@ impl StatsReader {
 
     fn subscriptions(&self, counts: &Counts) -> Vec<SubscriptionStats> {
         let (catalog, declared) = (self.store.catalog(), self.topology.declared().ok());
-        let dead = |name: &str| counts.dead.get(name).copied().unwrap_or(0);
-        let known = catalog.subscriptions.iter().map(|subscription| {
-            let queue = declared.as_ref().and_then(|all| all.queues.get(&subscription.name));
-            let (state, detail) = self.state(subscription, queue);
+        let mut conditions = self.states.now();
+        let known = catalog.subscriptions.iter().map(|each| (&each.name, Some(each)));
+        let unreadable = catalog.unreadable.iter().map(|newer| (&newer.name, None));
+        let stats = |(name, subscription): (&String, Option<&Arc<Subscription>>)| {
+            let Condition { state, detail, since } = conditions.remove(name)?;
+            let counts = counts.subscriptions.get(name).copied().unwrap_or_default();
+            let queue = declared.as_ref().and_then(|all| all.queues.get(name));
             let found = queue.and_then(|queue| queue.found);
-            SubscriptionStats {
-                name: subscription.name.clone(),
-                mode: subscription.mode.name(),
-                queue: subscription.queue.clone(),
+            let is_tracked = subscription.is_none_or(|each| each.is_tracked());
+            Some(SubscriptionStats {
+                name: name.clone(),
+                mode: subscription.map_or("unknown", |each| each.mode.name()),
+                queue: subscription.map(|each| each.queue.clone()).unwrap_or_default(),
                 state,
                 detail,
+                state_since: since,
                 depth: found.map(|found| found.messages),
                 consumers: found.map(|found| found.consumers),
-                dead: dead(&subscription.name),
-            }
-        });
-        let unreadable = catalog.unreadable.iter().map(|newer| SubscriptionStats {
-            name: newer.name.clone(),
-            mode: "unknown",
-            queue: String::new(),
-            state: SubscriptionState::Unknown,
-            detail: Some(newer.reason.clone()),
-            depth: None,
-            consumers: None,
-            dead: dead(&newer.name),
-        });
-        known.chain(unreadable).collect()
-    }
-
-    fn state(
-        &self,
-        subscription: &Subscription,
-        queue: Option<&QueueState>,
-    ) -> (SubscriptionState, Option<String>) {
-        let Some(queue) = queue else { return (SubscriptionState::Unknown, None) };
-        let pusher = self.pushers.iter().find(|pusher| pusher.subscription() == subscription.name);
-        let is_read = queue.found.is_some_and(|found| found.consumers > 0);
-        let unserved = match (subscription.mode, pusher) {
-            (Mode::Push, None) if !is_read => Some(
-                "its mode is push, but this instance's settings have no URL for it, and no other instance is pushing"
-                    .to_owned(),
-            ),
-            (Mode::Push, _) | (_, None) => None,
-            (mode, Some(_)) => Some(format!(
-                "this instance's settings say push, but another instance has recorded the mode {}, so nothing is pushed",
-                mode.name()
-            )),
+                oldest_open_seconds: counts.oldest_open_seconds.filter(|_| is_tracked),
+                retrying: match is_tracked {
+                    true => counts.retrying,
+                    false => queue.map_or(0, |queue| queue.waiting.into()),
+                },
+                dead: counts.dead,
+                is_tracked,
+            })
         };
-        match (unserved.or(queue.problem.clone()), pusher.and_then(|pusher| pusher.pause())) {
-            (Some(problem), _) => (SubscriptionState::Misconfigured, Some(problem)),
-            (None, Some(cause)) => (SubscriptionState::Paused, Some(cause)),
-            (None, None) => (SubscriptionState::Ok, None),
-        }
+        known.chain(unreadable).filter_map(stats).collect()
     }
 }

@@ -20,18 +20,16 @@ use tokio::{sync::Notify, time::Instant};
 use worker::Worker;
 
 use crate::{
-    model::{Outgoing, limits::MIB},
+    model::{Outgoing, lifecycle::CLAIM_FOR, limits::MIB},
     runtime::job::Job,
     store::{Store, outbox::Lane},
     subscriptions::Topology,
 };
 
-/// Several fresh workers, so that the broker has work while one of them talks to Postgres.
-const WORKERS: [Lane; 4] = [Lane::Fresh, Lane::Fresh, Lane::Fresh, Lane::Resend];
+/// Several for each lane, so that the broker has work while one of them talks to Postgres.
+const WORKERS: [Lane; 5] = [Lane::Fresh, Lane::Fresh, Lane::Fresh, Lane::Resend, Lane::Resend];
 const BATCH_ROWS: usize = 1000;
 const BATCH_BYTES: usize = 2 * MIB;
-/// How long a dead instance's rows wait before another takes them.
-const CLAIM_FOR: Duration = Duration::from_secs(20);
 
 /// What the workers share, and what the rest of the gateway knows of them.
 pub struct Relay {

@@ -7,7 +7,7 @@ use crate::{
     broker::{Answer, Reply},
     model::{
         Outgoing,
-        lifecycle::{Change, PublishChange, Setback, SetbackCause},
+        lifecycle::{Change, Outcome, PublishChange, Setback, SetbackCause},
     },
     runtime::health::{Health, SET_ASIDE_FOR},
     store::{self, outbox::Lane},
@@ -40,6 +40,9 @@ impl Relay {
                 None if copy.is_first_publish() => confirmed.push(copy),
                 None => confirmed_copies.push(copy),
                 Some(setback) => {
+                    if answer.reply == Reply::Returned {
+                        self.doubt_bindings(copy, &sent.bindings);
+                    }
                     first_setback.get_or_insert_with(|| (copy.message_id, setback.error.clone()));
                     if copy.is_first_publish() {
                         let claim = copy.claimed_until;
@@ -89,7 +92,7 @@ impl Relay {
         Ok(rest.into_iter().map(change).collect())
     }
 
-    /// Gives the copies whose change Postgres refused.
+    /// Gives the copies whose change could not be made.
     async fn change_publishes<'a>(
         &self,
         changes: Vec<(&'a Outgoing, PublishChange)>,
@@ -103,6 +106,10 @@ impl Relay {
         for (copy, outcome) in copies.into_iter().zip(self.store.apply(&changes).await?) {
             match outcome {
                 Ok(outcome) if outcome.has_copies() => self.wake(Lane::Resend),
+                Ok(Outcome::Unreadable) => {
+                    health.set_aside(copy.message_id, Outcome::UNREADABLE);
+                    refused.push(copy);
+                }
                 Ok(_) => {}
                 Err(error) => {
                     health.set_aside(copy.message_id, error);
@@ -111,6 +118,16 @@ impl Relay {
             }
         }
         Ok(refused)
+    }
+
+    /// Someone may have deleted the bindings that should have taken a returned copy.
+    fn doubt_bindings(&self, copy: &Outgoing, bindings: &Bindings) {
+        if copy.is_first_publish() {
+            let bound = bindings.bound(&copy.exchange, &copy.routing_key);
+            bound.iter().for_each(|(name, _)| self.topology.doubt_bindings(name));
+        } else {
+            self.topology.doubt_bindings(&copy.subscription);
+        }
     }
 
     /// `None` if the broker confirmed the copy.

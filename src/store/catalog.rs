@@ -121,7 +121,8 @@ impl Store {
         self.run(async |db| query.execute(db).await.map(drop)).await
     }
 
-    /// Leaves a subscription only the bindings and delays that it has here.
+    /// Leaves a subscription only the bindings and delays that it has here. The first release would
+    /// take the `forgotten` parts for lost, unless they leave its list of those that it has seen.
     pub async fn trim_subscription(
         &self,
         subscription: &Subscription,

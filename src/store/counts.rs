@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use chrono::{DateTime, Utc};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use super::{Result, Store};
@@ -31,7 +31,14 @@ pub struct Counts {
     pub counted_at: DateTime<Utc>,
     #[serde(skip)]
     #[sqlx(json)]
-    pub dead: BTreeMap<String, i64>,
+    pub subscriptions: BTreeMap<String, SubscriptionCounts>,
+}
+
+#[derive(Clone, Copy, Default, Deserialize)]
+pub struct SubscriptionCounts {
+    pub dead: i64,
+    pub retrying: i64,
+    pub oldest_open_seconds: Option<f64>,
 }
 
 /// Over all instances since the first start. For rates, not for accounts: a crash loses a second.
@@ -72,9 +79,15 @@ impl Store {
                 (SELECT count(*) FROM (SELECT FROM ackgate.outbox WHERE NOT resend AND due_at > now() LIMIT $1) AS r) AS scheduled,
                 (SELECT count(*) FROM (SELECT FROM ackgate.tracker WHERE rare_status = 'unroutable' LIMIT $1) AS r) AS unroutable,
                 (SELECT count(*) FROM (SELECT FROM ackgate.tracker WHERE rare_status = 'failed' LIMIT $1) AS r) AS failed,
-                (SELECT coalesce(jsonb_object_agg(name, (SELECT count(*) FROM (
-                    SELECT FROM ackgate.deliveries WHERE status = 'dead' AND subscription = name LIMIT $1) AS r)), '{}')
-                    FROM ackgate.subscriptions) AS dead,
+                (SELECT coalesce(jsonb_object_agg(name, jsonb_build_object(
+                    'dead', (SELECT count(*) FROM (
+                        SELECT FROM ackgate.deliveries WHERE status = 'dead' AND subscription = name LIMIT $1) AS r),
+                    'retrying', (SELECT count(*) FROM (
+                        SELECT FROM ackgate.deliveries WHERE status = 'retrying' AND subscription = name LIMIT $1) AS r),
+                    'oldest_open_seconds', (
+                        SELECT extract(epoch FROM now() - open_since) FROM ackgate.open_deliveries
+                        WHERE subscription = name AND open_since < 'infinity' ORDER BY open_since LIMIT 1)
+                    )), '{}') FROM ackgate.subscriptions) AS subscriptions,
                 accepted + (SELECT last_value - (NOT is_called)::integer FROM ackgate.enqueued) AS accepted,
                 published, consumed
             FROM fresh, again, ackgate.totals",

@@ -8,7 +8,7 @@ use sqlx::{Connection, PgConnection, types::Json};
 use uuid::Uuid;
 
 use super::{Result, Store, column};
-use crate::model::{Event, Matched, MaybeNewer, Schedule, Source, Status};
+use crate::model::{Event, Matched, MaybeNewer, Schedule, Source, Status, lifecycle::SLACK};
 
 pub struct NewMessage<'a> {
     pub id: Uuid,
@@ -134,7 +134,23 @@ impl Store {
         batch_keys: &mut [(IdempotencyKey<'_>, FirstUse)],
         start: Start<'_>,
     ) -> Result<Inserted> {
-        self.run(async |db| insert(db, messages, batch_keys, start).await).await
+        let Start::Queued(Matched { tracked, .. }) = start else {
+            return self.run(async |db| insert(db, messages, batch_keys, start).await).await;
+        };
+        let open = sqlx::query(
+            "INSERT INTO ackgate.open_deliveries (message_id, subscription, priority, open_since, expected_by)
+            SELECT id, unnest($2::text[]), least(priority, 10), now(), now() + make_interval(secs => $3)
+            FROM ackgate.events WHERE id = ANY ($1)",
+        );
+        let open =
+            open.bind(column(messages, |new| new.id)).bind(tracked).bind(SLACK.as_secs_f64());
+        self.run(async |db| {
+            let mut transaction = db.begin().await?;
+            let inserted = insert(&mut transaction, messages, batch_keys, start).await?;
+            open.execute(&mut *transaction).await?;
+            transaction.commit().await.map(|()| inserted)
+        })
+        .await
     }
 
     /// Stores a made-up event and rolls it back, to see whether a real one could be stored.
@@ -149,11 +165,16 @@ impl Store {
         .await
     }
 
-    /// The SHA-256 of the payload of each of these messages that is stored.
-    pub async fn payload_digests(&self, ids: &[Uuid]) -> Result<HashMap<Uuid, [u8; 32]>> {
-        let query =
-            sqlx::query_as("SELECT id, sha256(payload) FROM ackgate.events WHERE id = ANY ($1)");
-        Ok(self.run(async |db| query.bind(ids).fetch_all(db).await).await?.into_iter().collect())
+    /// The routing key and the payload's SHA-256 of each of these messages that is stored.
+    pub async fn keys_and_digests(
+        &self,
+        ids: &[Uuid],
+    ) -> Result<HashMap<Uuid, (String, [u8; 32])>> {
+        let query = sqlx::query_as(
+            "SELECT id, routing_key, sha256(payload) FROM ackgate.events WHERE id = ANY ($1)",
+        );
+        let rows: Vec<(_, _, _)> = self.run(async |db| query.bind(ids).fetch_all(db).await).await?;
+        Ok(rows.into_iter().map(|(id, key, digest)| (id, (key, digest))).collect())
     }
 
     /// The first use of each key that has had one.

@@ -10,8 +10,8 @@ pub mod leases;
 mod maybe_newer;
 mod messages;
 mod migrations;
+pub mod open;
 pub mod outbox;
-pub mod refills;
 mod retention;
 pub mod search;
 #[cfg(test)]

@@ -9,7 +9,11 @@ use sqlx::{FromRow, Row};
 use uuid::Uuid;
 
 use super::{Error, Result, Store, array_literal, column};
-use crate::model::{Matched, Outgoing};
+use crate::model::{
+    Matched, Outgoing,
+    lifecycle::{CLAIM_FOR, SLACK},
+    subscription,
+};
 
 /// The outbox's rows queue in two lanes, so that resends cannot hold up new messages.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -103,6 +107,7 @@ impl Store {
         // The distinct claim tokens. A batch passed in memory has one for each intake commit.
         let mut claims = column(confirmed, |(copy, _)| copy.claimed_until);
         claims.dedup();
+        let sent_after = claims.iter().min().map(|claim| *claim - CLAIM_FOR);
         let query = sqlx::query_scalar(
             "WITH sent AS (
                 DELETE FROM ackgate.outbox
@@ -111,13 +116,24 @@ impl Store {
                 RETURNING message_id
             ), published AS (
                 UPDATE ackgate.tracker
-                SET published_at = now(), changed_at = now(), publish_attempts = publish_attempts + 1,
-                    -- A consumer may have been quicker than we are, and its status then stands.
+                SET published_at = now(), publish_attempts = publish_attempts + 1,
+                    -- A consumer may have been quicker than we are. Its report then stands, and has
+                    -- listed the subscriptions and opened their deliveries.
+                    changed_at = CASE WHEN tracked IS NULL THEN now() ELSE changed_at END,
                     status = CASE status WHEN 'pending' THEN 'published' ELSE status END,
                     -- On a sorted array, width_bucket is array_position by binary search.
                     tracked = coalesce(tracked, ($3::text[])[($2::integer[])[width_bucket(id, $1)]]::text[]),
                     untracked = coalesce(untracked, ($4::text[])[$2[width_bucket(id, $1)]]::text[])
                 WHERE id = ANY (ARRAY(SELECT message_id FROM sent))
+                RETURNING id, tracked, changed_at
+            ), opened AS (
+                INSERT INTO ackgate.open_deliveries (message_id, subscription, priority, open_since, sent_after, expected_by)
+                SELECT id, unnest(tracked), priority, due_at, $7, now() + make_interval(secs => $8)
+                FROM published, LATERAL (
+                    SELECT priority, greatest(accepted_at, deliver_at) AS due_at
+                    FROM ackgate.events WHERE id = published.id OFFSET 0) AS event
+                WHERE tracked <> '{}' AND changed_at = now()
+                ON CONFLICT DO NOTHING
             )
             SELECT id FROM unnest($1) AS id WHERE (SELECT count(*) FROM sent) < cardinality($1)
             EXCEPT SELECT message_id FROM sent",
@@ -127,24 +143,49 @@ impl Store {
         .bind(column(&distinct, |matched| array_literal(&matched.tracked)))
         .bind(column(&distinct, |matched| array_literal(&matched.untracked)))
         .bind(claims)
-        .bind(catalog_version);
+        .bind(catalog_version)
+        .bind(sent_after)
+        .bind(SLACK.as_secs_f64());
         Ok(self.run(async |db| query.fetch_all(db).await).await?.into_iter().collect())
     }
 
-    /// Deletes the rows of confirmed copies that were for one subscription each.
+    /// Deletes the rows of confirmed copies that were for one subscription each. A copy that went
+    /// out later than was planned is expected in its queue that much later.
     pub async fn confirm_copies(&self, copies: &[&Outgoing]) -> Result<()> {
         if copies.is_empty() {
             return Ok(());
         }
         let query = sqlx::query(
-            "DELETE FROM ackgate.outbox
-            USING unnest($1::uuid[], $2::text[], $3::timestamptz[]) AS given (id, name, claim)
-            WHERE message_id = ANY (ARRAY[id]) AND subscription = ANY (ARRAY[name]) AND claimed_until = claim",
+            "WITH sent AS (
+                DELETE FROM ackgate.outbox
+                USING unnest($1::uuid[], $2::text[], $3::timestamptz[], $4::float8[]) AS given (id, name, claim, delay)
+                WHERE message_id = ANY (ARRAY[id]) AND subscription = ANY (ARRAY[name]) AND claimed_until = claim
+                RETURNING id, name, now() + make_interval(secs => delay) AS in_queue_at
+            ), late AS MATERIALIZED (
+                -- The state machine locks these rows before the outbox's, so waiting could deadlock.
+                SELECT late.ctid, in_queue_at FROM sent, LATERAL (
+                    SELECT ctid FROM ackgate.open_deliveries
+                    WHERE message_id = id AND subscription = name AND expected_by < in_queue_at
+                    FOR UPDATE SKIP LOCKED) AS late
+            )
+            UPDATE ackgate.open_deliveries SET expected_by = in_queue_at + make_interval(secs => $5)
+            FROM late WHERE open_deliveries.ctid = ANY (ARRAY[late.ctid])",
         )
         .bind(column(copies, |copy| copy.message_id))
         .bind(column(copies, |copy| copy.subscription.as_str()))
-        .bind(column(copies, |copy| copy.claimed_until));
+        .bind(column(copies, |copy| copy.claimed_until))
+        .bind(column(copies, |copy| subscription::delay_behind(&copy.exchange).as_secs_f64()))
+        .bind(SLACK.as_secs_f64());
         self.run(async |db| query.execute(db).await.map(drop)).await
+    }
+
+    /// Whether a resend has been due for this long, and no relay has got to it.
+    pub async fn are_resends_behind_by(&self, time: Duration) -> Result<bool> {
+        let query = sqlx::query_scalar(
+            "SELECT EXISTS (SELECT FROM ackgate.outbox
+                WHERE resend AND due_at < now() - make_interval(secs => $1) AND claimed_until IS NULL)",
+        );
+        self.run(async |db| query.bind(time.as_secs_f64()).fetch_one(db).await).await
     }
 
     /// Gives up the claims on rows that may have been sent, and makes each due after its delay.

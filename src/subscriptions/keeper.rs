@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use anyhow::{Context, anyhow};
 use tokio::time::timeout;
 
-use super::{Declared, Topology, reconcile::Reconciler};
+use super::{Topology, reconcile::Reconciler};
 use crate::{
     broker::{self, Address, Session},
     runtime::job::{Job, Run},
@@ -91,12 +91,12 @@ impl Keeper {
                 self.connected.insert((session, reconciler))
             }
         };
-        let (bindings, queues) = tokio::select! {
+        let doubted = std::mem::take(&mut *self.topology.doubted.lock());
+        let declared = tokio::select! {
             biased;
             error = session.lost() => return Err(error.into()),
-            checked = reconciler.pass() => checked?,
+            checked = reconciler.pass(&doubted) => checked?,
         };
-        let declared = Declared { session: session.clone(), bindings: bindings.into(), queues };
         if self.topology.state.send_replace(Ok(declared.into())).is_err() {
             tracing::info!(broker = %self.addresses[0], "connected to the broker");
         }

@@ -1,4 +1,4 @@
-//! Makes the broker's topology match the subscriptions in Postgres, and notices what has vanished.
+//! Makes the broker's topology match the subscriptions in Postgres.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -6,14 +6,16 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{Bindings, keeper::Error, topology::QueueState};
+use chrono::{DateTime, Utc};
+
+use super::{Bindings, Declared, keeper::Error, topology::QueueState};
 use crate::{
     broker::{
         self, Session,
         topology::{self, Editor, Found, Part},
     },
-    model::subscription::{Binding, Mode, Subscription},
-    store::{Store, refills::Sighting},
+    model::subscription::{self, Binding, Subscription},
+    store::Store,
 };
 
 /// A binding cannot be looked for, only made again.
@@ -24,81 +26,84 @@ struct Declaration {
     subscription: Arc<Subscription>,
     at: Instant,
     problem: Option<String>,
-    /// Every queue and exchange exists.
-    is_whole: bool,
     /// The topics that are bound.
     bindings: BTreeSet<Binding>,
 }
 
+/// What a look for a subscription's queues and exchanges has found.
+#[derive(Default)]
+struct Survey {
+    queue: Option<Found>,
+    is_queue_gone: bool,
+    waiting: u32,
+    lacks_a_part: bool,
+    /// Why a queue could not be looked at. Nothing is declared until it can.
+    unreachable: Option<String>,
+}
+
 /// Lives as long as one connection, so everything is declared on each connect.
 pub struct Reconciler {
+    session: Arc<Session>,
     editor: Editor,
     store: Store,
     exchange: Part,
     declared: BTreeMap<String, Declaration>,
+    vanished_at: BTreeMap<String, DateTime<Utc>>,
 }
 
 impl Reconciler {
-    pub fn new(session: &Session, store: Store, exchange: &str) -> Self {
+    pub fn new(session: &Arc<Session>, store: Store, exchange: &str) -> Self {
         Self {
+            session: session.clone(),
             editor: Editor::new(session.topology.clone()),
             store,
             exchange: topology::events_exchange(exchange),
             declared: BTreeMap::new(),
+            vanished_at: BTreeMap::new(),
         }
     }
 
-    pub async fn pass(&mut self) -> Result<(Bindings, BTreeMap<String, QueueState>), Error> {
+    /// The `doubted` subscriptions are declared again even if nothing is found to be missing.
+    pub async fn pass(&mut self, doubted: &BTreeSet<String>) -> Result<Declared, Error> {
         let catalog = self.store.current_catalog().await?;
-        let sightings = self.store.sightings().await?;
-        // Every loss is written down before anything is mended, since mending hides it.
-        let mut surveys = Vec::new();
-        for subscription in &catalog.subscriptions {
-            if let Some(sighting) = sightings.iter().find(|each| each.name == subscription.name)
-                && let Some(survey) = self.survey(subscription, sighting).await?
-            {
-                surveys.push((subscription, sighting, survey));
-            }
-        }
+        let checked_at = self.store.now().await?;
         if self.editor.find(&self.exchange).await?.is_none() {
+            // Its bindings have gone with it.
+            self.declared.clear();
             self.editor.declare(&self.exchange).await?;
         }
         for part in topology::receipts() {
             self.editor.declare(&part).await?;
         }
         let mut queues = BTreeMap::new();
-        for (subscription, sighting, survey) in surveys {
-            let problem = match survey.unreachable {
-                Some(reason) => Some(reason),
-                None => self.mend(subscription, sighting, &survey).await?,
+        for subscription in &catalog.subscriptions {
+            let name = &subscription.name;
+            let survey = self.survey(subscription).await?;
+            if survey.unreachable.is_none() {
+                self.mend(subscription, &survey, doubted.contains(name)).await?;
+            }
+            let state = QueueState {
+                found: survey.queue,
+                waiting: survey.waiting,
+                vanished_at: self.vanished_at.get(name).copied(),
+                problem: survey.unreachable.or_else(|| self.declared.get(name)?.problem.clone()),
             };
-            queues.insert(subscription.name.clone(), QueueState { found: survey.queue, problem });
+            queues.insert(name.clone(), state);
         }
         self.declared.retain(|name, _| queues.contains_key(name));
-        Ok((Bindings::new(&catalog, |name| Some(&self.declared.get(name)?.bindings)), queues))
+        self.vanished_at.retain(|name, _| queues.contains_key(name));
+        let bindings = Bindings::new(&catalog, |name| Some(&self.declared.get(name)?.bindings));
+        Ok(Declared {
+            session: self.session.clone(),
+            bindings: bindings.into(),
+            checked_at,
+            queues,
+        })
     }
 
-    /// `None` if the subscription is being pruned.
-    async fn survey(
-        &mut self,
-        subscription: &Subscription,
-        recorded: &Sighting,
-    ) -> Result<Option<Survey>, Error> {
-        let mut survey = Survey { is_lost: recorded.is_lost, ..Survey::default() };
-        let mut vanished = Vec::new();
-        let mut parts = topology::of(subscription);
-        parts.retain(|part| !matches!(part, Part::Binding { .. }));
-        if subscription
-            .bindings
-            .iter()
-            .any(|binding| topology::events_exchange(&binding.exchange) == self.exchange)
-        {
-            parts.push(self.exchange.clone());
-        }
-        if matches!(subscription.mode, Mode::Amqp { receipts: true, .. }) {
-            parts.push(topology::receipts().remove(0));
-        }
-        for part in parts {
+    async fn survey(&mut self, subscription: &Subscription) -> Result<Survey, Error> {
+        let mut survey = Survey::default();
+        for part in topology::of(subscription) {
             let found = match self.editor.find(&part).await {
                 // Whether it is there cannot be told. Declaring it will say why not.
                 Err(broker::Error::Refused(_)) => {
@@ -111,78 +116,70 @@ impl Reconciler {
                 }
                 found => found?,
             };
-            if matches!(&part, Part::Queue { name, .. } if *name == subscription.queue) {
-                survey.queue = found;
-            }
             survey.lacks_a_part |= found.is_none();
-            // Nothing waits on the copies in the dead-letter queue, so its loss calls for no refill.
-            if matches!(&part, Part::Queue { name, .. } if *name == subscription.dead_queue()) {
-                continue;
+            match &part {
+                Part::Queue { name, .. } if *name == subscription.queue => {
+                    (survey.queue, survey.is_queue_gone) = (found, found.is_none());
+                }
+                Part::Queue { name, .. } if !subscription::delay_behind(name).is_zero() => {
+                    survey.waiting += found.unwrap_or_default().messages;
+                }
+                _ => {}
             }
-            if found.is_none() && recorded.seen.contains(&part.to_string()) {
-                vanished.push(part.to_string());
-            }
-            survey.parts.push(part.to_string());
         }
-        if !vanished.is_empty() {
-            if !self.store.mark_lost(&subscription.name, &vanished).await? {
-                return Ok(None);
-            }
-            if !recorded.is_lost {
-                let vanished = vanished.join(", ");
-                tracing::warn!(
-                    subscription = subscription.name,
-                    vanished,
-                    "gone from the broker; declaring again and refilling"
-                );
-            }
-            survey.is_lost = true;
-        }
-        Ok(Some(survey))
+        Ok(survey)
     }
 
-    /// Declares the subscription if anything calls for it, and says what stands in the way.
+    /// Declares the subscription if anything calls for it.
     async fn mend(
         &mut self,
         subscription: &Arc<Subscription>,
-        sighting: &Sighting,
         survey: &Survey,
-    ) -> Result<Option<String>, Error> {
+        is_doubted: bool,
+    ) -> Result<(), Error> {
         let name = &subscription.name;
-        let is_current = self.declared.get(name).is_some_and(|before| {
+        let before = self.declared.get(name);
+        let is_current = before.is_some_and(|before| {
             before.subscription == *subscription
                 && before.bindings == subscription.bindings
                 && before.at.elapsed() < REDECLARE_EVERY
         });
-        if !is_current || survey.lacks_a_part || survey.is_lost {
-            let now = self.declare(subscription).await?;
-            let before = self.declared.get(name).and_then(|before| before.problem.as_ref());
-            if let Some(error) = now.problem.as_ref().filter(|problem| Some(*problem) != before) {
-                tracing::error!(
-                    subscription = name,
-                    error,
-                    "the broker does not match the settings"
-                );
-            }
-            self.declared.insert(name.clone(), now);
+        if is_current && !survey.lacks_a_part && !is_doubted {
+            return Ok(());
         }
-        let declaration = &self.declared[name];
-        if declaration.is_whole {
-            if survey.is_lost {
-                self.store.begin_refill(name).await?;
-            }
-            self.store.mark_seen(name, &survey.parts, sighting.read_at).await?;
+        // What `ackgate prune` has removed since this pass began must stay gone.
+        if survey.lacks_a_part
+            && self.store.current_catalog().await?.get(name) != Some(subscription)
+        {
+            return Ok(());
         }
-        Ok(declaration.problem.clone())
+        let problem_before = before.and_then(|before| before.problem.clone());
+        if survey.is_queue_gone && before.is_some() && problem_before.is_none() {
+            tracing::warn!(
+                subscription = name,
+                "its queue is gone from the broker; declaring it again"
+            );
+        }
+        let declaration = self.declare(subscription).await?;
+        if let Some(error) =
+            declaration.problem.as_ref().filter(|_| declaration.problem != problem_before)
+        {
+            tracing::error!(subscription = name, error, "the broker does not match the settings");
+        }
+        self.declared.insert(name.clone(), declaration);
+        if survey.is_queue_gone {
+            self.vanished_at.insert(name.clone(), self.store.now().await?);
+        }
+        Ok(())
     }
 
-    /// What the broker refuses is one subscription's problem, and holds up no other.
+    /// What the broker refuses is one subscription's problem, and holds up no other. A queue with
+    /// other arguments may hold messages, so it is used as it is.
     async fn declare(&mut self, subscription: &Arc<Subscription>) -> Result<Declaration, Error> {
         let mut declaration = Declaration {
             subscription: subscription.clone(),
             at: Instant::now(),
             problem: None,
-            is_whole: true,
             bindings: subscription.bindings.clone(),
         };
         for part in topology::of(subscription) {
@@ -192,25 +189,10 @@ impl Reconciler {
                 Err(error) => return Err(error.into()),
             };
             declaration.problem.get_or_insert(reason);
-            match part {
-                Part::Binding { exchange, topic, .. } => {
-                    declaration.bindings.remove(&Binding { exchange, topic });
-                }
-                // A queue with other arguments holds messages, so it is used as it is.
-                _ => declaration.is_whole &= matches!(self.editor.find(&part).await, Ok(Some(_))),
+            if let Part::Binding { exchange, topic, .. } = part {
+                declaration.bindings.remove(&Binding { exchange, topic });
             }
         }
         Ok(declaration)
     }
-}
-
-#[derive(Default)]
-struct Survey {
-    /// The names of the parts whose loss would lose messages.
-    parts: Vec<String>,
-    queue: Option<Found>,
-    /// Why a queue could not be looked at. Nothing is mended until it can.
-    unreachable: Option<String>,
-    lacks_a_part: bool,
-    is_lost: bool,
 }

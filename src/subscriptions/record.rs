@@ -17,7 +17,7 @@ pub async fn record(config: &Config, store: &Store) -> anyhow::Result<()> {
     }
     for wanted in &config.subscriptions {
         let subscription = &wanted.name;
-        if before.unreadable.iter().any(|newer| newer.name == *subscription) {
+        if before.is_unreadable(subscription) {
             continue;
         }
         let changes = before.get(subscription).map(|recorded| wanted.changes_to(recorded));

@@ -6,6 +6,8 @@ use std::{
     time::Duration,
 };
 
+use chrono::{DateTime, Utc};
+use parking_lot::Mutex;
 use tokio::{
     sync::{Notify, watch},
     time::timeout,
@@ -27,12 +29,16 @@ pub struct Topology {
     /// The error says why the broker is away.
     pub(super) state: watch::Sender<Result<Arc<Declared>, String>>,
     pub(super) check_now: Notify,
+    /// The subscriptions that the next check should declare again, whatever it finds.
+    pub(super) doubted: Mutex<BTreeSet<String>>,
 }
 
 /// The result of one check of the topology.
 pub struct Declared {
     pub session: Arc<Session>,
     pub bindings: Arc<Bindings>,
+    /// When the check began, by the database's clock.
+    pub checked_at: DateTime<Utc>,
     /// By subscription.
     pub queues: BTreeMap<String, QueueState>,
 }
@@ -40,6 +46,10 @@ pub struct Declared {
 #[derive(Debug, Clone, Default)]
 pub struct QueueState {
     pub found: Option<Found>,
+    /// The messages in the subscription's wait queues.
+    pub waiting: u32,
+    /// Set if the queue was found gone on this connection: it has nothing sent before this time.
+    pub vanished_at: Option<DateTime<Utc>>,
     /// What could not be declared as the settings ask.
     pub problem: Option<String>,
 }
@@ -87,7 +97,7 @@ impl Bindings {
 impl Default for Topology {
     fn default() -> Self {
         let state = watch::Sender::new(Err("not connected yet".to_owned()));
-        Self { state, check_now: Notify::new() }
+        Self { state, check_now: Notify::new(), doubted: Mutex::default() }
     }
 }
 
@@ -116,6 +126,11 @@ impl Topology {
 
     pub async fn until_connected(&self) {
         let _ = self.state.subscribe().wait_for(Result::is_ok).await;
+    }
+
+    /// Has the next check make a subscription's bindings again, since it cannot look for them.
+    pub fn doubt_bindings(&self, subscription: &str) {
+        self.doubted.lock().insert(subscription.to_owned());
     }
 
     /// Says that something of ours seems to be missing in the broker.

@@ -14,6 +14,8 @@ pub struct Metrics {
     pub setbacks: IntCounterVec,
     pub attempts: IntCounterVec,
     pub consumed: IntCounter,
+    pub consume_latency: HistogramVec,
+    pub recovered: IntCounterVec,
     pub retention_deleted: IntCounter,
     pub requests: IntCounterVec,
     pub request_seconds: HistogramVec,
@@ -45,6 +47,17 @@ fn register() -> prometheus::Result<Metrics> {
         consumed: register_int_counter!(
             "ackgate_consumed_total",
             "Messages that all their tracked subscriptions have consumed."
+        )?,
+        consume_latency: register_histogram_vec!(
+            "ackgate_consume_latency_seconds",
+            "Time from when a message was due until a subscription consumed it.",
+            &["subscription"],
+            vec![0.01, 0.025, 0.05, 0.1, 0.25, 1.0, 5.0, 15.0, 60.0, 300.0, 1800.0, 14400.0]
+        )?,
+        recovered: register_int_counter_vec!(
+            "ackgate_recovered_total",
+            "Copies that the broker no longer had, and that were sent again.",
+            &["subscription"]
         )?,
         retention_deleted: register_int_counter!(
             "ackgate_retention_deleted_total",

@@ -2,7 +2,10 @@
 
 use serde_json::json;
 
-use crate::{ORDERS, PULLED, support::World};
+use crate::{
+    ORDERS, PULLED,
+    support::{World, until},
+};
 
 #[tokio::test]
 async fn a_mode_from_a_newer_version_is_listed_and_left_alone() {
@@ -27,6 +30,12 @@ async fn a_mode_from_a_newer_version_is_listed_and_left_alone() {
     assert_eq!(gateway.get("/stats").await.ok()["subscriptions"][1]["state"], "unknown");
     let kept = "ackgate.subscriptions WHERE settings -> 'mode' ? 'stream' OR settings ->> 'colour' = 'red'";
     assert_eq!(world.count(kept).await, 2);
+
+    let receipt = json!({"message_id": id, "outcome": "consumed"}).to_string();
+    world.publish("ackgate.receipts", "streamed", None, receipt.as_bytes()).await;
+    gateway.until_logged("set a message aside").await;
+    drop(gateway);
+    until("the receipt is back", async || world.depth("ackgate.receipts").await == Some(1)).await;
 }
 
 #[tokio::test]

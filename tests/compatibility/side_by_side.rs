@@ -65,6 +65,7 @@ async fn both_versions_send_consume_retry_and_replay_under_load() {
         );
     }
     world.until_outbox_is_empty().await;
+    world.until_count("ackgate.open_deliveries", 0).await;
     let id = ids.first().unwrap();
     assert_eq!(old.message(id).await["deliveries"], new.message(id).await["deliveries"]);
     assert!(
@@ -73,4 +74,32 @@ async fn both_versions_send_consume_retry_and_replay_under_load() {
         old.log(),
         new.log()
     );
+}
+
+#[tokio::test]
+#[ignore = "needs the first release's binary: run scripts/test"]
+async fn what_the_first_release_publishes_and_parks_after_the_upgrade_is_made_good() {
+    let world = World::new().await;
+    let old = launch_first_release(&world, crate::PULLED).connected().await;
+    let before = old.send("order.created").await;
+    let new = world.launch(crate::PULLED).env("AMQP_URL", "amqp://127.0.0.1:1").listening().await;
+    world.until_count("ackgate.index_walk WHERE last_id IS NULL", 1).await;
+    let after = old.send("order.created").await;
+    world.until_outbox_is_empty().await;
+    assert_eq!(world.purge("orders").await, 2);
+    // What it leaves when a consumer acks a message that is parked.
+    let hidden = old.post_raw("/topics/order.x?delay_seconds=3600", &[], "1").await.id();
+    world
+        .sql(&format!(
+            "UPDATE ackgate.outbox SET due_at = 'infinity', resend = true;
+            UPDATE ackgate.tracker SET status = 'consumed' WHERE id = '{hidden}'"
+        ))
+        .await;
+    drop((old, new));
+
+    let gateway = world.gateway(crate::PULLED).await;
+
+    gateway.until_status(&hidden, "failed").await;
+    let pulled = gateway.pull(2).await;
+    assert!([before, after].iter().all(|id| pulled.iter().any(|each| each["message_id"] == *id)));
 }

@@ -3,6 +3,7 @@
 
 pub mod checker;
 pub mod events;
+mod losses;
 mod nemesis;
 mod producers;
 mod system;

@@ -7,7 +7,7 @@ use rand::{RngExt, rngs::StdRng};
 use reqwest::Method;
 use serde_json::json;
 
-use super::system::System;
+use super::{losses, system::System};
 use crate::support::{Gateway, Proxy, pause, until};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, clap::ValueEnum)]
@@ -22,6 +22,13 @@ pub enum Fault {
     SilenceBrokerLink,
     MemoryAlarm,
     EmptyBroker,
+    Purge,
+    /// By someone else, before the gateway can see it gone.
+    RecreateQueue,
+    DeleteBinding,
+    DroppingPolicy,
+    /// The broker comes back with its queues, from a definitions file, but without their messages.
+    LoseDisk,
     /// With changed subscriptions.
     RollingRestart,
     /// Needs the cluster.
@@ -31,7 +38,7 @@ pub enum Fault {
 }
 
 /// Those that need no cluster.
-pub const FAULTS: [Fault; 11] = {
+pub const FAULTS: [Fault; 16] = {
     use Fault::*;
     [
         KillGateway,
@@ -44,6 +51,11 @@ pub const FAULTS: [Fault; 11] = {
         SilenceBrokerLink,
         MemoryAlarm,
         EmptyBroker,
+        Purge,
+        RecreateQueue,
+        DeleteBinding,
+        DroppingPolicy,
+        LoseDisk,
         RollingRestart,
     ]
 };
@@ -115,6 +127,14 @@ impl Fault {
                 until_metric(gateway, "ackgate_broker_alarm 1", hold).await;
                 world.rabbitmq.command("ctl set_vm_memory_high_watermark 0.6").await;
                 Some(resumption(system).await)
+            }
+            Self::Purge
+            | Self::RecreateQueue
+            | Self::DeleteBinding
+            | Self::DroppingPolicy
+            | Self::LoseDisk => {
+                losses::strike(self, system, hold).await;
+                None
             }
             Self::RollingRestart => {
                 system.version += 1;

@@ -88,7 +88,7 @@ impl System {
             let working_time = match &*consumer.name {
                 "pull" => "lease = '10s'",
                 "push" => "timeout = '10s'",
-                _ => "",
+                _ => "receipt_timeout = '10s'",
             };
             format!(
                 "{}retry = ['100ms', '100ms', '{}ms']\n{working_time}\n",

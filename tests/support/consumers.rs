@@ -10,7 +10,7 @@ use axum::http::{HeaderMap, StatusCode};
 use futures_util::StreamExt;
 use lapin::{Channel, Connection, message::Delivery};
 use serde_json::{json, value::RawValue};
-use tokio::{net::TcpListener, task::JoinSet};
+use tokio::{net::TcpListener, sync::watch, task::JoinSet};
 
 use super::{client, pause, until};
 
@@ -48,6 +48,7 @@ pub struct Consumer {
     mode: Mode,
     attempts: Arc<Mutex<Vec<Attempt>>>,
     handle: Handler,
+    is_away: watch::Sender<bool>,
     tasks: JoinSet<()>,
 }
 
@@ -60,7 +61,7 @@ impl Consumer {
         let name = format!("{mode:?}").to_lowercase();
         let attempts = Arc::<Mutex<Vec<_>>>::default();
         let ledger = attempts.clone();
-        let mut tasks = JoinSet::new();
+        let (mut tasks, is_away) = (JoinSet::new(), watch::Sender::new(false));
         let handle: Handler = Arc::new(move |attempt| {
             let reply = reply(&attempt);
             ledger.lock().unwrap().push(attempt);
@@ -72,12 +73,14 @@ impl Consumer {
             Mode::Amqp => settings += "receipts = true\n",
             Mode::Pull => {}
             Mode::Push => {
-                let handle = handle.clone();
+                let (handle, is_away) = (handle.clone(), is_away.clone());
                 let endpoint = Endpoint::new(move |attempt, _| {
-                    std::future::ready(match handle(attempt) {
-                        Reply::Succeed => 204,
-                        Reply::Fail => 500,
-                        Reply::GiveUp => 422,
+                    let reply = (!*is_away.borrow()).then(|| handle(attempt));
+                    std::future::ready(match reply {
+                        Some(Reply::Succeed) => 204,
+                        Some(Reply::Fail) => 500,
+                        Some(Reply::GiveUp) => 422,
+                        None => 503,
                     })
                 })
                 .await;
@@ -85,7 +88,7 @@ impl Consumer {
                 tasks = endpoint.server;
             }
         }
-        Self { name, settings, mode, attempts, handle, tasks }
+        Self { name, settings, mode, attempts, handle, is_away, tasks }
     }
 
     /// Adds a worker that reads from this broker or this gateway, as the mode has it.
@@ -93,16 +96,25 @@ impl Consumer {
         let (name, handle, mode) = (self.name.clone(), self.handle.clone(), self.mode);
         let amqp_url = amqp_url.to_string();
         let url = format!("{gateway_url}/subscriptions/{name}");
+        let mut is_away = self.is_away.subscribe();
         self.tasks.spawn(async move {
-            loop {
+            while is_away.wait_for(|is_away| !is_away).await.is_ok() {
                 match mode {
-                    Mode::Amqp => drop(read_queue(&amqp_url, &name, &handle).await),
-                    Mode::Pull => drop(pull(&url, &handle).await),
+                    Mode::Amqp => tokio::select! {
+                        _ = read_queue(&amqp_url, &name, &handle) => {}
+                        _ = is_away.changed() => {}
+                    },
+                    Mode::Pull => drop(pull(&url, &handle, &is_away).await),
                     Mode::Push => return,
                 }
                 pause(200).await;
             }
         });
+    }
+
+    /// While it is away, messages pile up in its queue.
+    pub fn set_away(&self, is_away: bool) {
+        self.is_away.send_replace(is_away);
     }
 
     pub fn attempts(&self) -> Vec<Attempt> {
@@ -175,7 +187,7 @@ async fn settle(
     Ok(delivery.ack(Default::default()).await.map(drop)?)
 }
 
-async fn pull(url: &str, handle: &Handler) -> anyhow::Result<()> {
+async fn pull(url: &str, handle: &Handler, is_away: &watch::Receiver<bool>) -> anyhow::Result<()> {
     #[derive(serde::Deserialize)]
     struct Pulled {
         message_id: String,
@@ -185,7 +197,7 @@ async fn pull(url: &str, handle: &Handler) -> anyhow::Result<()> {
     }
     let client = client();
     let post = async |action, body| client.post(format!("{url}/{action}")).json(&body).send().await;
-    loop {
+    while !*is_away.borrow() {
         let answer =
             post("pull", json!({"max": 100, "wait_seconds": 1})).await?.error_for_status()?;
         let mut done = Vec::new();
@@ -212,6 +224,7 @@ async fn pull(url: &str, handle: &Handler) -> anyhow::Result<()> {
         }
         post("ack", json!({"message_ids": done})).await?;
     }
+    Ok(())
 }
 
 /// Where a push subscription POSTs to.

@@ -257,6 +257,17 @@ impl Gateway {
             .await
     }
 
+    /// The value of one series, such as `recovered_total{subscription="orders"}`.
+    pub async fn metric(&self, series: &str) -> Option<f64> {
+        let (text, name) = (self.get("/metrics").await.text, format!("ackgate_{series} "));
+        text.lines().find_map(|line| line.strip_prefix(&name)?.parse().ok())
+    }
+
+    pub async fn recovered(&self, subscription: &str) -> usize {
+        let series = format!("recovered_total{{subscription=\"{subscription}\"}}");
+        eventually(&series, async || self.metric(&series).await).await as usize
+    }
+
     /// Calls `pull`, `ack`, `nack` or `extend` on the subscription `orders`.
     pub async fn consume(&self, action: &str, body: Value) -> Answer {
         self.post(&format!("/subscriptions/orders/{action}"), body).await

@@ -50,7 +50,7 @@ impl Server {
         Self { url, management: urls.next(), script: Arc::new(Mutex::new((input, output))) }
     }
 
-    /// `kill`, `start`, `wipe` or `ctl …`. Only for a server of the test's own.
+    /// `scripts/server` lists the commands. Only for a server of the test's own.
     pub async fn command(&self, command: &str) {
         let script = self.script.clone();
         let command = command.to_owned();

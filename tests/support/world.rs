@@ -129,6 +129,33 @@ impl World {
         .await;
     }
 
+    /// Gives the number of messages that it has thrown away.
+    pub async fn purge(&self, queue: &str) -> u32 {
+        self.channel().await.queue_purge(queue.into(), Default::default()).await.unwrap()
+    }
+
+    /// Deletes a queue and declares it again as it was, but without its bindings.
+    pub async fn recreate(&self, queue: &str) {
+        let path = format!("queues/VHOST/{queue}");
+        let arguments = self.manage(Method::GET, &path, json!({})).await["arguments"].take();
+        self.delete(&path).await;
+        self.add_queue(queue, arguments).await;
+    }
+
+    pub async fn unbind(&self, topic: &str, queue: &str) {
+        let channel = self.channel().await;
+        channel
+            .queue_unbind(queue.into(), "events".into(), topic.into(), Default::default())
+            .await
+            .unwrap();
+    }
+
+    /// The policy is named `rude`.
+    pub async fn set_policy(&self, queues: &str, definition: Value) {
+        let policy = json!({"pattern": queues, "apply-to": "queues", "definition": definition});
+        self.manage(Method::PUT, "policies/VHOST/rude", policy).await;
+    }
+
     pub async fn delete(&self, path: &str) {
         self.manage(Method::DELETE, path, json!({})).await;
     }

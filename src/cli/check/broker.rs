@@ -106,7 +106,7 @@ async fn check_subscription(
             (_, None) if applied.contains(&part) => {
                 findings.serious(
                     &format!("{part} has vanished"),
-                    "A running gateway declares it again and refills it.",
+                    "A running gateway declares it again, and sends again what it tracks.",
                 );
             }
             (_, None) => {}

@@ -107,6 +107,12 @@ impl Pusher {
         self.outage.lock().cause()
     }
 
+    /// `None` if another instance has changed the mode, or the subscription is pruned.
+    fn recorded(&self) -> Option<Arc<Subscription>> {
+        let catalog = self.puller.store.catalog();
+        catalog.get(&self.endpoint.subscription).filter(|each| each.mode == Mode::Push).cloned()
+    }
+
     /// Waits until messages may be pushed, and says how many.
     async fn room(&self) -> (Arc<Subscription>, usize) {
         loop {
@@ -117,15 +123,12 @@ impl Pusher {
                 .wait_for(|load| load.room(concurrency) > 0)
                 .await
                 .map_or(1, |load| load.room(concurrency));
-            let catalog = self.puller.store.catalog();
-            // A newer instance may have changed the mode, or the subscription may be pruned.
-            let subscription =
-                catalog.get(&self.endpoint.subscription).filter(|each| each.mode == Mode::Push);
+            let subscription = self.recorded();
             let paused_until = self.outage.lock().paused_until();
             match (subscription, paused_until) {
                 (None, _) => sleep(PAUSE_AFTER_ERROR).await,
                 (Some(subscription), None) => {
-                    return (subscription.clone(), room.max(1));
+                    return (subscription, room.max(1));
                 }
                 // In steps, because a request still in progress may succeed and end the pause.
                 (_, Some(until)) if until > Instant::now() => {
@@ -134,7 +137,7 @@ impl Pusher {
                 // One message finds out whether the endpoint is back.
                 (Some(subscription), Some(_)) => {
                     self.outage.lock().probe();
-                    return (subscription.clone(), 1);
+                    return (subscription, 1);
                 }
             }
         }
@@ -153,6 +156,7 @@ impl Pusher {
                 self.outage.lock().paused_until().is_none().then_some(slot)?
             }
         };
+        self.recorded()?;
         Some(request::send(&self.client, &self.endpoint, message).await)
     }
 

@@ -5,7 +5,15 @@ use std::time::Duration;
 use chrono::{DateTime, Utc};
 
 use super::{Applied, Context, Facts, NewCopy, Outcome, Publish};
-use crate::model::{DeliveryStatus, Failure, limits, subscription::Subscription};
+use crate::model::{
+    DeliveryStatus, Event, Failure,
+    healing::HandOut,
+    limits,
+    subscription::{Mode, Subscription},
+};
+
+/// The shortest and the longest wait before a copy that the broker dropped is sent again.
+const AFTER_A_DROP: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(30));
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Delivery {
@@ -56,6 +64,15 @@ pub enum DeliveryChange {
         error: String,
         retry: bool,
     },
+    /// The gateway has taken a copy from the queue, but nobody is there to have it.
+    HandedBack {
+        attempt: i32,
+    },
+    /// The broker took a copy out of the queue, over a TTL or a length limit.
+    Dropped {
+        attempt: i32,
+        error: String,
+    },
     /// The lease ends through no fault of the consumer's, so the attempt is given back.
     Released {
         attempt: i32,
@@ -68,11 +85,22 @@ pub enum DeliveryChange {
     Replayed {
         after: Duration,
     },
-    /// The awaited copy may be gone from the broker, so another is sent.
+    /// An operator wants the awaited copy sent again.
     SentAgain {
         after: Duration,
     },
     Discarded,
+}
+
+impl DeliveryChange {
+    /// Whether the copy that this change sends is for a new attempt, rather than the same one again.
+    fn begins_another_attempt(&self) -> bool {
+        use DeliveryChange::{LeaseRanOut, Nacked, Rejected, Replayed};
+        matches!(
+            self,
+            Nacked { .. } | Rejected { .. } | LeaseRanOut { is_excused: false } | Replayed { .. }
+        )
+    }
 }
 
 impl Report {
@@ -97,8 +125,12 @@ impl Facts {
     pub(super) fn change_delivery(&mut self, report: &Report, context: Context) -> Outcome {
         let Report { subscription: name, change, proves_receipt } = report;
         let Context { catalog, now } = context;
+        if self.unreadable_deliveries.contains(name) || catalog.is_unreadable(name) {
+            return Outcome::Unreadable;
+        }
         let subscription = catalog.get(name);
-        let is_arrival = matches!(change, DeliveryChange::Arrived { .. });
+        let is_arrival =
+            matches!(change, DeliveryChange::Arrived { .. } | DeliveryChange::HandedBack { .. });
         // Ignore reports on an unpublished message, unless we read it from the queue ourselves.
         let may_be_published = self.subscriptions.is_some() || self.event.due_at <= now;
         if self.publish == Publish::Cancelled || !may_be_published && !is_arrival {
@@ -107,17 +139,18 @@ impl Facts {
         // A consumer can be quicker than the record of the broker's confirm.
         let mut listed = (self.subscriptions.clone())
             .unwrap_or_else(|| catalog.matching(&self.event.exchange, &self.event.routing_key));
-        let if_joining = subscription.filter(|_| *proves_receipt).map(|each| each.is_tracked());
-        let Some(was_tracked) = listed.is_tracked(name).or(if_joining) else {
+        let is_tracked_if_unlisted =
+            subscription.filter(|_| *proves_receipt).map(|each| each.is_tracked());
+        let Some(was_tracked) = listed.is_tracked(name).or(is_tracked_if_unlisted) else {
             return Outcome::NotFound;
         };
-        if self.unreadable_deliveries.contains(name) {
-            return Outcome::Ignored;
-        }
         // Once the gateway leases a message it acks the broker, so Postgres must see it through.
         let is_tracked = was_tracked || is_arrival;
         let mut delivery = (self.deliveries.get(name).cloned())
             .unwrap_or_else(|| Delivery::new(self.delivery_status(name, was_tracked)));
+        let is_hand_out = subscription.is_some_and(|each| delivery.is_hand_out(report, each.mode));
+        let since_due = (now - self.event.due_at).to_std().unwrap_or_default();
+        let priority = self.event.priority;
         let copy = match (change, subscription) {
             // A discard needs no settings, so it also works while the subscription is pruned.
             (DeliveryChange::Discarded, _) if !delivery.has_ended() => {
@@ -125,12 +158,17 @@ impl Facts {
                 None
             }
             (_, Some(subscription)) if delivery.accepts(change, now) => {
-                Step { delivery: &mut delivery, subscription, is_tracked, now }.take(change)
+                let delivery = &mut delivery;
+                Step { delivery, subscription, is_tracked, priority, since_due, now }.take(change)
             }
             _ => return Outcome::Ignored,
         };
+        let sent_after = self.open.get(name).and_then(|open| open.sent_after);
         let applied = Applied {
             copies: Vec::from_iter(copy),
+            is_recovery: is_tracked && matches!(change, DeliveryChange::Dropped { .. }),
+            hand_out: is_hand_out.then_some(HandOut { priority, sent_after }),
+            since_due,
             delivery_status: Some(delivery.status),
             lease_expires_at: delivery.lease_expires_at,
             ..Applied::default()
@@ -140,6 +178,13 @@ impl Facts {
         self.deliveries.insert(name.clone(), delivery);
         // An unsent copy was for the state that the delivery has just left.
         self.unsent_copies.remove(name);
+        self.index(self.first_sent_after(), now);
+        if let (Some(open), Some(copy)) = (self.open.get_mut(name), applied.copies.first()) {
+            open.expect(copy, change.begins_another_attempt(), now);
+            if matches!(change, DeliveryChange::Replayed { .. }) {
+                open.since = now;
+            }
+        }
         Outcome::Applied(applied)
     }
 }
@@ -172,15 +217,31 @@ impl Delivery {
         self.attempts + i32::from(self.is_waiting())
     }
 
+    /// Whether the report shows that the queue has handed out the awaited copy. A late ack, which is
+    /// for an earlier copy, shows nothing of how far the queue has got.
+    fn is_hand_out(&self, report: &Report, mode: Mode) -> bool {
+        use DeliveryChange::{Arrived, Consumed, Rejected};
+        let attempt = match (&report.change, mode) {
+            (Arrived { attempt, .. }, _) => *attempt,
+            (Consumed { attempt } | Rejected { attempt, .. }, Mode::Amqp { .. }) => {
+                attempt.unwrap_or(1)
+            }
+            _ => return false,
+        };
+        self.is_waiting() && attempt == self.current_attempt()
+    }
+
     /// Whether the change fits the delivery's state, rather than being late or repeated.
     fn accepts(&self, change: &DeliveryChange, now: DateTime<Utc>) -> bool {
         use DeliveryChange::*;
         let current = self.current_attempt();
         // An older copy is a duplicate, and must not start a second chain of retries. A newer one
-        // means that Postgres went back in time, and is all there is.
+        // counts, because it means that Postgres was restored and has forgotten an attempt.
         let is_awaited = |attempt: i32| self.is_waiting() && attempt >= current;
         match *change {
-            Arrived { attempt, .. } => is_awaited(attempt),
+            Arrived { attempt, .. } | HandedBack { attempt } | Dropped { attempt, .. } => {
+                is_awaited(attempt)
+            }
             Rejected { attempt, .. } => is_awaited(attempt.unwrap_or(current)),
             Extended { attempt, .. } | Nacked { attempt, .. } | Released { attempt } => {
                 self.status == DeliveryStatus::Processing && attempt == current
@@ -204,6 +265,8 @@ struct Step<'a> {
     subscription: &'a Subscription,
     /// As the message lists the subscription, whatever its settings say now.
     is_tracked: bool,
+    priority: i16,
+    since_due: Duration,
     now: DateTime<Utc>,
 }
 
@@ -229,6 +292,12 @@ impl Step<'_> {
             Rejected { attempt, ref error, retry } => {
                 self.fail(attempt.unwrap_or(current), error, retry)
             }
+            // Only the ladder bounds how often an untracked message goes round.
+            Dropped { attempt, ref error } if !self.is_tracked => self.fail(attempt, error, true),
+            // The limit may well drop the next copy too, so the waits grow with the message's age.
+            Dropped { .. } => {
+                Some(self.queue((self.since_due / 4).clamp(AFTER_A_DROP.0, AFTER_A_DROP.1)))
+            }
             LeaseRanOut { is_excused: false } => self.fail(current, "the lease ran out", true),
             Released { .. } | LeaseRanOut { is_excused: true } => {
                 self.delivery.attempts -= 1;
@@ -239,6 +308,7 @@ impl Step<'_> {
                 Some(self.queue(after))
             }
             SentAgain { after } => Some(self.queue(after)),
+            HandedBack { .. } => Some(self.queue(Duration::ZERO)),
             Discarded => None,
         }
     }
@@ -270,9 +340,11 @@ impl Step<'_> {
         self.wait_as(DeliveryStatus::Retrying);
         self.delivery.rung += 1;
         self.delivery.retry_at = Some(self.now + delay);
-        Some(match delay {
-            Duration::ZERO => next,
-            _ => NewCopy { exchange: subscription.wait_queue(delay), ..next },
+        // A TTL expires only at the head of a queue, where urgent messages would keep the others
+        // waiting. So a wait queue holds one priority, and all other retries wait in the outbox.
+        Some(match self.priority == i16::from(Event::DEFAULT_PRIORITY) && !delay.is_zero() {
+            true => NewCopy { exchange: subscription.wait_queue(delay), ..next },
+            false => NewCopy { after: delay, ..next },
         })
     }
 }

@@ -5,6 +5,7 @@
 //! `Store::apply` is the one function that runs this machine against Postgres.
 
 mod delivery;
+mod open;
 mod publish;
 #[cfg(test)]
 pub mod simulation;
@@ -17,9 +18,10 @@ use std::{
 
 use chrono::{DateTime, Utc};
 pub use delivery::{Delivery, DeliveryChange, Report};
-pub use publish::{Publish, PublishChange, Setback, SetbackCause, Unsent};
+pub use open::{Missing, Open, SLACK};
+pub use publish::{CLAIM_FOR, Publish, PublishChange, Setback, SetbackCause, Unsent};
 
-use super::{Catalog, DeliveryStatus, Matched, Status};
+use super::{Catalog, DeliveryStatus, Matched, Status, healing::HandOut};
 
 /// All that is known of one message.
 #[derive(Debug, Clone, Default, PartialEq)]
@@ -38,6 +40,8 @@ pub struct Facts {
     pub unreadable_deliveries: BTreeSet<String>,
     /// The subscriptions for which the outbox holds a copy.
     pub unsent_copies: BTreeSet<String>,
+    /// The tracked deliveries that have not ended, by subscription.
+    pub open: BTreeMap<String, Open>,
 }
 
 /// The parts of the event that the machine reads. They never change.
@@ -54,6 +58,9 @@ pub struct EventFacts {
 pub enum Change {
     Publish(PublishChange),
     Delivery(Report),
+    Missing(Missing),
+    /// The first release may have changed the message, and it does not keep `Facts::open`.
+    Reindex,
 }
 
 /// What the machine must know beside the message.
@@ -72,6 +79,8 @@ pub enum Outcome {
     Ignored,
     /// There is no such message, or it has no delivery in the report's subscription.
     NotFound,
+    /// Only a newer version knows the status or the subscription, so the change is left to it.
+    Unreadable,
 }
 
 #[derive(Debug, Clone, Default, PartialEq)]
@@ -84,6 +93,12 @@ pub struct Applied {
     pub lease_expires_at: Option<DateTime<Utc>>,
     /// The message's status has just become `consumed`.
     pub is_now_consumed: bool,
+    /// The copies take the place of ones that the broker has lost.
+    pub is_recovery: bool,
+    /// The report was about the awaited copy, which has thus come out of its queue.
+    pub hand_out: Option<HandOut>,
+    /// How long ago the message was due.
+    pub since_due: Duration,
 }
 
 /// A copy of the message for one subscription alone, such as a retry or a replay.
@@ -103,6 +118,11 @@ impl Facts {
         let mut outcome = match change {
             Change::Publish(change) => self.change_publish(change, context),
             Change::Delivery(report) => self.change_delivery(report, context),
+            Change::Missing(missing) => self.heal(missing, context),
+            Change::Reindex => match self.index(None, context.now) {
+                true => Outcome::Applied(Applied::default()),
+                false => Outcome::Ignored,
+            },
         };
         if let Outcome::Applied(applied) = &mut outcome {
             self.unsent_copies.extend(applied.copies.iter().map(|copy| copy.subscription.clone()));
@@ -113,6 +133,9 @@ impl Facts {
 }
 
 impl Outcome {
+    /// Why a job sets an `Unreadable` message aside.
+    pub const UNREADABLE: &str = "only a newer version can read its state";
+
     /// Whether the relay has new work.
     pub fn has_copies(&self) -> bool {
         self.applied().is_some_and(|applied| !applied.copies.is_empty())
@@ -121,7 +144,7 @@ impl Outcome {
     pub fn applied(&self) -> Option<&Applied> {
         match self {
             Self::Applied(applied) => Some(applied),
-            Self::Ignored | Self::NotFound => None,
+            Self::Ignored | Self::NotFound | Self::Unreadable => None,
         }
     }
 }

@@ -4,9 +4,11 @@ use std::time::Duration;
 
 use chrono::{DateTime, Utc};
 
-use super::{Applied, Context, DeliveryChange, Facts, NewCopy, Outcome, Report};
+use super::{Applied, Context, DeliveryChange, Facts, NewCopy, Outcome, Report, SLACK};
 use crate::model::{Matched, Status};
 
+/// How long a relay has a row to itself, and so how long a dead instance's rows wait.
+pub const CLAIM_FOR: Duration = Duration::from_secs(20);
 /// How long an unroutable message is tried before it fails.
 const UNROUTABLE_FOR: Duration = Duration::from_secs(24 * 3600);
 
@@ -138,7 +140,8 @@ impl Facts {
     /// Lists every subscription that matches now, since a subscription is recorded before its queue
     /// is bound. A queue that may have been bound too late is sent a copy of its own.
     fn confirm(&mut self, bound: &Matched, Context { catalog, now }: Context) -> Vec<NewCopy> {
-        self.publish = Publish::Confirmed { at: now };
+        let sent_after = self.first_sent_after();
+        let publish = std::mem::replace(&mut self.publish, Publish::Confirmed { at: now });
         self.publish_attempts += 1;
         self.last_error = None;
         let listed = self.subscriptions.get_or_insert_default();
@@ -146,6 +149,14 @@ impl Facts {
         for (name, is_tracked) in matching.iter() {
             if !listed.includes(name) {
                 listed.add(name, is_tracked);
+            }
+        }
+        let listed = listed.clone();
+        self.index(sent_after, now);
+        if matches!(publish, Publish::Unsent(Unsent { maybe_sent: true, .. })) {
+            // This try may be the first that some of the queues took.
+            for open in self.open.values_mut() {
+                open.expected_by = open.expected_by.max(now + SLACK);
             }
         }
         let has_reported = |name: &str| {
@@ -159,6 +170,15 @@ impl Facts {
             .collect()
     }
 
+    /// The earliest time at which the first publish can have reached a queue, while it is unconfirmed.
+    pub(super) fn first_sent_after(&self) -> Option<DateTime<Utc>> {
+        match self.publish {
+            Publish::Unsent(Unsent { maybe_sent: true, .. }) => Some(self.event.due_at),
+            Publish::Unsent(Unsent { claimed_until, .. }) => Some(claimed_until? - CLAIM_FOR),
+            _ => None,
+        }
+    }
+
     /// Ends the deliveries too. Some queues may have the message, and their next report would
     /// otherwise reopen it.
     fn discard(&mut self, context: Context) {
@@ -166,6 +186,7 @@ impl Facts {
             self.change_delivery(&Report::new(name, DeliveryChange::Discarded), context);
         }
         self.publish = Publish::Discarded;
+        self.index(None, context.now);
     }
 }
 

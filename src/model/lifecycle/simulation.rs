@@ -27,6 +27,7 @@ pub fn catalog() -> Catalog {
             mode,
             retry: vec![Duration::from_secs(1); RETRIES],
             dead_letter_queue: false,
+            receipt_timeout: NOW,
             bindings: [Binding { exchange: "events".to_owned(), topic: "#".to_owned() }].into(),
             delays: Default::default(),
         })
@@ -58,6 +59,10 @@ pub enum Step {
     /// A consumer takes a copy, which the broker may also keep and deliver again.
     Take(usize, bool),
     Finish(usize, Ending),
+    /// The broker loses a tracked subscription's copies.
+    Lose(usize),
+    /// Healing takes the delivery for lost, rightly or not.
+    Heal(usize),
     Operate(PublishChange),
     OperateOn(usize, DeliveryChange),
 }
@@ -93,6 +98,8 @@ pub fn stories() -> impl Strategy<Value = Vec<Step>> {
         8 => (0..3usize, any::<bool>()).prop_map(|(a, b)| Step::Take(a, b)),
         8 => (0..3usize, select(vec![Succeed, Fail, Fail, Fail, GiveUp, Release, RunOut]))
             .prop_map(|(a, b)| Step::Finish(a, b)),
+        1 => (PULL..3).prop_map(Step::Lose),
+        1 => (PULL..3).prop_map(Step::Heal),
         1 => select(of_messages).prop_map(Step::Operate),
         1 => (0..3usize, select(of_deliveries)).prop_map(|(a, b)| Step::OperateOn(a, b)),
     ];
@@ -106,7 +113,9 @@ struct Ledger {
     queue: VecDeque<i32>,
     in_hand: Option<i32>,
     has_had_a_copy: bool,
+    has_lost_a_copy: bool,
     failures_on_this_ladder: usize,
+    resends_of_this_attempt: usize,
     is_consumed: bool,
     is_dead: bool,
     is_discarded: bool,
@@ -132,19 +141,22 @@ pub async fn play(keeper: &mut impl Keeper, story: &[Step]) {
     if play.keeper.facts().await.status() == Status::Failed {
         play.take(&Step::Operate(PublishChange::Replayed { after: NOW })).await;
     }
-    for step in [Step::Publish(None, [true; 3]), Step::Settle, Step::SendCopies] {
+    for step in [Step::Publish(None, [true; 3]), Step::Settle] {
         play.take(&step).await;
     }
-    for which in 0..3 {
-        while play.ledgers[which].in_hand.is_some() || !play.ledgers[which].queue.is_empty() {
-            play.take(&Step::Take(which, false)).await;
-            play.take(&Step::Finish(which, Ending::Succeed)).await;
+    play.drain().await;
+    for which in PULL..3 {
+        if std::mem::take(&mut play.ledgers[which].has_lost_a_copy) {
+            play.take(&Step::Heal(which)).await;
         }
     }
+    play.drain().await;
 
     let facts = play.keeper.facts().await;
     assert!(
-        !matches!(facts.publish, Publish::Unsent(_)) && facts.unsent_copies.is_empty(),
+        !matches!(facts.publish, Publish::Unsent(_))
+            && facts.unsent_copies.is_empty()
+            && facts.open.is_empty(),
         "{facts:?}"
     );
     let ends = [Status::Consumed, Status::Dead, Status::Discarded, Status::Cancelled];
@@ -167,11 +179,45 @@ impl<K: Keeper> Play<'_, K> {
             }
             Step::Take(which, is_kept) => self.hand_out(which, is_kept).await,
             Step::Finish(which, ending) => self.finish(which, ending).await,
+            Step::Lose(which) => {
+                self.ledgers[which].queue.clear();
+                self.ledgers[which].has_lost_a_copy = true;
+            }
+            Step::Heal(which) => self.heal(which).await,
             Step::Operate(change) => self.operate(change).await,
             Step::OperateOn(which, change) => self.operate_on(which, change).await,
         }
         let facts = self.keeper.facts().await;
         assert_eq!(facts.status(), self.expected_status(), "after {step:?}: {facts:?}");
+        let is_open =
+            |which: &usize| facts.subscriptions.is_some() && !self.ledgers[*which].has_ended();
+        let open = (PULL..3).filter(is_open).map(|which| NAMES[which]);
+        assert!(facts.open.keys().eq(open), "after {step:?}: {facts:?}");
+    }
+
+    /// The consumers succeed with all that is on its way to them.
+    async fn drain(&mut self) {
+        self.take(&Step::SendCopies).await;
+        for which in 0..3 {
+            while self.ledgers[which].in_hand.is_some() || !self.ledgers[which].queue.is_empty() {
+                self.take(&Step::Take(which, false)).await;
+                self.take(&Step::Finish(which, Ending::Succeed)).await;
+            }
+        }
+    }
+
+    async fn heal(&mut self, which: usize) {
+        let subscription = NAMES[which].to_owned();
+        let missing = Missing { subscription, expected_before: DateTime::<Utc>::MAX_UTC };
+        let outcome = self.keeper.apply(Change::Missing(missing)).await;
+        let (Some(applied), ledger) = (outcome.applied(), &mut self.ledgers[which]) else { return };
+        assert!(!ledger.has_ended(), "healed after its end");
+        if applied.delivery_status == Some(DeliveryStatus::Dead) {
+            assert!(which != PULL && ledger.resends_of_this_attempt == 3, "gave up too soon");
+            ledger.is_dead = true;
+        }
+        ledger.resends_of_this_attempt += usize::from(applied.is_recovery);
+        assert!(which == PULL || ledger.resends_of_this_attempt <= 3);
     }
 
     fn expected_status(&self) -> Status {
@@ -275,6 +321,7 @@ impl<K: Keeper> Play<'_, K> {
             _ if is_applied => {
                 assert!(!ledger.has_ended(), "failed after its end");
                 ledger.failures_on_this_ladder += 1;
+                ledger.resends_of_this_attempt = 0;
                 ledger.is_dead = !retry || ledger.failures_on_this_ladder > RETRIES;
             }
             _ => {}
@@ -314,6 +361,7 @@ impl<K: Keeper> Play<'_, K> {
                 assert_eq!(is_applied, ledger.is_dead);
                 if is_applied {
                     (ledger.is_dead, ledger.failures_on_this_ladder) = (false, 0);
+                    ledger.resends_of_this_attempt = 0;
                 }
             }
             DeliveryChange::Discarded => ledger.discard(),

@@ -63,7 +63,7 @@ impl Store {
         changes: &[(Uuid, Change)],
     ) -> sqlx::Result<Vec<Outcome>> {
         let mut transaction = db.begin().await?;
-        let Some(read::Snapshot { mut messages, now, catalog_version }) =
+        let Some(read::Snapshot { mut messages, unreadable, now, catalog_version }) =
             read::lock(&mut transaction, changes).await?
         else {
             transaction.commit().await?;
@@ -72,6 +72,7 @@ impl Store {
         let catalog = self.catalog_at(&mut transaction, catalog_version).await?;
         let apply = |(id, change): &(Uuid, Change)| match messages.get_mut(id) {
             Some(message) => message.apply(change, Context { catalog: &catalog, now }),
+            None if unreadable.contains(id) => Outcome::Unreadable,
             None => Outcome::NotFound,
         };
         let outcomes = changes.iter().map(apply).collect();

@@ -11,14 +11,15 @@ use super::{Locked, Messages};
 use crate::{
     model::{
         DeliveryStatus, Failure, Matched, MaybeNewer, Status,
-        lifecycle::{Change, Delivery, EventFacts, Facts, Publish, Unsent},
+        lifecycle::{Change, Delivery, EventFacts, Facts, Open, Publish, Unsent},
     },
     store::column,
 };
 
 pub(in crate::store) struct Snapshot {
-    /// Without those whose status only a newer version knows, which this one must leave alone.
     pub messages: Messages,
+    /// The messages whose status only a newer version knows, which this one must leave alone.
+    pub unreadable: Vec<Uuid>,
     pub now: DateTime<Utc>,
     pub catalog_version: Uuid,
 }
@@ -34,6 +35,7 @@ pub(in crate::store) async fn lock(
     // These are statements of their own, so that they see what was committed while we waited.
     add_outbox_rows(db, &ids, &mut snapshot.messages).await?;
     add_deliveries(db, &ids, &mut snapshot.messages).await?;
+    add_open_deliveries(db, &ids, &mut snapshot.messages).await?;
     for message in snapshot.messages.values_mut() {
         message.stored = message.facts.clone();
     }
@@ -86,6 +88,8 @@ async fn lock_trackers(db: &mut PgConnection, ids: &[Uuid]) -> sqlx::Result<Opti
     );
     let rows: Vec<Row> = query.bind(ids).fetch_all(db).await?;
     let Some(&Row { now, catalog_version, .. }) = rows.first() else { return Ok(None) };
+    let unreadable =
+        rows.iter().filter(|row| row.status.known().is_none()).map(|row| row.id).collect();
     let locked = |row: Row| {
         let Row { exchange, routing_key, priority, due_at, .. } = row;
         let stored_status = row.status.known()?;
@@ -108,6 +112,7 @@ async fn lock_trackers(db: &mut PgConnection, ids: &[Uuid]) -> sqlx::Result<Opti
     };
     Ok(Some(Snapshot {
         messages: rows.into_iter().filter_map(locked).collect(),
+        unreadable,
         now,
         catalog_version,
     }))
@@ -170,6 +175,23 @@ async fn add_deliveries(
         let delivery =
             Delivery { status, attempts, rung, lease_expires_at, retry_at, consumed_at, failures };
         facts.deliveries.insert(row.subscription, delivery);
+    }
+    Ok(())
+}
+
+async fn add_open_deliveries(
+    db: &mut PgConnection,
+    ids: &[Uuid],
+    messages: &mut Messages,
+) -> sqlx::Result<()> {
+    let query = sqlx::query_as(
+        "SELECT message_id, subscription, open_since, sent_after, expected_by, resends
+        FROM ackgate.open_deliveries WHERE message_id = ANY ($1)",
+    );
+    let rows: Vec<(Uuid, String, _, _, _, _)> = query.bind(ids).fetch_all(db).await?;
+    for (id, subscription, since, sent_after, expected_by, resends) in rows {
+        let Some(Locked { facts, .. }) = messages.get_mut(&id) else { continue };
+        facts.open.insert(subscription, Open { since, sent_after, expected_by, resends });
     }
     Ok(())
 }

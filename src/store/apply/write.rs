@@ -5,14 +5,17 @@ use sqlx::{PgConnection, types::Json};
 
 use super::{Locked, Messages};
 use crate::{
-    model::lifecycle::{Delivery, Facts, Publish, Unsent},
+    model::lifecycle::{Delivery, Facts, Open, Publish, Unsent},
     store::{array_literal, column},
 };
 
 pub(super) async fn all(db: &mut PgConnection, messages: &Messages) -> sqlx::Result<()> {
     trackers(db, messages).await?;
     deliveries(db, messages).await?;
+    open_deliveries(db, messages).await?;
+    ended_deliveries(db, messages).await?;
     first_publishes(db, messages).await?;
+    lock_copies(db, messages).await?;
     finished_outbox_rows(db, messages).await?;
     new_copies(db, messages).await
 }
@@ -28,9 +31,8 @@ impl Locked {
     fn needs_tracker_write(&self) -> bool {
         self.facts.publish != self.stored.publish
             || self.facts.subscriptions != self.stored.subscriptions
-            || self.changed_deliveries().any(|(_, delivery)| {
-                delivery.lease_expires_at.is_none() || self.facts.status() != self.stored_status
-            })
+            || self.facts.status() != self.stored_status
+            || self.changed_deliveries().any(|(_, delivery)| delivery.lease_expires_at.is_none())
     }
 }
 
@@ -101,6 +103,50 @@ async fn deliveries(db: &mut PgConnection, messages: &Messages) -> sqlx::Result<
     query.execute(db).await.map(drop)
 }
 
+async fn open_deliveries(db: &mut PgConnection, messages: &Messages) -> sqlx::Result<()> {
+    let changed = messages.iter().flat_map(|(id, Locked { stored, facts, .. })| {
+        let changed = facts.open.iter().filter(|(name, open)| stored.open.get(*name) != Some(open));
+        changed.map(|(name, open)| ((*id, name.as_str(), facts.event.priority), open))
+    });
+    let (keys, entries): (Vec<_>, Vec<&Open>) = changed.unzip();
+    if keys.is_empty() {
+        return Ok(());
+    }
+    let query = sqlx::query(
+        "INSERT INTO ackgate.open_deliveries (message_id, subscription, priority, open_since, sent_after,
+            expected_by, resends)
+        SELECT unnest($1::uuid[]), unnest($2::text[]), least(unnest($3::smallint[]), 10), unnest($4::timestamptz[]),
+            unnest($5::timestamptz[]), unnest($6::timestamptz[]), unnest($7::smallint[])
+        ON CONFLICT (message_id, subscription) DO UPDATE
+        SET open_since = excluded.open_since, sent_after = excluded.sent_after,
+            expected_by = excluded.expected_by, resends = excluded.resends",
+    )
+    .bind(column(&keys, |(id, ..)| *id))
+    .bind(column(&keys, |(_, name, _)| *name))
+    .bind(column(&keys, |(.., priority)| *priority))
+    .bind(column(&entries, |open| open.since))
+    .bind(column(&entries, |open| open.sent_after))
+    .bind(column(&entries, |open| open.expected_by))
+    .bind(column(&entries, |open| open.resends));
+    query.execute(db).await.map(drop)
+}
+
+async fn ended_deliveries(db: &mut PgConnection, messages: &Messages) -> sqlx::Result<()> {
+    let ended = messages.iter().flat_map(|(id, Locked { stored, facts, .. })| {
+        let ended = stored.open.keys().filter(|name| !facts.open.contains_key(*name));
+        ended.map(|name| (*id, name.as_str()))
+    });
+    let (ids, names): (Vec<_>, Vec<_>) = ended.unzip();
+    if ids.is_empty() {
+        return Ok(());
+    }
+    let query = sqlx::query(
+        "DELETE FROM ackgate.open_deliveries USING unnest($1::uuid[], $2::text[]) AS given (id, name)
+        WHERE message_id = ANY (ARRAY[id]) AND subscription = ANY (ARRAY[name])",
+    );
+    query.bind(ids).bind(names).execute(db).await.map(drop)
+}
+
 /// A first publish whose row has changed is no longer fresh, so it moves to the lane for resends.
 async fn first_publishes(db: &mut PgConnection, messages: &Messages) -> sqlx::Result<()> {
     let changed = messages.iter().filter_map(|(id, message)| {
@@ -126,6 +172,22 @@ async fn first_publishes(db: &mut PgConnection, messages: &Messages) -> sqlx::Re
     .bind(column(&rows, |row| row.setbacks))
     .bind(column(&rows, |row| row.maybe_sent));
     query.execute(db).await.map(drop)
+}
+
+/// Some unsent copies are about to be deleted and others replaced. The relay locks such rows in the
+/// order of their keys, so locking them in two statements could deadlock with it.
+async fn lock_copies(db: &mut PgConnection, messages: &Messages) -> sqlx::Result<()> {
+    let with_copies =
+        messages.iter().filter(|(_, message)| !message.stored.unsent_copies.is_empty());
+    let ids = Vec::from_iter(with_copies.map(|(id, _)| *id));
+    if ids.is_empty() || messages.values().all(|message| message.copies.is_empty()) {
+        return Ok(());
+    }
+    let query = sqlx::query(
+        "SELECT FROM ackgate.outbox WHERE message_id = ANY ($1) AND subscription <> ''
+        ORDER BY message_id, subscription FOR UPDATE",
+    );
+    query.bind(ids).execute(db).await.map(drop)
 }
 
 /// Deletes the first publishes that have ended, and the copies that are no longer wanted.

@@ -1,0 +1,36 @@
+-- The tracked deliveries that are queued, processing or retrying. Healing and lag read only this
+-- table, so their cost does not grow with the finished messages.
+CREATE TABLE ackgate.open_deliveries (
+    message_id   uuid NOT NULL,
+    -- When the message was due, or when its dead letter was replayed.
+    open_since   timestamptz NOT NULL,
+    -- No copy of the awaited attempt was in the queue before this time. NULL if that is not known.
+    sent_after   timestamptz,
+    -- The newest copy is in the queue by this time, unless it is still in the outbox.
+    expected_by  timestamptz NOT NULL,
+    priority     smallint NOT NULL,
+    -- How often healing has sent the awaited attempt again.
+    resends      smallint NOT NULL DEFAULT 0,
+    subscription text COLLATE "C" NOT NULL,
+    PRIMARY KEY (message_id, subscription)
+) WITH (
+    autovacuum_vacuum_scale_factor = 0.05,
+    autovacuum_vacuum_threshold = 10000,
+    autovacuum_vacuum_cost_delay = 0,
+    vacuum_truncate = false
+);
+-- Both conditions always hold. They keep the planner from using these indexes to find one message.
+CREATE INDEX open_deliveries_by_turn ON ackgate.open_deliveries (subscription, priority, expected_by)
+    WHERE expected_by < 'infinity';
+CREATE INDEX open_deliveries_by_age ON ackgate.open_deliveries (subscription, open_since)
+    WHERE open_since < 'infinity';
+
+-- The first release does not keep that table. A job walks the tracker a page at a time to make up
+-- for it, so this migration is quick however large the database is.
+CREATE TABLE ackgate.index_walk (
+    is_the_row boolean PRIMARY KEY DEFAULT true CHECK (is_the_row),
+    began_at   timestamptz NOT NULL DEFAULT now(),
+    -- The last message that the walk has looked at. NULL between walks.
+    last_id    uuid DEFAULT '00000000-0000-0000-0000-000000000000'
+);
+INSERT INTO ackgate.index_walk DEFAULT VALUES;

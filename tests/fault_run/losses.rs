@@ -1,0 +1,63 @@
+//! The faults in which the broker loses messages that it has confirmed, and tells nobody.
+
+use reqwest::Method;
+use serde_json::json;
+
+use super::{Fault, system::System};
+use crate::support::{pause, until};
+
+/// The consumers go away first, so that there is something to lose.
+pub async fn strike(fault: Fault, system: &System, hold: u64) {
+    let world = &system.world;
+    let queues = Vec::from_iter(system.consumers.iter().map(|each| each.name.as_str()));
+    system.consumers.iter().for_each(|each| each.set_away(true));
+    for queue in &queues {
+        until("messages pile up", async || world.depth(queue).await > Some(10)).await;
+    }
+    match fault {
+        Fault::Purge => {
+            for queue in &queues {
+                until("some are purged", async || world.purge(queue).await > 0).await;
+            }
+        }
+        Fault::RecreateQueue => {
+            for queue in &queues {
+                world.recreate(queue).await;
+            }
+        }
+        // The third queue goes on taking these messages, so the broker confirms them.
+        Fault::DeleteBinding => {
+            for queue in &queues[..2] {
+                world.unbind("order.all", queue).await;
+            }
+        }
+        Fault::DroppingPolicy => {
+            let policy = json!({
+                "max-length": 3, "overflow": "drop-head", "message-ttl": 300,
+                "dead-letter-exchange": "nowhere", "dead-letter-routing-key": "other",
+            });
+            world.set_policy("^(amqp|pull|push|ackgate\\.(wait|rejected).*)$", policy).await;
+        }
+        Fault::LoseDisk => {
+            let definitions = tempfile::NamedTempFile::with_suffix(".json").unwrap();
+            let exported = world.manage(Method::GET, "definitions", json!({})).await;
+            std::fs::write(&definitions, exported.to_string()).unwrap();
+            let start = format!("start-with {}", definitions.path().display());
+            for command in ["kill", "wipe", &start] {
+                world.rabbitmq.command(command).await;
+            }
+        }
+        _ => unreachable!("{fault:?} loses nothing"),
+    }
+    let awaited =
+        "ackgate.open_deliveries WHERE subscription = 'pull' AND expected_by < now() + '5s'";
+    until("the queue lacks some", async || {
+        world.count(awaited).await > world.depth("pull").await.unwrap_or(0) + 5
+    })
+    .await;
+    pause(hold).await;
+    system.consumers.iter().for_each(|each| each.set_away(false));
+    if fault == Fault::DroppingPolicy {
+        world.delete("policies/VHOST/rude").await;
+    }
+}

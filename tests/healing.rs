@@ -1,0 +1,233 @@
+//! What the broker loses is sent again unaided, and what it still has is not.
+
+use std::collections::BTreeSet;
+
+use futures_util::future::join_all;
+use serde_json::{Value, json};
+
+use crate::{
+    ORDERS, PULLED,
+    support::{Attempt, Consumer, Gateway, MODES, Reply, World, until},
+};
+
+/// A consumer in each mode. They are away until `come_back`.
+async fn with_absent_consumers(
+    world: &World,
+    reply: fn(&Attempt) -> Reply,
+) -> (Gateway, Vec<Consumer>) {
+    let mut consumers = join_all(MODES.map(|mode| Consumer::new(mode, reply))).await;
+    consumers[0].settings += "receipt_timeout = '3s'\n";
+    let sections = consumers.iter().map(|each| format!("{}retry = ['100ms']\n", each.settings));
+    let gateway = world.gateway(&(String::from_iter(sections) + ORDERS)).await;
+    for consumer in &mut consumers {
+        consumer.set_away(true);
+        consumer.start(&world.amqp_url, &gateway.url);
+    }
+    (gateway, consumers)
+}
+
+async fn come_back(world: &World, consumers: &[Consumer], ids: &[String]) {
+    consumers.iter().for_each(|each| each.set_away(false));
+    world.until_count("ackgate.tracker WHERE status = 'consumed'", ids.len()).await;
+    for consumer in consumers {
+        let handled = BTreeSet::from_iter(consumer.attempts().into_iter().map(|each| each.id));
+        assert!(handled.iter().eq(ids), "{}", consumer.name);
+    }
+    assert_eq!(world.count("ackgate.open_deliveries").await, 0);
+}
+
+#[tokio::test]
+async fn a_purge_a_recreated_queue_and_a_deleted_binding_use_no_attempt_in_any_mode() {
+    let lose = async |how: &str| {
+        let world = World::new().await;
+        let (gateway, consumers) = with_absent_consumers(&world, |_| Reply::Succeed).await;
+        for consumer in consumers.iter().filter(|_| how == "unbind") {
+            world.unbind("order.*", &consumer.name).await;
+        }
+        let ids = gateway.send_many(&["order.created"], 300).await;
+        world.until_count("ackgate.outbox WHERE subscription = ''", 0).await;
+        for Consumer { name, .. } in &consumers {
+            match how {
+                "purge" => until("some are purged", async || world.purge(name).await > 0).await,
+                "recreate" => world.recreate(name).await,
+                _ => {}
+            }
+        }
+
+        come_back(&world, &consumers, &ids).await;
+
+        assert_eq!(gateway.recovered("pull").await, 300, "{how}");
+        assert_eq!(
+            world.count("ackgate.deliveries WHERE subscription <> 'push' AND attempts > 1").await,
+            0
+        );
+        gateway.until_status(&gateway.send("order.created").await, "consumed").await;
+    };
+    join_all(["purge", "recreate", "unbind"].map(lose)).await;
+}
+
+#[tokio::test]
+async fn no_policy_keeps_a_message_or_a_retry_from_any_mode() {
+    let under = async |policy: Value| {
+        let world = World::new().await;
+        let fail_once =
+            |each: &Attempt| if each.number == 1 { Reply::Fail } else { Reply::Succeed };
+        let (gateway, consumers) = with_absent_consumers(&world, fail_once).await;
+        world.set_policy("^(amqp|pull|push|ackgate.wait.*)$", policy.clone()).await;
+        let ids = gateway.send_many(&["order.created"], 50).await;
+        if policy.get("dead-letter-exchange").is_none() {
+            until("the policy strikes", async || {
+                gateway.recovered("pull").await > 0
+                    || world.count("ackgate.outbox WHERE setbacks > 0").await > 0
+            })
+            .await;
+        }
+
+        come_back(&world, &consumers, &ids).await;
+
+        for attempt in consumers[1..].iter().flat_map(Consumer::attempts) {
+            assert_eq!(attempt.routing_key, "order.created", "{policy}");
+        }
+    };
+    let policies = [
+        json!({"max-length": 10, "overflow": "drop-head"}),
+        json!({"message-ttl": 500}),
+        json!({"dead-letter-exchange": "nowhere", "dead-letter-routing-key": "other"}),
+    ];
+    join_all(policies.map(under)).await;
+}
+
+async fn send(gateway: &Gateway, routing_key: &str, priority: u8, count: usize) -> Vec<String> {
+    let event = json!({"routing_key": routing_key, "payload": 1, "priority": priority});
+    gateway.post("/events/batch", json!(vec![event; count])).await.ids()
+}
+
+/// Pulls and acks, and gives the messages.
+async fn work(gateway: &Gateway, subscription: &str, max: usize) -> Vec<Value> {
+    let call = async |action, body| {
+        gateway.post(&format!("/subscriptions/{subscription}/{action}"), body).await.ok()
+    };
+    let pulled = call("pull", json!({"max": max, "wait_seconds": 1})).await["messages"].take();
+    let pulled: Vec<Value> = serde_json::from_value(pulled).unwrap();
+    let ids = Vec::from_iter(pulled.iter().map(|each| &each["message_id"]));
+    call("ack", json!({"message_ids": ids})).await;
+    pulled
+}
+
+#[tokio::test]
+async fn a_loss_is_mended_while_the_queue_is_never_empty() {
+    let world = World::new().await;
+    let gateway = world.gateway(PULLED).await;
+    let lost =
+        [send(&gateway, "order.x", 4, 20).await, send(&gateway, "order.x", 9, 20).await].concat();
+    world.until_outbox_is_empty().await;
+    assert_eq!(world.purge("orders").await, 40);
+    send(&gateway, "order.x", 4, 100).await;
+
+    let left = format!(
+        "ackgate.tracker WHERE status <> 'consumed' AND id = ANY ('{{{}}}')",
+        lost.join(",")
+    );
+    until("the lost ones are consumed", async || {
+        send(&gateway, "order.x", 4, 10).await;
+        work(&gateway, "orders", 10).await;
+        assert!(world.depth("orders").await > Some(0));
+        world.count(&left).await == 0
+    })
+    .await;
+
+    assert_eq!(gateway.recovered("orders").await, 40);
+}
+
+#[tokio::test]
+async fn consumers_that_are_slow_stopped_or_busy_with_other_priorities_cause_no_resend() {
+    let world = World::new().await;
+    let names = ["slow", "stopped", "strict", "lanes", "purged"];
+    let section = |name: &str| {
+        let kind = if name == "strict" { "queue_type = 'classic'\nmax_priority = 10" } else { "" };
+        format!("[subscriptions.{name}]\ntopics = ['{name}']\nmode = 'pull'\n{kind}\n")
+    };
+    let gateway = world.gateway(&names.map(section).concat()).await;
+    for name in &names[..4] {
+        send(&gateway, name, if *name == "lanes" { 9 } else { 4 }, 1000).await;
+    }
+    world.until_outbox_is_empty().await;
+    work(&gateway, "stopped", 10).await;
+
+    // Two real losses, one after the other, show that healing has had time to go wrong.
+    for round in 1..=2 {
+        let id = gateway.send("purged").await;
+        gateway.until_status(&id, "published").await;
+        world.purge("purged").await;
+        until("the real loss is mended", async || {
+            send(&gateway, "strict", 9, 3).await;
+            send(&gateway, "lanes", 4, 1).await;
+            join_all(
+                [("slow", 1), ("strict", 2), ("lanes", 3)]
+                    .map(|(name, max)| work(&gateway, name, max)),
+            )
+            .await;
+            gateway.recovered("purged").await == round
+        })
+        .await;
+        work(&gateway, "purged", 1).await;
+    }
+
+    for name in &names[..4] {
+        assert!(world.depth(name).await > Some(100), "{name} is not behind");
+        assert_eq!(gateway.recovered(name).await, 0, "{name}");
+    }
+}
+
+#[tokio::test]
+async fn an_amqp_consumer_that_sends_no_receipt_gets_a_message_three_more_times() {
+    let world = World::new().await;
+    let gateway = world.gateway(&format!("{ORDERS}receipts = true\nreceipt_timeout = '1s'")).await;
+    let id = gateway.send("order.created").await;
+    let mut copies = Vec::new();
+
+    until("it is dead", async || {
+        copies.extend(world.drain("orders").await.iter().map(|each| Attempt::from(each).number));
+        gateway.message(&id).await["status"] == "dead"
+    })
+    .await;
+
+    assert_eq!(copies, [1; 4]);
+    let error = gateway.message(&id).await["deliveries"][0]["failures"][0]["error"].take();
+    assert!(error.as_str().unwrap().contains("no receipt came"), "{error}");
+}
+
+#[tokio::test]
+async fn a_deleted_queue_is_refilled_without_waiting_for_the_receipt_timeout() {
+    let world = World::new().await;
+    let gateway = world.gateway(&format!("{ORDERS}receipts = true")).await;
+    let ids = gateway.send_many(&["order.created"], 2500).await;
+    gateway.consume("ack", json!({"message_ids": [ids[0]]})).await.ok();
+    world.until_outbox_is_empty().await;
+
+    world.delete("queues/VHOST/orders").await;
+
+    until("it is refilled", async || world.depth("orders").await == Some(2499)).await;
+    assert_eq!(world.drain_ids("orders").await, ids[1..]);
+}
+
+#[tokio::test]
+async fn a_lost_retry_is_sent_when_it_is_due_and_a_lease_is_left_alone() {
+    let world = World::new().await;
+    let gateway = world.gateway(&format!("{PULLED}retry = ['2s', '1h']\nlease = '1h'")).await;
+    let ids = gateway.send_many(&["order.created"], 3).await;
+    let nack = async |id, attempt| {
+        gateway.consume("nack", json!({"message_id": id, "attempt": attempt})).await.ok()
+    };
+    gateway.pull(3).await;
+    nack(&ids[1], 1).await;
+    gateway.pull(1).await;
+    nack(&ids[1], 2).await;
+    nack(&ids[0], 1).await;
+
+    until("the retry is purged", async || world.purge("orders").await > 0).await;
+
+    let retry = gateway.pull(1).await.remove(0);
+    assert_eq!((&retry["message_id"], &retry["attempt"]), (&json!(ids[0]), &json!(2)));
+    assert_eq!(gateway.recovered("orders").await, 1);
+}
