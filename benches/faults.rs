@@ -27,6 +27,9 @@ struct Options {
     /// Three gateways, three brokers, and Postgres with a synchronous standby
     #[arg(long)]
     cluster: bool,
+    /// Through PgBouncer in this mode, and with every table in a publication
+    #[arg(long, value_parser = ["session", "transaction"])]
+    pgbouncer: Option<String>,
     /// Only these kinds of fault
     #[arg(long, value_delimiter = ',')]
     only: Vec<Fault>,
@@ -37,7 +40,8 @@ struct Options {
 
 #[tokio::main]
 async fn main() -> ExitCode {
-    let Options { seeds, faults, events, per_second, cluster, only, .. } = Options::parse();
+    let Options { seeds, faults, events, per_second, cluster, pgbouncer, only, .. } =
+        Options::parse();
     let kinds = match cluster {
         _ if !only.is_empty() => only,
         true => vec![Fault::KillLeader, Fault::RollingRestart, Fault::FailOver, Fault::KillGateway],
@@ -57,6 +61,7 @@ async fn main() -> ExitCode {
             events,
             per_second,
             is_cluster: cluster,
+            pool_mode: pgbouncer.clone(),
         })
         .await;
         let verdict = checker::judge(&history);

@@ -1,5 +1,6 @@
 # shellcheck shell=bash
-# Installs the runtimes and linters for the code that is not Rust. Source servers.sh first.
+# Installs the proxies that the tests put in between, and the runtimes and linters for the code that
+# is not Rust. Source servers.sh first.
 
 python_dir=${tools_dir:?}/python
 
@@ -8,6 +9,8 @@ install_system_tools() {
   python3 -c 'import ensurepip' 2>/dev/null || missing+=(python3-venv)
   command -v npm >/dev/null || missing+=(nodejs npm)
   php -r 'require "PhpAmqpLib/autoload.php";' &>/dev/null || missing+=(php-cli php-amqplib)
+  PATH=$PATH:/usr/sbin command -v pgbouncer >/dev/null || missing+=(pgbouncer)
+  PATH=$PATH:/usr/sbin command -v haproxy >/dev/null || missing+=(haproxy)
   command -v promtool >/dev/null || missing+=(prometheus)
   command -v chromium chromium-browser google-chrome >/dev/null || missing+=(chromium)
   ((${#missing[@]} == 0)) || apt_install "${missing[@]}"

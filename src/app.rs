@@ -8,6 +8,7 @@ use tokio::{
     net::TcpListener,
     signal::unix::{SignalKind, signal},
 };
+use tokio_util::sync::CancellationToken;
 
 use crate::{
     accept::Intake,
@@ -44,6 +45,7 @@ pub async fn serve(
     store: Store,
     brokers: Vec<Address>,
     listener: TcpListener,
+    drain_delay: Duration,
 ) -> anyhow::Result<()> {
     let mut terminate = signal(SignalKind::terminate())?;
     let mut interrupt = signal(SignalKind::interrupt())?;
@@ -91,6 +93,7 @@ pub async fn serve(
     let states = Arc::new(States::new(store.clone(), topology.clone(), pushers));
     requests.run(StateClock(states.clone()));
 
+    let draining = CancellationToken::new();
     let router = http::router(http::Services {
         rules: config.rules,
         access: Arc::new(access),
@@ -102,15 +105,25 @@ pub async fn serve(
         puller,
         reports,
         waiters,
+        draining: draining.clone(),
         stop: requests.stop.clone(),
     });
     tracing::info!(address = %listener.local_addr()?, version = env!("CARGO_PKG_VERSION"), "listening");
-    requests.spawn(http::serve(listener, router, requests.stop.clone()));
+    requests.spawn(http::serve(listener, router, config.idle_timeout, requests.stop.clone()));
 
     let any_crash = select_all(stages.iter_mut().map(|stage| Box::pin(stage.crashed())));
+    let mut signalled =
+        async || tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} };
+    let drained = async {
+        signalled().await;
+        draining.cancel();
+        if !drain_delay.is_zero() {
+            tracing::info!(?drain_delay, "unready, but serving on; another signal stops at once");
+            let _ = tokio::time::timeout(drain_delay, signalled()).await;
+        }
+    };
     let crash = tokio::select! {
-        _ = terminate.recv() => None,
-        _ = interrupt.recv() => None,
+        () = drained => None,
         // A gateway that accepts events but no longer relays them must not look healthy.
         (crash, ..) = any_crash => Some(crash),
     };

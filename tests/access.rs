@@ -184,3 +184,33 @@ async fn a_consumer_neither_sees_nor_finds_another_subscriptions_errors() {
         }
     }
 }
+
+#[tokio::test]
+async fn a_monitor_reads_the_figures_and_no_message() {
+    let world = World::new().await;
+    let (key, settings) = make_key("prometheus --monitor").await;
+    let gateway = world.gateway(&settings).await;
+    world.sql("SELECT ackgate.enqueue('a', '1')").await;
+    let id = Vec::from_iter(
+        world
+            .ids_with_status("pending")
+            .await
+            .into_iter()
+            .chain(world.ids_with_status("unroutable").await),
+    )
+    .remove(0);
+    let get = async |path: &str| {
+        crate::support::Answer::to(gateway.request(reqwest::Method::GET, path).bearer_auth(&key))
+            .await
+    };
+
+    for (path, status) in [
+        ("/stats", 200),
+        ("/metrics", 200),
+        ("/stats/dead-letters", 403),
+        (&format!("/messages/{id}"), 404),
+    ] {
+        assert_eq!(get(path).await.status, status, "{path}");
+    }
+    assert_eq!(get("/messages").await.ok()["messages"], serde_json::json!([]));
+}

@@ -131,3 +131,22 @@ async fn the_verdict_stands_when_nobody_reads_the_report() {
     assert!(world.launch(ORDERS).run_unread(&["migrate"]).await.success());
     assert!(world.launch(ORDERS).run_unread(&["check"]).await.success());
 }
+
+#[tokio::test]
+async fn a_setting_that_the_provider_makes_up_for_can_be_waived_by_name() {
+    let world = World::on(Server::start("postgres"), Server::shared_rabbitmq()).await;
+    drop(world.gateway("").await);
+    world.as_admin("ALTER SYSTEM SET fsync = off").await;
+    world.as_admin("SELECT pg_reload_conf()").await;
+    world.until_count("pg_settings WHERE name = 'fsync' AND setting = 'off'", 1).await;
+
+    world.launch("").error(&["check", "--waive", "autovacuum"]).await;
+
+    assert!(
+        world
+            .launch("")
+            .output(&["check", "--waive", "fsync"])
+            .await
+            .contains("fsync is off, which is waived")
+    );
+}

@@ -7,6 +7,16 @@ use crate::fault_run::{
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_short_run_loses_nothing() {
+    short_run(None).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs PgBouncer: run scripts/test"]
+async fn a_short_run_through_pgbouncer_with_every_table_published_loses_nothing() {
+    short_run(Some("transaction".to_owned())).await;
+}
+
+async fn short_run(pool_mode: Option<String>) {
     // The rest take long, and have tests of their own.
     let is_quick = |fault: &Fault| {
         !matches!(
@@ -25,6 +35,7 @@ async fn a_short_run_loses_nothing() {
         events: 2000,
         per_second: 40,
         is_cluster: false,
+        pool_mode,
     };
 
     let (history, struck) = fault_run::run(&plan).await;

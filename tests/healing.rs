@@ -158,7 +158,7 @@ async fn consumers_that_are_slow_stopped_or_busy_with_other_priorities_cause_no_
     for round in 1..=2 {
         let id = gateway.send("purged").await;
         gateway.until_status(&id, "published").await;
-        world.purge("purged").await;
+        until("it is purged", async || world.purge("purged").await > 0).await;
         until("the real loss is mended", async || {
             send(&gateway, "strict", 9, 3).await;
             send(&gateway, "lanes", 4, 1).await;

@@ -92,7 +92,7 @@ async fn endless_bodies_bombs_and_deep_nesting_are_refused() {
 async fn slow_and_idle_clients_are_let_go_and_hold_nobody_up() {
     rlimit::increase_nofile_limit(u64::MAX).unwrap();
     let world = World::new().await;
-    let gateway = world.gateway(ORDERS).await;
+    let gateway = world.gateway(&format!("idle_timeout = '15s'\n{ORDERS}")).await;
     let slow_headers = connect(&gateway, "POST /events HTTP/1.1\r\nhost: local").await;
     let slow_body =
         connect(&gateway, "POST /events HTTP/1.1\r\nhost: localhost\r\ncontent-length: 9\r\n\r\n{")

@@ -109,6 +109,11 @@ async fn promtool_accepts_the_metrics_and_the_alerts_that_use_them() {
     let world = World::new().await;
     let gateway = world.gateway(PULLED).await;
     dead_letters(&gateway, &["bad"]).await;
+    gateway
+        .consume("ack", serde_json::json!({"message_ids": [gateway.send("order.x").await]}))
+        .await
+        .ok();
+    gateway.recovered("orders").await;
     let metrics = gateway.get("/metrics").await.text;
 
     Program::new("sh", &["-c", r#"printf %s "$0" | promtool check metrics"#, &metrics])
@@ -119,7 +124,10 @@ async fn promtool_accepts_the_metrics_and_the_alerts_that_use_them() {
     let words = include_str!("../examples/alerts.yml")
         .split(|each: char| !each.is_ascii_lowercase() && each != '_');
     for name in words.filter(|word| word.starts_with("ackgate_")) {
-        assert!(metrics.contains(&format!("# TYPE {name} ")), "{name}");
+        assert!(
+            metrics.contains(&format!("# TYPE {} ", name.trim_end_matches("_bucket"))),
+            "{name}"
+        );
     }
 }
 
@@ -129,7 +137,8 @@ async fn a_traceparent_is_handed_on_to_pull_and_push() {
     let pushed = Arc::new(Mutex::new(None));
     let seen = pushed.clone();
     let endpoint = Endpoint::new(move |_, headers| {
-        *seen.lock().unwrap() = Some(headers["traceparent"].clone());
+        *seen.lock().unwrap() =
+            Some(["traceparent", "tracestate"].map(|name| headers[name].clone()));
         async { 200 }
     })
     .await;
@@ -137,12 +146,13 @@ async fn a_traceparent_is_handed_on_to_pull_and_push() {
         .gateway(&(PULLED.to_owned() + &pushed_to(&endpoint.url, "").replace(".orders", ".pushed")))
         .await;
 
-    gateway.post_raw("/topics/order.x", &[("traceparent", TRACEPARENT)], "1").await.id();
+    let trace = [("traceparent", TRACEPARENT), ("tracestate", "shop=a:1,rojo=2")];
+    gateway.post_raw("/topics/order.x", &trace, "1").await.id();
 
-    assert_eq!(gateway.pull(1).await[0]["headers"]["traceparent"], TRACEPARENT);
+    assert_eq!(gateway.pull(1).await[0]["headers"], serde_json::Value::from_iter(trace));
     assert_eq!(
         eventually("it is pushed", async || pushed.lock().unwrap().take()).await,
-        TRACEPARENT
+        trace.map(|(_, value)| value)
     );
 }
 

@@ -45,7 +45,7 @@ async fn a_generated_client_sends_polls_pulls_and_acks() {
         .env("PYTHONPATH", &generated);
     let printed = client.env("ACKGATE_URL", &gateway.url).env("ACKGATE_KEY", key).output().await;
 
-    assert_eq!(printed, "published\n{'n': [1]}\nconsumed");
+    assert_eq!(printed, "published\n{'n': [1]}\nconsumed\nfrom_a_later_version");
 }
 
 #[tokio::test]

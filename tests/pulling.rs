@@ -145,3 +145,56 @@ async fn a_bad_call_is_refused_by_name() {
     gateway.post("/subscriptions/nobody/pull", json!({})).await.problem(404, "not_found");
     gateway.post("/subscriptions/plain/pull", json!({})).await.problem(409, "wrong_mode");
 }
+
+#[tokio::test]
+async fn leases_are_released_and_extended_together_and_the_stale_ones_are_named() {
+    let world = World::new().await;
+    let gateway = world.gateway(&format!("{PULLED}retry = []")).await;
+    let ids = gateway.send_many(&["order.created"], 3).await;
+    let pulled = gateway.pull(3).await;
+    assert_eq!(pulled[0]["accepted_at"], gateway.message(&ids[0]).await["accepted_at"]);
+    let leases = |attempts: [i32; 3]| {
+        Vec::from_iter(
+            ids.iter()
+                .zip(attempts)
+                .map(|(id, attempt)| json!({"message_id": id, "attempt": attempt})),
+        )
+    };
+
+    let released = gateway.consume("release", json!({"leases": leases([1, 2, 2])})).await.ok();
+    let extended = gateway
+        .consume("extend", json!({"leases": leases([1, 1, 1]), "lease_seconds": 7200}))
+        .await
+        .ok();
+
+    assert_eq!((&released["stale"], &extended["stale"]), (&json!(ids[1..]), &json!(ids[..1])));
+    assert_eq!(world.count("ackgate.deliveries WHERE lease_expires_at > now() + '1h'").await, 2);
+    let again = gateway.pull(1).await.remove(0);
+    assert_eq!((&again["message_id"], &again["attempt"]), (&json!(ids[0]), &json!(1)));
+    assert_eq!(
+        gateway.consume("extend", json!({"message_id": ids[0]})).await.problem(422, "invalid")["field"],
+        "attempt"
+    );
+}
+
+#[tokio::test]
+async fn a_nack_may_name_its_own_delay_which_uses_an_attempt() {
+    let world = World::new().await;
+    let gateway = world.gateway(&format!("{PULLED}retry = ['1h']")).await;
+    let id = gateway.send("order.created").await;
+    let nack = async |attempt| {
+        gateway
+            .consume("nack", json!({"message_id": id, "attempt": attempt, "delay_seconds": 1.5}))
+            .await
+            .ok()
+    };
+    gateway.pull(1).await;
+    let nacked_at = std::time::Instant::now();
+
+    nack(1).await;
+
+    assert_eq!(gateway.pull(1).await[0]["attempt"], 2);
+    assert!(nacked_at.elapsed().as_millis() >= 1500);
+    nack(2).await;
+    assert_eq!(gateway.message(&id).await["status"], "dead");
+}

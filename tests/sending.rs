@@ -52,8 +52,7 @@ async fn an_event_is_published_with_the_promised_properties() {
         (&table["ratio"], &table["urgent"]),
         (&AMQPValue::Double(0.5), &AMQPValue::Boolean(true))
     );
-    let traceparent = table["traceparent"].as_long_string().unwrap().to_string();
-    assert_eq!(traceparent.split('-').map(str::len).collect::<Vec<_>>(), [2, 32, 16, 2]);
+    assert!(!table.contains_key("traceparent"));
     let queue = world.manage(reqwest::Method::GET, "queues/VHOST/orders", json!({})).await;
     assert_eq!(
         (&queue["arguments"]["x-queue-type"], &queue["durable"]),

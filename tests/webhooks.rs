@@ -95,3 +95,51 @@ async fn stripe_and_standard_webhooks_are_verified_as_their_libraries_sign() {
         assert_eq!(gateway.get(&format!("/messages/{id}/payload")).await.text, body);
     }
 }
+
+#[tokio::test]
+async fn what_svix_signs_is_stored_whatever_its_type_and_id_and_a_refusal_names_the_webhook() {
+    use base64::prelude::{BASE64_STANDARD, Engine};
+    let world = World::new().await;
+    let gateway = world
+        .gateway(&format!(
+            "{ALL}[webhooks.clerk]\nprovider = 'standard'\nsecret_env = 'PUSH_SECRET'"
+        ))
+        .await;
+    let send = async |id: &str, kind: &str, signed_id: &str| {
+        let (body, time) = (
+            serde_json::json!({"type": kind}).to_string(),
+            chrono::Utc::now().timestamp().to_string(),
+        );
+        let key = BASE64_STANDARD.decode(PUSH_SECRET.trim_start_matches("whsec_")).unwrap();
+        let mac = Hmac::<sha2::Sha256>::new_from_slice(&key)
+            .unwrap()
+            .chain_update(format!("{signed_id}.{time}.{body}"));
+        let signature = format!("v1,{}", BASE64_STANDARD.encode(mac.finalize().into_bytes()));
+        gateway
+            .post_raw(
+                "/webhooks/clerk",
+                &[("svix-id", id), ("svix-timestamp", &time), ("svix-signature", &signature)],
+                body,
+            )
+            .await
+    };
+    let long_id = "i".repeat(300);
+
+    for (id, kind, key) in
+        [("1", "a\nb\0", "a_b_".to_owned()), (&long_id, &"€".repeat(100), "€".repeat(83))]
+    {
+        let stored = send(id, kind, id).await.id();
+        assert_eq!(send(id, kind, id).await.id(), stored);
+        assert_eq!(
+            gateway.until_status(&stored, "published").await["routing_key"],
+            format!("clerk.{key}")
+        );
+    }
+
+    send("2", "a", "3").await.problem(401, "bad_signature");
+    gateway.until_logged(r#""webhook":"clerk","code":"bad_signature""#).await;
+    assert_eq!(
+        gateway.metric(r#"webhooks_refused_total{code="bad_signature",webhook="clerk"}"#).await,
+        Some(1.0)
+    );
+}

@@ -5,6 +5,7 @@ mod client;
 mod consuming;
 mod healing;
 mod load;
+mod pacing;
 mod publishing;
 mod report;
 mod stock;
@@ -73,6 +74,8 @@ pub enum Case {
     Pull,
     /// The same by push
     Push,
+    /// Push to endpoints that take 5 and 500 a second, from two instances
+    Limited,
     /// 50,000 dead letters in one call
     Replay,
     /// The bridge at 2,000 events a second
@@ -91,7 +94,7 @@ impl Case {
     fn baseline(self) -> Option<Self> {
         match self {
             Self::BrokerLimit | Self::Bridge | Self::PacedBridge | Self::BridgeArrival => None,
-            Self::Replay | Self::Steady | Self::Behind => None,
+            Self::Replay | Self::Steady | Self::Behind | Self::Limited => None,
             Self::Waiters | Self::Scheduled | Self::Stored | Self::Pull | Self::Push => {
                 Some(Self::Single)
             }
@@ -138,6 +141,7 @@ impl Case {
             }
             Self::Refill => healing::refill(world).await,
             Self::Behind => healing::behind(world).await,
+            Self::Limited => pacing::limited_endpoints().await,
             Self::Steady => consuming::steady(world, single).await,
             Self::Pull => consuming::by_pull(world, single).await,
             Self::Push => consuming::by_push(world, single).await,

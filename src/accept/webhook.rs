@@ -5,11 +5,12 @@ use bytes::Bytes;
 use chrono::Utc;
 use serde::Deserialize;
 use serde_json::value::RawValue;
+use sha2::{Digest, Sha256};
 
 use crate::model::{
-    Event, Fault, Invalid,
+    Event, Fault, Invalid, check_name,
     envelope::Envelope,
-    json, signature, topic,
+    json, limits, signature, topic,
     webhook::{Provider, Webhook},
 };
 
@@ -31,8 +32,14 @@ struct Fields<'a> {
 }
 
 fn required<'a>(header: Header<'a>, name: &str) -> Result<&'a str, Invalid> {
-    header(name)
+    // Svix, where Standard Webhooks came from, has a prefix of its own.
+    (header(name).or_else(|| header(&name.replace("webhook-", "svix-"))))
         .ok_or_else(|| Invalid::new(Fault::BadSignature, "this header is missing").in_field(name))
+}
+
+/// Cut to `bytes`, with `_` for each control character.
+fn as_name(text: &str, bytes: usize) -> String {
+    text[..text.floor_char_boundary(bytes)].replace(char::is_control, "_")
 }
 
 /// What a request's headers say of its signature.
@@ -116,6 +123,10 @@ impl Webhook {
             ),
             Provider::Standard => (required(header, "webhook-id")?.to_owned(), of_payload()),
         };
+        // A provider gives up after a 4xx, so what it has signed is made to fit.
+        let event_type = as_name(&event_type, limits::NAME_BYTES - self.name.len() - 1);
+        let id = check_name(ID_HEADER, &id)
+            .map_or_else(|_| hex::encode(Sha256::digest(&id)), |()| id.clone());
         if !self.events.iter().any(|pattern| topic::matches(pattern, &event_type)) {
             return Ok(None);
         }

@@ -1,63 +1,16 @@
 //! One connection to one node.
 
-use std::{path::PathBuf, time::Duration};
+use std::time::Duration;
 
-use anyhow::{Context, anyhow};
 use futures_util::StreamExt;
-use lapin::{ConnectionProperties, Event, tcp::OwnedTLSConfig, uri::AMQPUri};
+use lapin::{ConnectionProperties, Event};
 use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{Error, Result, in_time, socket};
+use super::{Address, Error, Result, in_time, socket};
 
-/// A silent peer is given up on after two of these. The default would take two minutes.
-const HEARTBEAT_SECONDS: u16 = 5;
 /// A blocked or silent connection never confirms that it is closed.
 const CLOSE_DEADLINE: Duration = Duration::from_millis(500);
-
-/// Where a node is and how to log in. Displays without the password.
-#[derive(Clone)]
-pub struct Address {
-    uri: AMQPUri,
-    trusted_certificates: Option<String>,
-}
-
-impl Address {
-    /// Reads one URL, or several with commas between them.
-    pub fn parse_list(urls: &str) -> anyhow::Result<Vec<Self>> {
-        let parse = |(index, url): (usize, &str)| {
-            Self::parse(url.trim()).with_context(|| format!("AMQP URL {} is not valid", index + 1))
-        };
-        urls.trim().trim_end_matches(',').split(',').enumerate().map(parse).collect()
-    }
-
-    fn parse(url: &str) -> anyhow::Result<Self> {
-        let mut uri: AMQPUri = url.parse().map_err(|reason: String| anyhow!(reason))?;
-        // By the letter, `amqp://host/` names the empty vhost. Nobody means that.
-        if uri.vhost.is_empty() {
-            uri.vhost = "/".to_owned();
-        }
-        uri.query.heartbeat.get_or_insert(HEARTBEAT_SECONDS);
-        let query = url.split_once('?').map_or("", |(_, query)| query);
-        let ca_file =
-            url::form_urlencoded::parse(query.as_bytes()).find(|(name, _)| name == "cacertfile");
-        let trusted_certificates = ca_file
-            .map(|(_, path)| PathBuf::from(&*path))
-            .map(|path| {
-                std::fs::read_to_string(&path)
-                    .with_context(|| format!("cannot read {}", path.display()))
-            })
-            .transpose()?;
-        Ok(Self { uri, trusted_certificates })
-    }
-}
-
-impl std::fmt::Display for Address {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let AMQPUri { authority, vhost, .. } = &self.uri;
-        write!(f, "{}:{} (vhost {vhost})", authority.host, authority.port)
-    }
-}
 
 #[derive(Debug, Clone, PartialEq)]
 enum Health {
@@ -76,11 +29,14 @@ pub struct Connection {
 impl Connection {
     pub async fn open(address: &Address, name: &str) -> Result<Self> {
         let properties = ConnectionProperties::default().with_connection_name(name.into());
-        let tls = OwnedTLSConfig {
-            cert_chain: address.trusted_certificates.clone(),
-            ..Default::default()
-        };
-        let inner = in_time(socket::connect(address.uri.clone(), tls, properties)).await?;
+        let inner =
+            in_time(socket::connect(address.uri.clone(), address.tls.clone(), properties)).await;
+        let inner = inner.map_err(|error| match error.to_string() {
+            reason if reason.contains("ACCESS_REFUSED") => {
+                Error::Connection(reason + address.login_hint)
+            }
+            _ => error,
+        })?;
 
         let health = watch::Sender::new(Health::Open);
         let mut events = Box::pin(inner.events_listener());
@@ -100,8 +56,17 @@ impl Connection {
         Ok(Self { inner, health, _listener: AbortOnDropHandle::new(listener) })
     }
 
+    /// lapin can never again use the number of a channel that the broker has closed over an error,
+    /// yet tries to once its numbers wrap round. The connection must then be replaced.
     pub(super) async fn channel(&self) -> Result<lapin::Channel> {
-        in_time(self.inner.create_channel()).await
+        in_time(self.inner.create_channel()).await.map_err(|error| match error {
+            Error::Timeout => error,
+            _ => {
+                let error = Error::Connection(format!("cannot open a channel: {error}"));
+                self.give_up(&error);
+                error
+            }
+        })
     }
 
     /// Why the broker has stopped taking messages, if it has.

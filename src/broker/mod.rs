@@ -1,5 +1,6 @@
 //! RabbitMQ. The only place that names lapin.
 
+mod address;
 mod connection;
 mod consumer;
 mod properties;
@@ -11,7 +12,8 @@ pub mod topology;
 
 use std::time::Duration;
 
-pub use connection::{Address, Connection};
+pub use address::Address;
+pub use connection::Connection;
 pub use consumer::{Consumer, Incoming, ack_all};
 use lapin::{ErrorKind, types::ShortString};
 pub use publisher::{Answer, Publisher, Reply};

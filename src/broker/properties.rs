@@ -16,7 +16,9 @@ const FOREIGN_HEADERS_BYTES: usize = 24 * limits::KIB;
 
 pub fn of(copy: &Outgoing) -> Result<BasicProperties> {
     let mut table = copy.headers.as_ref().map(to_table).transpose()?.unwrap_or_default();
-    table.insert(traceparent::HEADER.into(), AMQPValue::LongString(copy.traceparent().into()));
+    if let Some(parent) = copy.traceparent() {
+        table.insert(traceparent::HEADER.into(), AMQPValue::LongString(parent.into()));
+    }
     if let Some(attempt) = copy.attempt {
         table.insert(headers::ATTEMPT.into(), AMQPValue::LongInt(attempt));
     }

@@ -11,7 +11,6 @@ pub struct Session {
     address: Address,
     /// For nothing else, because one that an alarm has blocked cannot even send acks.
     pub publishing: Arc<Connection>,
-    pub topology: Arc<Connection>,
     readers: parking_lot::Mutex<HashMap<String, Slot>>,
 }
 
@@ -22,17 +21,13 @@ impl Session {
         Ok(Self {
             address: address.clone(),
             publishing: Arc::new(Connection::open(address, "ackgate publishing").await?),
-            topology: Arc::new(Connection::open(address, "ackgate topology").await?),
             readers: Default::default(),
         })
     }
 
     /// Waits until the session is of no more use, and says why.
     pub async fn lost(&self) -> Error {
-        tokio::select! {
-            error = self.publishing.lost() => error,
-            error = self.topology.lost() => error,
-        }
+        self.publishing.lost().await
     }
 
     /// Each subscription reads on a connection of its own, so that its large messages hold up no
@@ -55,7 +50,7 @@ impl Session {
     pub async fn close(&self) {
         let readers: Vec<_> =
             self.readers.lock().values().filter_map(|slot| slot.try_lock().ok()?.take()).collect();
-        let all = readers.iter().map(Arc::as_ref).chain([&*self.publishing, &*self.topology]);
+        let all = readers.iter().map(Arc::as_ref).chain([&*self.publishing]);
         join_all(all.map(Connection::close)).await;
     }
 }

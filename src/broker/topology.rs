@@ -7,15 +7,13 @@
 //! ```
 //! Our own exchanges are fanouts, so that a message keeps its routing key all the way round.
 
-use std::sync::Arc;
-
 use lapin::{
     Channel, ExchangeKind,
     options::{ExchangeDeclareOptions, QueueDeclareOptions},
     types::{AMQPValue, FieldTable},
 };
 
-use super::{Connection, Error, Result, in_time, short};
+use super::{Address, Connection, Error, Result, in_time, short};
 use crate::model::subscription::{Mode, QueueType, RECEIPTS, Subscription};
 
 /// RabbitMQ 4 drops a message after 20 deliveries unless told otherwise, and 3 takes -1 to mean
@@ -146,22 +144,41 @@ pub struct Found {
     pub consumers: u32,
 }
 
-/// Changes and inspects the topology, on a channel that is replaced whenever an error closes it.
+/// Changes and inspects the topology. Each look for a missing name costs a channel, and enough of
+/// those cost the connection, so it replaces both as needed.
 pub struct Editor {
-    connection: Arc<Connection>,
+    address: Address,
+    connection: Connection,
     channel: Option<Channel>,
 }
 
 impl Editor {
-    pub fn new(connection: Arc<Connection>) -> Self {
-        Self { connection, channel: None }
+    pub async fn open(address: &Address) -> Result<Self> {
+        let connection = Connection::open(address, "ackgate topology").await?;
+        Ok(Self { address: address.clone(), connection, channel: None })
+    }
+
+    pub async fn close(&self) {
+        self.connection.close().await;
     }
 
     async fn channel(&mut self) -> Result<Channel> {
         match &self.channel {
             Some(channel) if channel.status().connected() => Ok(channel.clone()),
-            _ => Ok(self.channel.insert(self.connection.channel().await?).clone()),
+            _ => self.new_channel().await,
         }
+    }
+
+    async fn new_channel(&mut self) -> Result<Channel> {
+        let channel = match self.connection.channel().await {
+            Err(Error::Connection(_)) => {
+                self.close().await;
+                *self = Self::open(&self.address).await?;
+                self.connection.channel().await?
+            }
+            opened => opened?,
+        };
+        Ok(self.channel.insert(channel).clone())
     }
 
     /// Looks for a part without making it. AMQP cannot look for a binding, so one counts as found.
@@ -174,7 +191,7 @@ impl Editor {
             // The broker waits a minute for a queue's node, and holds the channel meanwhile. If it
             // opens another, the connection is not at fault.
             Err(Error::Timeout) if matches!(part, Part::Queue { .. }) => {
-                self.channel = Some(self.connection.channel().await?);
+                self.new_channel().await?;
                 Err(Error::Unreachable(format!("{part} does not answer; its node may be down")))
             }
             found => found.map(Some),

@@ -24,6 +24,9 @@ pub struct Options {
     /// Let it read every message, replay, discard, and see stats and metrics
     #[arg(long)]
     operator: bool,
+    /// Let it see stats and metrics, and no message
+    #[arg(long)]
+    monitor: bool,
     /// Events a second, on each instance
     #[arg(long, requires = "publish")]
     rate_limit: Option<NonZeroU32>,
@@ -39,6 +42,7 @@ impl Options {
             ("publish", list(self.publish)),
             ("subscriptions", list(self.subscription)),
             ("operator", self.operator.then_some(true.into())),
+            ("monitor", self.monitor.then_some(true.into())),
             ("rate_limit", self.rate_limit.map(|limit| limit.get().into())),
         ];
         let lines: Vec<_> = settings
@@ -47,7 +51,7 @@ impl Options {
             .collect();
         ensure!(
             lines.len() > 1,
-            "the key could do nothing; give --publish, --subscription or --operator"
+            "the key could do nothing; give --publish, --subscription, --monitor or --operator"
         );
         let name = if self.name.contains('.') { format!("{:?}", self.name) } else { self.name };
         println!("\n[keys.{name}]\n{}", lines.join("\n"));

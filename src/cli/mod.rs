@@ -10,13 +10,13 @@ mod send;
 mod serve;
 mod status;
 
-use std::{io::Write, path::PathBuf, process::ExitCode, sync::Arc};
+use std::{io::Write, path::PathBuf, process::ExitCode};
 
 use anstream::println;
 use clap::{Args, Parser, Subcommand};
 
 use crate::{
-    broker::{Address, Connection},
+    broker::{Address, topology::Editor},
     config::{Config, Secrets},
     http,
     store::Store,
@@ -43,7 +43,7 @@ enum Command {
     /// Give messages up
     Discard(replay::Change),
     /// Look for ways in which this set-up could lose messages
-    Check(Setup),
+    Check(check::Options),
     /// Make an API key and print its settings
     Key(key::Options),
     /// Bring the database's schema up to date
@@ -65,7 +65,7 @@ struct Database {
 
 impl Database {
     fn store(&self) -> anyhow::Result<Store> {
-        Store::new(self.database_url.trim())
+        Store::new(&self.database_url)
     }
 }
 
@@ -93,11 +93,11 @@ impl Setup {
 }
 
 /// A connection to the first node that takes one.
-async fn connect(brokers: &[Address]) -> anyhow::Result<Arc<Connection>> {
+async fn connect(brokers: &[Address]) -> anyhow::Result<Editor> {
     let mut errors = Vec::new();
     for address in brokers {
-        match Connection::open(address, "ackgate command").await {
-            Ok(connection) => return Ok(connection.into()),
+        match Editor::open(address).await {
+            Ok(editor) => return Ok(editor),
             Err(error) => errors.push(format!("{address}: {error}")),
         }
     }
@@ -137,7 +137,7 @@ impl Command {
             Self::Status(options) => options.run().await,
             Self::Replay(options) => options.run().await,
             Self::Discard(options) => options.discard().await,
-            Self::Check(setup) => check::run(setup).await,
+            Self::Check(options) => options.run().await,
             Self::Key(options) => options.run(),
             Self::Migrate(database) => {
                 database.store()?.migrate().await.map(|()| println!("The schema is up to date."))

@@ -6,7 +6,6 @@ use clap::Args;
 
 use super::{Setup, connect};
 use crate::{
-    broker::topology::Editor,
     config::Secrets,
     maintain::prune::{discard_deliveries, messages_in, parts_to_remove, remove, without},
     subscriptions::unused::{self, UnusedPart},
@@ -37,8 +36,7 @@ impl Options {
             println!("Nothing to prune.");
             return Ok(());
         }
-        let connection = connect(&brokers).await?;
-        let mut editor = Editor::new(connection.clone());
+        let mut editor = connect(&brokers).await?;
         for unused in &all_unused {
             // Read again, because the one before may have changed it.
             let Some(before) =
@@ -76,7 +74,7 @@ impl Options {
         if !self.yes {
             println!("Nothing was changed. Run again with --yes to remove.");
         }
-        connection.close().await;
+        editor.close().await;
         Ok(())
     }
 }

@@ -1,5 +1,7 @@
 //! `ackgate serve`
 
+use std::time::Duration;
+
 use anyhow::{Context, ensure};
 use clap::Args;
 use tokio::net::{TcpListener, TcpSocket, lookup_host};
@@ -32,6 +34,9 @@ pub struct Options {
     /// Leave migrations to `ackgate migrate`
     #[arg(long)]
     no_migrate: bool,
+    /// After SIGTERM, serve on for this long while /readyz is 503, such as 10s
+    #[arg(long, env = "ACKGATE_DRAIN_DELAY", default_value = "0s", value_parser = duration)]
+    drain_delay: Duration,
     /// [default: text on a terminal, otherwise json]
     #[arg(long, env = "ACKGATE_LOG_FORMAT")]
     log_format: Option<LogFormat>,
@@ -58,12 +63,18 @@ impl Options {
             store.migrate().await?;
         }
         let traces = traces::start()?;
-        let result = app::serve(config, access, store, brokers, listener).await;
+        let result = app::serve(config, access, store, brokers, listener, self.drain_delay).await;
         if let Some(traces) = traces {
-            let _ = traces.shutdown_with_timeout(std::time::Duration::from_millis(500));
+            let _ = traces.shutdown_with_timeout(Duration::from_millis(500));
         }
         result
     }
+}
+
+/// A bare number is in seconds, as everywhere in Kubernetes.
+fn duration(text: &str) -> Result<Duration, humantime::DurationError> {
+    humantime::parse_duration(text)
+        .or_else(|error| humantime::parse_duration(&format!("{text}s")).map_err(|_| error))
 }
 
 async fn listen(address: &str) -> anyhow::Result<TcpListener> {

@@ -21,6 +21,8 @@ pub struct Section {
     subscriptions: Vec<String>,
     #[serde(default)]
     operator: bool,
+    #[serde(default)]
+    monitor: bool,
     rate_limit: Option<NonZeroU32>,
 }
 
@@ -47,6 +49,7 @@ impl Section {
             publish: self.publish.clone(),
             subscriptions: Some(self.subscriptions.clone()),
             is_operator: self.operator,
+            is_monitor: self.monitor,
             rate_limit: self.rate_limit.map(RateLimit::per_second),
         });
         require(

@@ -1,5 +1,6 @@
 //! The settings file. Every mistake in it stops the start, with its file, line and name.
 
+mod endpoint;
 mod key;
 mod secrets;
 mod subscription;
@@ -9,9 +10,9 @@ use std::{collections::BTreeMap, path::Path, sync::Arc, time::Duration};
 
 use anyhow::{Context, anyhow};
 use bytesize::ByteSize;
+pub use endpoint::Endpoint;
 pub use secrets::Secrets;
 use serde::Deserialize;
-pub use subscription::Endpoint;
 use toml::de::{DeTable, DeValue};
 
 use crate::model::{
@@ -21,6 +22,7 @@ use crate::model::{
 pub struct Config {
     pub rules: EventRules,
     pub retention: Duration,
+    pub idle_timeout: Duration,
     pub subscriptions: Vec<Subscription>,
     pub endpoints: Vec<Endpoint>,
     pub keys: Keys,
@@ -34,6 +36,8 @@ struct File {
     other_exchanges: Vec<Arc<str>>,
     #[serde(with = "humantime_serde")]
     retention: Duration,
+    #[serde(with = "humantime_serde")]
+    idle_timeout: Duration,
     max_payload: ByteSize,
     subscriptions: BTreeMap<String, subscription::Section>,
     keys: BTreeMap<String, key::Section>,
@@ -46,6 +50,8 @@ impl Default for File {
             exchange: "events".into(),
             other_exchanges: Vec::new(),
             retention: Duration::from_secs(7 * 24 * 3600),
+            // Above the 60 s for which most load balancers keep an idle connection.
+            idle_timeout: Duration::from_secs(75),
             max_payload: ByteSize::mib(1),
             subscriptions: BTreeMap::new(),
             keys: BTreeMap::new(),
@@ -147,6 +153,12 @@ impl File {
             "retention",
             "must be between 1s and 10years",
         )?;
+        let idle_timeout = Duration::from_secs(1)..=Duration::from_secs(24 * 3600);
+        require(
+            idle_timeout.contains(&self.idle_timeout),
+            "idle_timeout",
+            "must be between 1s and 24h",
+        )?;
         let rules = EventRules {
             exchange: self.exchange,
             other_exchanges: self.other_exchanges,
@@ -172,7 +184,15 @@ impl File {
                     .map_err(|mistake| mistake.within("webhooks", name))?,
             );
         }
-        Ok(Config { rules, retention: self.retention, subscriptions, endpoints, keys, webhooks })
+        Ok(Config {
+            rules,
+            retention: self.retention,
+            idle_timeout: self.idle_timeout,
+            subscriptions,
+            endpoints,
+            keys,
+            webhooks,
+        })
     }
 }
 

@@ -17,18 +17,30 @@ impl Secrets {
         parse: fn(&str) -> Result<Secret, &'static str>,
     ) -> Result<Vec<Secret>, Mistake> {
         require(!names.is_empty(), "secret_env", "must name an environment variable")?;
-        let read = |name: &String| {
-            // Anything else may be the secret itself, pasted in by mistake, and is not repeated.
-            let looks_like_a_name =
-                name.bytes().all(|byte| matches!(byte, b'A'..=b'Z' | b'0'..=b'9' | b'_'));
-            let variable = if looks_like_a_name { name } else { "that it names" };
-            let value = std::env::var(name).unwrap_or_default();
-            let secret =
-                if value.trim().is_empty() { Err("is not set") } else { parse(value.trim()) };
-            secret.map_err(|reason| {
-                Mistake::new("secret_env", format!("the environment variable {variable} {reason}"))
-            })
-        };
-        names.iter().filter(|_| self == Self::Read).map(read).collect()
+        names
+            .iter()
+            .filter(|_| self == Self::Read)
+            .map(|name| variable("secret_env", name, parse))
+            .collect()
     }
+}
+
+/// Reads the environment variable that a setting names.
+pub(super) fn variable<T>(
+    setting: &str,
+    name: &str,
+    parse: fn(&str) -> Result<T, &'static str>,
+) -> Result<T, Mistake> {
+    // Anything else may be the secret itself, pasted in by mistake, and is not repeated.
+    let looks_like_a_name =
+        name.bytes().all(|byte| matches!(byte, b'A'..=b'Z' | b'0'..=b'9' | b'_'));
+    let variable = if looks_like_a_name { name } else { "that it names" };
+    let value = match std::env::var(name) {
+        Err(std::env::VarError::NotUnicode(_)) => Err("is not UTF-8"),
+        Ok(value) if !value.trim().is_empty() => parse(value.trim().trim_start_matches('\u{feff}')),
+        _ => Err("is not set"),
+    };
+    value.map_err(|reason| {
+        Mistake::new(setting, format!("the environment variable {variable} {reason}"))
+    })
 }

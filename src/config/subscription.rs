@@ -1,14 +1,16 @@
 //! `[subscriptions.NAME]`
 
-use std::time::Duration;
+use std::{collections::BTreeMap, time::Duration};
 
 use humantime_serde::Serde;
 use serde::Deserialize;
 use url::Url;
 
-use super::{Mistake, OneOrMore, Secrets, check_patterns, check_section_name, require};
+use super::{
+    Endpoint, Mistake, OneOrMore, Secrets, check_patterns, check_section_name, endpoint, require,
+};
 use crate::model::{
-    EventRules, check_name, limits,
+    EventRules, check_name, lenient, limits,
     signature::Secret,
     subscription::{self, Binding, Mode, QueueType, Subscription},
 };
@@ -16,30 +18,19 @@ use crate::model::{
 const DEFAULT_RETRY: [Duration; 3] =
     [Duration::from_secs(1), Duration::from_secs(10), Duration::from_secs(60)];
 const MAX_RETRIES: usize = 100;
-/// Within the 2^32 ms that RabbitMQ takes as a TTL.
-const MAX_DELAY: Duration = Duration::from_secs(30 * 24 * 3600);
-
-/// Where a push subscription's messages go. Never recorded in Postgres, since it holds secrets:
-/// an instance pushes only for the subscriptions in its own file.
-pub struct Endpoint {
-    pub subscription: String,
-    pub url: Url,
-    pub secrets: Vec<Secret>,
-    pub timeout: Duration,
-    pub concurrency: usize,
-}
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Section {
     #[serde(default)]
     topics: Vec<String>,
-    #[serde(default)]
+    #[serde(default, deserialize_with = "lenient::word")]
     mode: ModeName,
     retry: Option<Vec<Serde<Duration>>>,
     exchange: Option<String>,
     queue: Option<String>,
     declare: Option<bool>,
+    #[serde(default, deserialize_with = "lenient::optional_word")]
     queue_type: Option<QueueTypeName>,
     max_priority: Option<u8>,
     #[serde(default)]
@@ -52,6 +43,10 @@ pub struct Section {
     secret_env: Option<OneOrMore>,
     timeout: Option<Serde<Duration>>,
     concurrency: Option<usize>,
+    rate_limit: Option<f64>,
+    headers: Option<BTreeMap<String, String>>,
+    headers_env: Option<BTreeMap<String, String>>,
+    forward_headers: Option<OneOrMore>,
 }
 
 #[derive(Deserialize, Default, Clone, Copy, PartialEq)]
@@ -117,6 +112,9 @@ impl Section {
             secrets: secrets.read(names?.as_slice(), Secret::standard)?,
             timeout: working_time("timeout", self.timeout.as_deref())?,
             concurrency,
+            rate_limit: endpoint::rate_limit(self.rate_limit)?,
+            headers: endpoint::headers(self.headers.as_ref(), self.headers_env.as_ref(), secrets)?,
+            forward_headers: endpoint::forward_headers(self.forward_headers.as_ref())?,
         }))
     }
 
@@ -145,6 +143,10 @@ impl Section {
             ("secret_env", self.secret_env.is_some(), push),
             ("timeout", self.timeout.is_some(), push),
             ("concurrency", self.concurrency.is_some(), push),
+            ("rate_limit", self.rate_limit.is_some(), push),
+            ("headers", self.headers.is_some(), push),
+            ("headers_env", self.headers_env.is_some(), push),
+            ("forward_headers", self.forward_headers.is_some(), push),
             ("queue_type", self.queue_type.is_some(), declared),
             ("max_priority", self.max_priority.is_some(), (is_classic, "queue_type = \"classic\"")),
         ];
@@ -173,7 +175,7 @@ impl Section {
         let Some(delays) = &self.retry else { return Ok(DEFAULT_RETRY.to_vec()) };
         require(delays.len() <= MAX_RETRIES, "retry", "holds at most 100 delays")?;
         let is_usable = |delay: &Serde<Duration>| {
-            **delay <= MAX_DELAY && delay.subsec_nanos().is_multiple_of(1_000_000)
+            **delay <= limits::RETRY_DELAY && delay.subsec_nanos().is_multiple_of(1_000_000)
         };
         require(
             delays.iter().all(is_usable),
@@ -186,7 +188,7 @@ impl Section {
     fn receipt_timeout(&self) -> Result<Duration, Mistake> {
         let time =
             self.receipt_timeout.map_or_else(subscription::default_receipt_timeout, |time| *time);
-        let is_usable = (Duration::from_secs(1)..=MAX_DELAY).contains(&time);
+        let is_usable = (Duration::from_secs(1)..=limits::RETRY_DELAY).contains(&time);
         require(is_usable, "receipt_timeout", "must be between 1s and 30 days")?;
         Ok(time)
     }

@@ -7,7 +7,7 @@ use super::{
     Mistake, OneOrMore, Secrets, check_patterns, check_section_name, payload_limit, require,
 };
 use crate::model::{
-    EventRules,
+    EventRules, lenient,
     signature::Secret,
     webhook::{Provider, Webhook},
 };
@@ -15,6 +15,7 @@ use crate::model::{
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Section {
+    #[serde(deserialize_with = "lenient::word")]
     provider: Provider,
     secret_env: OneOrMore,
     events: Option<Vec<String>>,

@@ -48,6 +48,7 @@ pub struct Leased {
     pub message_id: Uuid,
     pub event: Event,
     pub attempt: i32,
+    pub accepted_at: DateTime<Utc>,
     pub lease_expires_at: DateTime<Utc>,
     pub span: Option<Span>,
     /// To be kept for as long as the payload is.
@@ -145,7 +146,10 @@ impl Puller {
             let outcome =
                 id.and_then(|id| Ok((id, outcomes.next().expect("one for each report")?)));
             match outcome {
-                Ok((message_id, Outcome::Applied(Applied { lease_expires_at: Some(end), .. }))) => {
+                Ok((
+                    message_id,
+                    Outcome::Applied(Applied { lease_expires_at: Some(end), accepted_at, .. }),
+                )) => {
                     let span = trace(message_id, subscription, &mut event);
                     let memory = memory
                         .as_mut()
@@ -154,6 +158,7 @@ impl Puller {
                         message_id,
                         event,
                         attempt,
+                        accepted_at,
                         lease_expires_at: end,
                         span,
                         memory,

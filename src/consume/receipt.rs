@@ -3,13 +3,15 @@
 use serde::Deserialize;
 use uuid::Uuid;
 
-use crate::model::{Invalid, json, lifecycle::DeliveryChange, limits};
+use crate::model::{Invalid, json, lenient, lifecycle::DeliveryChange, limits};
 
 /// Unknown fields are passed over: nobody is there to be told, and the outcome matters more.
 #[derive(Deserialize)]
 struct Receipt {
     message_id: Uuid,
+    #[serde(deserialize_with = "lenient::word")]
     outcome: ReceiptOutcome,
+    #[serde(default, deserialize_with = "lenient::whole")]
     attempt: Option<i32>,
     error: Option<String>,
 }

@@ -102,16 +102,28 @@ impl Caller {
     }
 }
 
-pub struct Operator;
+pub struct Operator(pub Arc<Rights>);
 
 impl<S: Sync> FromRequestParts<S> for Operator {
     type Rejection = Problem;
 
     async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self, Problem> {
         let Caller(rights) = Caller::from_request_parts(parts, state).await?;
-        rights
-            .is_operator
-            .then_some(Self)
+        (rights.is_operator.then_some(Self(rights)))
             .ok_or_else(|| Problem::forbidden("this needs a key with `operator = true`"))
+    }
+}
+
+/// Someone who may see figures, though perhaps no message.
+pub struct Monitor;
+
+impl<S: Sync> FromRequestParts<S> for Monitor {
+    type Rejection = Problem;
+
+    async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self, Problem> {
+        let Caller(rights) = Caller::from_request_parts(parts, state).await?;
+        ((rights.is_monitor || rights.is_operator).then_some(Self)).ok_or_else(|| {
+            Problem::forbidden("this needs a key with `monitor = true` or `operator = true`")
+        })
     }
 }

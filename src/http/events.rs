@@ -22,7 +22,7 @@ use crate::{
     model::{
         Accepted, Event, Invalid, Source, batch, check_name,
         envelope::{self, Envelope},
-        json, limits, traceparent,
+        json, lenient, limits, traceparent,
     },
     observe::waiting::Goal,
     runtime::budget::Share,
@@ -99,6 +99,7 @@ struct TopicParameters {
     exchange: Option<String>,
     correlation_id: Option<String>,
     #[param(minimum = 0, maximum = 10)]
+    #[serde(default, deserialize_with = "lenient::whole")]
     priority: Option<i64>,
     idempotency_key: Option<String>,
     #[param(format = DateTime)]
@@ -107,6 +108,7 @@ struct TopicParameters {
     delay_seconds: Option<f64>,
     /// As on `POST /events`.
     #[param(inline)]
+    #[serde(default, deserialize_with = "lenient::optional_word")]
     wait: Option<Goal>,
     #[param(minimum = 0, maximum = 120)]
     timeout: Option<f64>,
@@ -203,6 +205,15 @@ async fn submit(
 ) -> Result<crate::accept::Answer, Problem> {
     let parent = header_text(headers, traceparent::HEADER);
     let parent = parent.filter(|parent| traceparent::is_valid(parent)).map(str::to_owned);
+    let state = header_text(headers, traceparent::STATE_HEADER);
+    if let Some(state) =
+        state.filter(|state| parent.is_some() && state.len() <= traceparent::STATE_BYTES)
+    {
+        let all = submission.events.iter_mut().map(|event| &mut event.headers);
+        for own in all.filter(|own| !own.contains_key(traceparent::HEADER)) {
+            own.entry(traceparent::STATE_HEADER).or_insert_with(|| state.into());
+        }
+    }
     let span = Span::start(Step::Accept, || parent.clone());
     let parent = span.as_ref().map(Span::traceparent).or(parent);
     submission.events.iter_mut().for_each(|event| event.traceparent.clone_from(&parent));

@@ -51,7 +51,7 @@ impl<S: Send + Sync> FromRequestParts<S> for Segment {
     }
 }
 
-/// A JSON object as the body. None at all is the same as `{}`.
+/// A JSON object as the body. None at all is the same as `{}`, and so is the `[]` that PHP writes.
 pub struct Body<T, const LIMIT: usize = { limits::REQUEST_BYTES }>(pub T);
 
 impl<T: DeserializeOwned, const LIMIT: usize> FromRequest<Api> for Body<T, LIMIT> {
@@ -62,7 +62,7 @@ impl<T: DeserializeOwned, const LIMIT: usize> FromRequest<Api> for Body<T, LIMIT
         let (bytes, _memory) =
             body::read(&request.headers, body, LIMIT, &api.budgets.requests).await?;
         let text = json::text(&bytes)?;
-        Ok(Self(json::object(if text.trim().is_empty() { "{}" } else { text })?))
+        Ok(Self(json::object(if matches!(text.trim(), "" | "[]") { "{}" } else { text })?))
     }
 }
 

@@ -2,7 +2,6 @@
 
 use std::{
     pin::Pin,
-    sync::Arc,
     task::{Context, Poll, ready},
     time::Instant,
 };
@@ -10,22 +9,32 @@ use std::{
 use axum::{
     Router,
     extract::{MatchedPath, Request},
+    http::{HeaderValue, header},
     response::{IntoResponse, Response},
 };
 use tower::{Service, ServiceBuilder};
-use tower_http::validate_request::ValidateRequestHeaderLayer;
+use tower_http::{
+    set_header::SetResponseHeaderLayer, validate_request::ValidateRequestHeaderLayer,
+};
 
 use super::{Api, auth};
-use crate::{model::access::Access, telemetry::metrics::METRICS};
+use crate::telemetry::metrics::METRICS;
 
 /// Wraps the routes, outermost layer first. Each stack is added in one go, because axum boxes
 /// every request's future once for each call of `layer`.
-pub fn apply(public: Router<Api>, keyed: Router<Api>, access: Arc<Access>) -> Router<Api> {
+pub fn apply(public: Router<Api>, keyed: Router<Api>, api: &Api) -> Router<Api> {
+    let (access, draining) = (api.access.clone(), api.draining.clone());
+    // A client that is told to hang up cannot send a request just as the connection is closed.
+    let close_while_draining =
+        SetResponseHeaderLayer::overriding(header::CONNECTION, move |_: &Response| {
+            draining.is_cancelled().then_some(HeaderValue::from_static("close"))
+        });
     let require_key = ValidateRequestHeaderLayer::custom(move |request: &mut Request| {
         auth::authenticate(&access, request).map_err(IntoResponse::into_response)
     });
-    let for_public = ServiceBuilder::new().layer_fn(CountRequests);
-    let for_keyed = ServiceBuilder::new().layer_fn(CountRequests).layer(require_key);
+    let outermost = ServiceBuilder::new().layer(close_while_draining);
+    let for_public = outermost.clone().layer_fn(CountRequests);
+    let for_keyed = outermost.layer_fn(CountRequests).layer(require_key);
     public.layer(for_public).merge(keyed.route_layer(for_keyed))
 }
 

@@ -45,6 +45,12 @@ async fn list_messages(
     Query(mut conditions): Query<serde_json::Map<String, serde_json::Value>>,
 ) -> Result<Response, Problem> {
     conditions.retain(|name, _| name != "limit" && name != "cursor");
+    // The parser's own error would offer `message_ids`, which only replays and discards take.
+    let filters = Vec::from_iter(Filter::into_params(|| None).into_iter().map(|each| each.name));
+    if let Some(unknown) = conditions.keys().find(|name| !filters.contains(name)) {
+        let reason = format!("is no filter of a list; those are {}", filters.join(", "));
+        return Err(Invalid::field(unknown, reason).into());
+    }
     let filter = Filter { reader: rights.reader(), ..json::with_field_names(conditions)? };
     filter.check()?;
     let limit = paging.limit.unwrap_or(DEFAULT_LIMIT);

@@ -95,5 +95,6 @@ async fn cancel_message(
             "the message may have reached a queue, or has already ended",
         ));
     }
+    tracing::info!(message_id = %id, by = caller.0.source.as_str(), "a message was cancelled");
     Ok(Json(message))
 }

@@ -8,7 +8,7 @@ use axum::{
 use prometheus::{GaugeVec, Opts, TextEncoder, core::Collector, proto::MetricFamily};
 use utoipa_axum::routes;
 
-use super::{Api, Routes, auth::Operator};
+use super::{Api, Routes, auth::Monitor};
 use crate::{
     observe::{
         states::SubscriptionState,
@@ -27,7 +27,7 @@ pub fn routes() -> Routes {
 #[utoipa::path(get, path = "/metrics", tag = "operations",
     responses((status = 200, body = String, content_type = "text/plain", description = "Prometheus's text format")),
 )]
-async fn get_metrics(State(api): State<Api>, _: Operator) -> Response {
+async fn get_metrics(State(api): State<Api>, _: Monitor) -> Response {
     let (stats, writable) = tokio::join!(api.stats.stats(), api.intake.check_ready());
     let text = render(stats.ok(), writable.is_ok(), api.stats.broker().state, &api.stats.jobs())
         .expect("the names are valid and distinct");

@@ -7,11 +7,13 @@ mod console;
 mod events;
 mod extract;
 mod layers;
+mod leases;
 mod listing;
 mod messages;
 mod metrics;
 mod probes;
 mod problem;
+mod pulling;
 mod replays;
 mod server;
 mod spec;
@@ -51,6 +53,8 @@ pub struct Services {
     pub intake: Intake,
     pub puller: Arc<Puller>,
     pub reports: Arc<Reports>,
+    /// Cancelled at SIGTERM, after which the gateway may serve on for a while.
+    pub draining: CancellationToken,
     /// Ends long polls when the gateway begins to stop.
     pub stop: CancellationToken,
 }
@@ -73,7 +77,8 @@ fn routes() -> (Router<Api>, Router<Api>, utoipa::openapi::OpenApi) {
         .merge(events::routes())
         .merge(listing::routes())
         .merge(messages::routes())
-        .merge(subscriptions::routes())
+        .merge(pulling::routes())
+        .merge(leases::routes())
         .merge(replays::routes())
         .merge(stats::routes())
         .merge(metrics::routes())
@@ -84,6 +89,7 @@ fn routes() -> (Router<Api>, Router<Api>, utoipa::openapi::OpenApi) {
         .merge(probes::routes())
         .split_for_parts();
     spec::add_problems(&mut spec);
+    spec::open_enums(&mut spec);
     (keyed, public, spec)
 }
 
@@ -101,7 +107,7 @@ pub fn router(services: Services) -> Router {
         .merge(docs)
         .merge(console::routes())
         .fallback(async || Problem::not_found("no such route; /docs lists them"));
-    layers::apply(public, keyed, api.access.clone())
+    layers::apply(public, keyed, &api)
         .method_not_allowed_fallback(async || {
             Problem::new(
                 StatusCode::METHOD_NOT_ALLOWED,

@@ -25,9 +25,13 @@ async fn check_health() -> Json<Probe> {
 
 /// Check that events would be accepted
 ///
-/// Ready means that an event could be stored. A broker outage does not make the gateway unready.
+/// Ready means that an event could be stored, and that the instance is not about to stop. A broker
+/// outage does not make the gateway unready.
 #[utoipa::path(get, path = "/readyz", tag = "operations", responses((status = 200, body = Probe, description = "Ready")))]
 async fn check_readiness(State(api): State<Api>) -> Result<Json<Probe>, Problem> {
+    if api.draining.is_cancelled() {
+        return Err(Problem::unavailable("draining", "this instance is about to stop"));
+    }
     api.intake.check_ready().await?;
     Ok(Json(Probe { status: "ok" }))
 }

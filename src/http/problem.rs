@@ -28,10 +28,10 @@ pub struct Problem {
     title: &'static str,
     status: u16,
     /// Stable, for programs to act on.
-    code: &'static str,
+    pub code: &'static str,
     /// For people to read.
     #[schema(value_type = String)]
-    detail: Box<str>,
+    pub detail: Box<str>,
     /// The field, parameter or header at fault.
     #[serde(skip_serializing_if = "Option::is_none")]
     field: Option<String>,

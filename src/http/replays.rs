@@ -13,7 +13,7 @@ use super::{
 };
 use crate::{
     maintain::replay::{Action, OperatorCall},
-    model::{Filter, Invalid, json},
+    model::{Filter, Invalid, json, lenient, limits},
 };
 
 pub fn routes() -> Routes {
@@ -24,6 +24,7 @@ pub fn routes() -> Routes {
 #[schema(examples(json!({"subscription": "billing", "error": "timeout", "dry_run": true})))]
 struct Discard {
     /// Count, but change nothing.
+    #[serde(default, deserialize_with = "lenient::flag")]
     dry_run: Option<bool>,
     #[serde(flatten)]
     #[schema(value_type = Filter)]
@@ -34,9 +35,11 @@ struct Discard {
 #[schema(examples(json!({"status": "dead", "subscription": "billing", "per_second": 100})))]
 struct Replay {
     /// Count, but change nothing.
+    #[serde(default, deserialize_with = "lenient::flag")]
     dry_run: Option<bool>,
     /// Spread the messages out at this rate. The answer does not wait for that.
     #[schema(minimum = 0.001)]
+    #[serde(default, deserialize_with = "lenient::number")]
     per_second: Option<f64>,
     #[serde(flatten)]
     #[schema(value_type = Filter)]
@@ -58,14 +61,21 @@ struct MatchCount {
 )]
 async fn replay(
     State(api): State<Api>,
-    _: Operator,
+    operator: Operator,
     _: Query<NoParameters>,
     Body(replay): Body<Replay>,
 ) -> Result<Json<MatchCount>, Problem> {
     if replay.per_second.is_some_and(|rate| rate < 0.001) {
         return Err(Invalid::field("per_second", "must be at least 0.001").into());
     }
-    run(&api, Action::Replay { per_second: replay.per_second }, replay.filter, replay.dry_run).await
+    run(
+        &api,
+        operator,
+        Action::Replay { per_second: replay.per_second },
+        replay.filter,
+        replay.dry_run,
+    )
+    .await
 }
 
 /// Give messages up
@@ -77,21 +87,23 @@ async fn replay(
 )]
 async fn discard(
     State(api): State<Api>,
-    _: Operator,
+    operator: Operator,
     _: Query<NoParameters>,
     Body(discard): Body<Discard>,
 ) -> Result<Json<MatchCount>, Problem> {
-    run(&api, Action::Discard, discard.filter, discard.dry_run).await
+    run(&api, operator, Action::Discard, discard.filter, discard.dry_run).await
 }
 
 async fn run(
     api: &Api,
+    Operator(rights): Operator,
     action: Action,
     filter: Map<String, Value>,
     dry_run: Option<bool>,
 ) -> Result<Json<MatchCount>, Problem> {
     // Read in a second step, because serde cannot refuse unknown fields in a flattened struct,
     // and a misspelt condition would widen the selection.
+    let selector = serde_json::json!(filter);
     let filter: Filter = json::with_field_names(filter)?;
     action.check(&filter)?;
     let catalog = api.store.current_catalog().await?;
@@ -106,6 +118,8 @@ async fn run(
             action,
             matched,
             subscription = filter.subscription,
+            by = rights.source.as_str(),
+            selector = limits::shortened(&selector.to_string(), limits::ERROR_BYTES),
             "an operator changed messages"
         );
     }

@@ -20,11 +20,15 @@ const MAX_CONNECTIONS: usize = 10_000;
 const CONNECTION_BUFFER: usize = 32 * KIB;
 
 /// Serves until `stop`, then finishes the requests in progress.
-pub async fn serve(listener: TcpListener, router: Router, stop: CancellationToken) {
+pub async fn serve(
+    listener: TcpListener,
+    router: Router,
+    idle_timeout: Duration,
+    stop: CancellationToken,
+) {
     let mut http = http1::Builder::new();
-    http.timer(TokioTimer::new())
-        .header_read_timeout(limits::HEADERS_DEADLINE)
-        .max_buf_size(CONNECTION_BUFFER);
+    // hyper counts the wait for a request and the reading of its headers as one.
+    http.timer(TokioTimer::new()).header_read_timeout(idle_timeout).max_buf_size(CONNECTION_BUFFER);
     let slots = Arc::new(Semaphore::new(MAX_CONNECTIONS));
     let connections = GracefulShutdown::new();
     let accept = || async { (slots.clone().acquire_owned().await, listener.accept().await) };

@@ -3,8 +3,9 @@
 use utoipa::{
     OpenApi,
     openapi::{
-        self, Content, Header, Ref, ResponseBuilder,
+        self, Content, Header, Object, Ref, RefOr, ResponseBuilder, Schema, Type,
         path::Operation,
+        schema::AnyOfBuilder,
         security::{Http, HttpAuthScheme, SecurityRequirement, SecurityScheme},
     },
 };
@@ -37,6 +38,28 @@ fn operations(spec: &mut openapi::OpenApi) -> impl Iterator<Item = (&String, &mu
             .flatten()
             .map(move |operation| (path, operation))
     })
+}
+
+/// Lets the statuses and states in answers be any string too. Later versions add values, and a
+/// generated client would otherwise raise an error on meeting one.
+pub fn open_enums(spec: &mut openapi::OpenApi) {
+    let enums =
+        ["Status", "DeliveryStatus", "BrokerState", "SubscriptionState"].map(Ref::from_schema_name);
+    let schemas = spec.components.iter_mut().flat_map(|components| components.schemas.values_mut());
+    for schema in schemas {
+        let RefOr::T(Schema::Object(object)) = schema else { continue };
+        for property in object.properties.values_mut() {
+            if matches!(property, RefOr::Ref(known) if enums.contains(known)) {
+                let either = AnyOfBuilder::new()
+                    .item(property.clone())
+                    .item(Object::with_type(Type::String));
+                *property = Schema::AnyOf(
+                    either.description(Some("Later versions may add values.")).build(),
+                )
+                .into();
+            }
+        }
+    }
 }
 
 /// Marks every operation that is in the document so far.

@@ -5,7 +5,10 @@ use serde::Serialize;
 use utoipa::ToSchema;
 use utoipa_axum::routes;
 
-use super::{Api, Problem, Routes, auth::Operator};
+use super::{
+    Api, Problem, Routes,
+    auth::{Monitor, Operator},
+};
 use crate::{observe::stats::Stats, store::counts::DeadLetterGroup};
 
 pub fn routes() -> Routes {
@@ -16,7 +19,7 @@ pub fn routes() -> Routes {
 #[utoipa::path(get, path = "/stats", tag = "operations",
     responses((status = 200, body = Stats, description = "The broker's state is as this instance sees it")),
 )]
-async fn get_stats(State(api): State<Api>, _: Operator) -> Result<Json<Stats>, Problem> {
+async fn get_stats(State(api): State<Api>, _: Monitor) -> Result<Json<Stats>, Problem> {
     Ok(Json(api.stats.stats().await?))
 }
 

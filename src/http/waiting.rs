@@ -7,7 +7,7 @@ use utoipa::IntoParams;
 
 use super::{Api, Problem, extract::seconds};
 use crate::{
-    model::{Invalid, limits},
+    model::{Invalid, lenient, limits},
     observe::waiting::{Goal, Waiter},
 };
 
@@ -19,6 +19,7 @@ const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);
 pub struct Wait {
     /// Answer once the message gets there or ends, or at the timeout with the status it has.
     #[param(inline)]
+    #[serde(default, deserialize_with = "lenient::optional_word")]
     pub wait: Option<Goal>,
     /// In seconds; 30 if absent.
     #[param(minimum = 0, maximum = 120)]

@@ -1,5 +1,7 @@
 //! Receiving webhooks. The signature takes the place of an API key.
 
+use std::{num::NonZeroU32, sync::LazyLock};
+
 use axum::{
     Json,
     extract::{Request, State},
@@ -13,7 +15,14 @@ use super::{
     Api, Problem, Routes, body, events,
     extract::{Segment, header_text},
 };
-use crate::model::{Accepted, Source};
+use crate::{
+    model::{Accepted, RateLimit, Source, webhook::Webhook},
+    telemetry::metrics::METRICS,
+};
+
+/// Anyone can send a bad webhook, and must not be able to flood the log with them.
+static REFUSALS_LOGGED: LazyLock<RateLimit> =
+    LazyLock::new(|| RateLimit::per_second(const { NonZeroU32::new(10).unwrap() }));
 
 pub fn routes() -> Routes {
     Routes::new().routes(routes!(receive_webhook))
@@ -42,12 +51,25 @@ async fn receive_webhook(
 ) -> Result<Response, Problem> {
     let webhook = api.webhooks.iter().find(|webhook| webhook.name == name);
     let webhook = webhook.ok_or_else(|| Problem::not_found("no such webhook"))?;
+    receive(&api, webhook, request).await.inspect_err(|problem| {
+        METRICS.webhooks_refused.with_label_values(&[&*name, problem.code]).inc();
+        if REFUSALS_LOGGED.admit(1).is_ok() {
+            tracing::warn!(
+                webhook = name,
+                code = problem.code,
+                detail = &*problem.detail,
+                "refused a webhook"
+            );
+        }
+    })
+}
+
+async fn receive(api: &Api, webhook: &Webhook, request: Request) -> Result<Response, Problem> {
     let (request, body) = request.into_parts();
     let (body, memory) =
         body::read(&request.headers, body, webhook.body_limit(), &api.budgets.webhooks).await?;
     let received = webhook.receive(&|name| header_text(&request.headers, name), &body);
     let Some(event) = received? else { return Ok(Json(Ignored { ignored: true }).into_response()) };
-    Ok(events::store_one(&api, &request.headers, Source::webhook(&name), event, memory)
-        .await?
-        .into_response())
+    let source = Source::webhook(&webhook.name);
+    Ok(events::store_one(api, &request.headers, source, event, memory).await?.into_response())
 }

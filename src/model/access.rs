@@ -33,6 +33,7 @@ impl Access {
             publish: vec!["#".to_owned()],
             subscriptions: None,
             is_operator: true,
+            is_monitor: true,
             rate_limit: None,
         };
         Self::Open { rights: Arc::new(rights), is_local_only: !allows_anonymous }
@@ -45,6 +46,7 @@ pub struct Rights {
     /// `None` for all of them.
     pub subscriptions: Option<Vec<String>>,
     pub is_operator: bool,
+    pub is_monitor: bool,
     pub rate_limit: Option<RateLimit>,
 }
 

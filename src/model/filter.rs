@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 use uuid::Uuid;
 
-use super::{Invalid, Source, Status};
+use super::{Invalid, Source, Status, lenient};
 
 /// A message must meet every condition that is given.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, ToSchema, IntoParams)]
@@ -15,11 +15,14 @@ pub struct Filter {
     #[param(ignore)]
     pub message_ids: Option<Vec<Uuid>>,
     /// With `subscription`, the status as far as that delivery goes.
+    #[serde(default, deserialize_with = "lenient::optional_word")]
     pub status: Option<Status>,
     pub subscription: Option<String>,
     /// The exact key, not a pattern.
     pub routing_key: Option<String>,
+    #[serde(default, deserialize_with = "lenient::id")]
     pub correlation_id: Option<String>,
+    #[serde(default, deserialize_with = "lenient::id")]
     pub idempotency_key: Option<String>,
     /// Accepted at or after this time.
     #[serde(default, deserialize_with = "super::time::optional")]

@@ -25,10 +25,10 @@ pub const NACK_BYTES: usize = 8 * MIB;
 pub const BATCH_EVENTS: usize = 1000;
 pub const BATCH_BYTES: usize = 8 * MIB;
 
-/// Also how long an idle connection is kept.
-pub const HEADERS_DEADLINE: Duration = Duration::from_secs(15);
 pub const BODY_DEADLINE: Duration = Duration::from_secs(15);
 
+/// Within the 2^32 ms that RabbitMQ takes as a TTL.
+pub const RETRY_DELAY: Duration = Duration::from_secs(30 * 24 * 3600);
 pub const LEASE: Duration = Duration::from_secs(12 * 3600);
 pub const WAIT: Duration = Duration::from_secs(120);
 /// Half of an instance's connections, so that waiters cannot shut out senders.

@@ -7,12 +7,14 @@ mod filter;
 #[cfg(test)]
 pub mod fuzz;
 pub mod healing;
+pub mod lenient;
 pub mod lifecycle;
 pub mod limits;
 mod maybe_newer;
 mod message;
 mod outgoing;
 mod rate_limit;
+pub mod server_url;
 pub mod signature;
 pub mod subscription;
 pub mod topic;

@@ -22,6 +22,8 @@ pub struct Outgoing {
     pub properties: Option<Properties>,
     traceparent: Option<String>,
     pub accepted_at: DateTime<Utc>,
+    /// When it was accepted or, if that is later, its `deliver_at`.
+    pub due_at: DateTime<Utc>,
     /// How often sending it has gone wrong.
     pub setbacks: i32,
     /// The end of the relay's claim, which is also the token that its result must bear.
@@ -52,6 +54,7 @@ impl Outgoing {
             properties: None,
             traceparent: event.traceparent.clone(),
             accepted_at,
+            due_at: accepted_at,
             setbacks: 0,
             claimed_until,
             catalog_version,
@@ -63,10 +66,9 @@ impl Outgoing {
     }
 
     /// The event's own header comes before that of the request that brought it.
-    pub fn traceparent(&self) -> String {
+    pub fn traceparent(&self) -> Option<&str> {
         let own =
             self.headers.as_ref().and_then(|headers| headers.get(traceparent::HEADER)?.as_str());
-        let given = own.filter(|own| traceparent::is_valid(own)).or(self.traceparent.as_deref());
-        given.map_or_else(|| traceparent::derive(self.message_id), str::to_owned)
+        own.filter(|own| traceparent::is_valid(own)).or(self.traceparent.as_deref())
     }
 }

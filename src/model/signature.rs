@@ -1,6 +1,10 @@
 //! HMAC-SHA256 signatures, made for push and checked for webhooks.
 
-use base64::prelude::{BASE64_STANDARD, BASE64_STANDARD_NO_PAD, Engine};
+use base64::{
+    alphabet::STANDARD,
+    engine::general_purpose::{GeneralPurpose, NO_PAD},
+    prelude::{BASE64_STANDARD, Engine},
+};
 use hmac::{Hmac, KeyInit, Mac};
 use sha2::Sha256;
 
@@ -11,11 +15,14 @@ pub struct Secret(Hmac<Sha256>);
 impl Secret {
     /// As Standard Webhooks has it: base64, usually after `whsec_`.
     pub fn standard(text: &str) -> Result<Self, &'static str> {
-        let key =
-            BASE64_STANDARD_NO_PAD.decode(text.trim_start_matches("whsec_").trim_end_matches('='));
+        // Generators wrap long lines, drop the padding, and use either alphabet.
+        let mut digits = text.trim_start_matches("whsec_").replace('-', "+").replace('_', "/");
+        digits.retain(|digit| !digit.is_ascii_whitespace() && digit != '=');
+        let key = GeneralPurpose::new(&STANDARD, NO_PAD.with_decode_allow_trailing_bits(true))
+            .decode(digits);
         Self::new(
             &key.map_err(
-                |_| "must hold whsec_ and then base64, as from `openssl rand -base64 32`",
+                |_| "must hold whsec_ and then base64, with no quotes; for a secret that is plain text, put `printf %s SECRET | base64` after whsec_",
             )?,
         )
     }

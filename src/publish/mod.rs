@@ -27,7 +27,8 @@ use crate::{
 };
 
 /// Several for each lane, so that the broker has work while one of them talks to Postgres.
-const WORKERS: [Lane; 5] = [Lane::Fresh, Lane::Fresh, Lane::Fresh, Lane::Resend, Lane::Resend];
+const WORKERS: [Lane; 6] =
+    [Lane::Fresh, Lane::Fresh, Lane::Fresh, Lane::Resend, Lane::Resend, Lane::Resend];
 const BATCH_ROWS: usize = 1000;
 const BATCH_BYTES: usize = 2 * MIB;
 

@@ -186,7 +186,7 @@ impl Worker {
 const BROKER_IS_AWAY: &str = "the broker was not available";
 
 fn span(copy: &Outgoing) -> Option<Span> {
-    let span = Span::start(Step::Publish, || Some(copy.traceparent()))?;
+    let span = Span::start(Step::Publish, || copy.traceparent().map(str::to_owned))?;
     Some(span.about(copy.message_id, &copy.exchange, &copy.routing_key))
 }
 

@@ -147,7 +147,10 @@ impl Store {
     }
 
     pub async fn remove_subscription(&self, name: &str) -> Result<()> {
-        let query = sqlx::query("DELETE FROM ackgate.subscriptions WHERE name = $1");
+        let query = sqlx::query(
+            "WITH turns AS (DELETE FROM ackgate.push_turns WHERE subscription = $1)
+            DELETE FROM ackgate.subscriptions WHERE name = $1",
+        );
         self.run(async |db| query.bind(name).execute(db).await.map(drop)).await
     }
 }

@@ -144,11 +144,9 @@ impl Store {
         );
         let open =
             open.bind(column(messages, |new| new.id)).bind(tracked).bind(SLACK.as_secs_f64());
-        self.run(async |db| {
-            let mut transaction = db.begin().await?;
-            let inserted = insert(&mut transaction, messages, batch_keys, start).await?;
-            open.execute(&mut *transaction).await?;
-            transaction.commit().await.map(|()| inserted)
+        self.run_atomically(async |db| {
+            let inserted = insert(db, messages, batch_keys, start).await?;
+            open.execute(db).await.map(|_| inserted)
         })
         .await
     }

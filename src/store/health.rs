@@ -1,5 +1,6 @@
 //! Whether Postgres takes writes, and keeps them.
 
+use sqlx::Connection;
 use tokio::time::timeout;
 
 use super::{DEADLINE, Error, Result, Store};
@@ -11,6 +12,8 @@ pub struct Durability {
     /// The settings that should be on, but are not.
     pub switched_off: Vec<String>,
     pub replicates_asynchronously: bool,
+    #[sqlx(skip)]
+    pub is_behind_pooler: bool,
 }
 
 impl Store {
@@ -42,7 +45,9 @@ impl Store {
                 EXISTS (SELECT FROM pg_stat_replication) AND (current_setting('synchronous_standby_names') = ''
                     OR current_setting('synchronous_commit') = 'local') AS replicates_asynchronously",
         );
-        let mut db = self.connections.open().await?;
-        Ok(timeout(DEADLINE, query.fetch_one(&mut db)).await.map_err(|_| Error::Timeout)??)
+        let mut session = self.connections.open().await?;
+        let read = async { query.fetch_one(&mut *session.db.begin().await?).await };
+        let found = timeout(DEADLINE, read).await.map_err(|_| Error::Timeout)??;
+        Ok(Durability { is_behind_pooler: session.is_behind_pooler, ..found })
     }
 }

@@ -3,7 +3,9 @@
 mod apply;
 mod catalog;
 mod connections;
+mod connector;
 pub mod counts;
+mod database_url;
 pub mod events;
 mod health;
 pub mod leases;
@@ -12,6 +14,7 @@ mod messages;
 mod migrations;
 pub mod open;
 pub mod outbox;
+pub mod push_turns;
 mod retention;
 pub mod search;
 #[cfg(test)]
@@ -19,9 +22,10 @@ mod tests;
 
 use std::sync::Arc;
 
+use anyhow::Context;
 pub use connections::DEADLINE;
+use database_url::DatabaseUrl;
 use parking_lot::Mutex;
-use sqlx::postgres::PgConnectOptions;
 
 use crate::{model::Catalog, runtime::batch};
 
@@ -37,6 +41,8 @@ pub enum Error {
     Timeout,
     #[error("Postgres cannot commit, because its synchronous standby does not answer")]
     StandbyStalled,
+    #[error("{0}")]
+    NoSession(String),
     #[error(transparent)]
     Batch(#[from] batch::Error),
     #[error("Postgres: {0}")]
@@ -79,18 +85,9 @@ impl Error {
 impl Store {
     /// Connects on first use.
     pub fn new(url: &str) -> anyhow::Result<Self> {
-        anyhow::ensure!(
-            url.starts_with("postgres://") || url.starts_with("postgresql://"),
-            "the database URL must start with postgres://"
-        );
-        let mut options: PgConnectOptions = url
-            .parse()
-            .map_err(|error| anyhow::anyhow!("the database URL is not valid: {error}"))?;
-        if options.get_application_name().is_none() {
-            options = options.application_name("ackgate");
-        }
+        let url = DatabaseUrl::parse(url).context("the database URL is not valid")?;
         Ok(Self {
-            connections: Arc::new(connections::Connections::new(options)?),
+            connections: Arc::new(connections::Connections::new(url)?),
             catalog: Arc::default(),
         })
     }

@@ -64,6 +64,7 @@ impl Store {
             SELECT message_id, subscription, attempt, setbacks, claimed_until,
                 coalesce(claimed.exchange, events.exchange) AS exchange, routing_key, payload,
                 priority, correlation_id, headers, properties, traceparent, accepted_at,
+                greatest(accepted_at, deliver_at) AS due_at,
                 (SELECT version FROM ackgate.catalog_version) AS catalog_version
             FROM claimed, LATERAL (SELECT * FROM ackgate.events WHERE id = message_id OFFSET 0) AS events",
         )
@@ -128,12 +129,9 @@ impl Store {
                 RETURNING id, tracked, changed_at
             ), opened AS (
                 INSERT INTO ackgate.open_deliveries (message_id, subscription, priority, open_since, sent_after, expected_by)
-                SELECT id, unnest(tracked), priority, due_at, $7, now() + make_interval(secs => $8)
-                FROM published, LATERAL (
-                    SELECT priority, greatest(accepted_at, deliver_at) AS due_at
-                    FROM ackgate.events WHERE id = published.id OFFSET 0) AS event
-                WHERE tracked <> '{}' AND changed_at = now()
-                ON CONFLICT DO NOTHING
+                SELECT id, unnest(tracked), ($9::smallint[])[width_bucket(id, $1)],
+                    ($10::timestamptz[])[width_bucket(id, $1)], $7, now() + make_interval(secs => $8)
+                FROM published WHERE tracked <> '{}' AND changed_at = now()
             )
             SELECT id FROM unnest($1) AS id WHERE (SELECT count(*) FROM sent) < cardinality($1)
             EXCEPT SELECT message_id FROM sent",
@@ -145,7 +143,9 @@ impl Store {
         .bind(claims)
         .bind(catalog_version)
         .bind(sent_after)
-        .bind(SLACK.as_secs_f64());
+        .bind(SLACK.as_secs_f64())
+        .bind(column(confirmed, |(copy, _)| copy.priority))
+        .bind(column(confirmed, |(copy, _)| copy.due_at));
         Ok(self.run(async |db| query.fetch_all(db).await).await?.into_iter().collect())
     }
 
@@ -160,16 +160,16 @@ impl Store {
                 DELETE FROM ackgate.outbox
                 USING unnest($1::uuid[], $2::text[], $3::timestamptz[], $4::float8[]) AS given (id, name, claim, delay)
                 WHERE message_id = ANY (ARRAY[id]) AND subscription = ANY (ARRAY[name]) AND claimed_until = claim
-                RETURNING id, name, now() + make_interval(secs => delay) AS in_queue_at
+                RETURNING id, name, now() + make_interval(secs => delay + $5) AS in_queue_by,
+                    setbacks > 0 OR due_at < now() - make_interval(secs => $5) AS is_late
             ), late AS MATERIALIZED (
-                -- The state machine locks these rows before the outbox's, so waiting could deadlock.
-                SELECT late.ctid, in_queue_at FROM sent, LATERAL (
-                    SELECT ctid FROM ackgate.open_deliveries
-                    WHERE message_id = id AND subscription = name AND expected_by < in_queue_at
-                    FOR UPDATE SKIP LOCKED) AS late
+                -- The state machine locks the tracker before these copies, so waiting could deadlock.
+                SELECT id, name, in_queue_by FROM sent, LATERAL (
+                    SELECT FROM ackgate.tracker WHERE id = sent.id FOR NO KEY UPDATE SKIP LOCKED) AS locked
+                WHERE is_late
             )
-            UPDATE ackgate.open_deliveries SET expected_by = in_queue_at + make_interval(secs => $5)
-            FROM late WHERE open_deliveries.ctid = ANY (ARRAY[late.ctid])",
+            UPDATE ackgate.open_deliveries SET expected_by = greatest(expected_by, in_queue_by)
+            FROM late WHERE message_id = ANY (ARRAY[id]) AND subscription = ANY (ARRAY[name])",
         )
         .bind(column(copies, |copy| copy.message_id))
         .bind(column(copies, |copy| copy.subscription.as_str()))

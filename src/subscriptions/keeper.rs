@@ -7,7 +7,7 @@ use tokio::time::timeout;
 
 use super::{Topology, reconcile::Reconciler};
 use crate::{
-    broker::{self, Address, Session},
+    broker::{self, Address, Session, topology::Editor},
     runtime::job::{Job, Run},
     store::{self, Store},
 };
@@ -87,7 +87,9 @@ impl Keeper {
             Some(connected) => connected,
             None => {
                 let session = Arc::new(Session::open(&self.addresses[0]).await?);
-                let reconciler = Reconciler::new(&session, self.store.clone(), &self.exchange);
+                let editor = Editor::open(&self.addresses[0]).await?;
+                let reconciler =
+                    Reconciler::new(&session, editor, self.store.clone(), &self.exchange);
                 self.connected.insert((session, reconciler))
             }
         };
@@ -105,8 +107,8 @@ impl Keeper {
 
     async fn disconnect(&mut self, reason: &str) {
         self.topology.state.send_modify(|state| *state = Err(reason.to_owned()));
-        if let Some((session, _)) = self.connected.take() {
-            session.close().await;
+        if let Some((_, reconciler)) = self.connected.take() {
+            reconciler.close().await;
         }
     }
 }

@@ -52,15 +52,19 @@ pub struct Reconciler {
 }
 
 impl Reconciler {
-    pub fn new(session: &Arc<Session>, store: Store, exchange: &str) -> Self {
+    pub fn new(session: &Arc<Session>, editor: Editor, store: Store, exchange: &str) -> Self {
         Self {
             session: session.clone(),
-            editor: Editor::new(session.topology.clone()),
+            editor,
             store,
             exchange: topology::events_exchange(exchange),
             declared: BTreeMap::new(),
             vanished_at: BTreeMap::new(),
         }
+    }
+
+    pub async fn close(&self) {
+        tokio::join!(self.session.close(), self.editor.close());
     }
 
     /// The `doubted` subscriptions are declared again even if nothing is found to be missing.

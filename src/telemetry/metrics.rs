@@ -17,6 +17,7 @@ pub struct Metrics {
     pub consume_latency: HistogramVec,
     pub recovered: IntCounterVec,
     pub retention_deleted: IntCounter,
+    pub webhooks_refused: IntCounterVec,
     pub requests: IntCounterVec,
     pub request_seconds: HistogramVec,
 }
@@ -62,6 +63,11 @@ fn register() -> prometheus::Result<Metrics> {
         retention_deleted: register_int_counter!(
             "ackgate_retention_deleted_total",
             "Messages that retention deleted."
+        )?,
+        webhooks_refused: register_int_counter_vec!(
+            "ackgate_webhooks_refused_total",
+            "Webhook requests that were not stored, by the problem's code.",
+            &["webhook", "code"]
         )?,
         requests: register_int_counter_vec!(
             "ackgate_http_requests_total",

@@ -8,9 +8,13 @@ const PROSE: [&str; 5] = ["description", "summary", "example", "examples", "vers
 /// The places where `now` lacks or has changed something of `then`, or asks for more.
 fn breaks(then: &Value, now: &Value, place: &str, is_request: bool) -> Vec<String> {
     match (then, now) {
+        // The released spec said in words that statuses get added.
+        _ if now["anyOf"] == json!([then, {"type": "string"}]) => Vec::new(),
         (Value::Object(then), Value::Object(now)) => {
             let is_names = place.ends_with("/properties");
-            let kept = then.iter().filter(|(key, _)| is_names || !PROSE.contains(&key.as_str()));
+            // A request may need fewer fields than it did.
+            let may_go = |key: &str| PROSE.contains(&key) || is_request && key == "required";
+            let kept = then.iter().filter(|(key, _)| is_names || !may_go(key));
             let mut found: Vec<_> = kept
                 .flat_map(|(key, value)| {
                     breaks(
@@ -22,11 +26,10 @@ fn breaks(then: &Value, now: &Value, place: &str, is_request: bool) -> Vec<Strin
                 })
                 .collect();
             let required = |of: &serde_json::Map<_, _>| {
-                of.get("required").and_then(Value::as_array).map_or(0, Vec::len)
+                of.get("required").and_then(Value::as_array).cloned().unwrap_or_default()
             };
-            found.extend(
-                (is_request && required(now) > required(then)).then(|| format!("{place}/required")),
-            );
+            let asks_for_more = required(now).iter().any(|name| !required(then).contains(name));
+            found.extend((is_request && asks_for_more).then(|| format!("{place}/required")));
             found
         }
         (Value::Array(then), Value::Array(now)) => {

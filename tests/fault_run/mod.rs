@@ -28,10 +28,12 @@ pub struct Plan {
     pub events: usize,
     pub per_second: u32,
     pub is_cluster: bool,
+    /// The gateways go through PgBouncer in this mode, and every table is in a publication.
+    pub pool_mode: Option<String>,
 }
 
 pub async fn run(plan: &Plan) -> (History, Vec<Struck>) {
-    let mut system = System::start(plan.is_cluster).await;
+    let mut system = System::start(plan.is_cluster, plan.pool_mode.as_deref()).await;
     let producers = Producers::start(&system, plan);
     let mut random = StdRng::seed_from_u64(plan.seed);
     let mut deck = Vec::new();

@@ -10,6 +10,8 @@ pub struct System {
     /// Its database URL is the one address behind which Postgres fails over.
     pub world: World,
     pub database: Proxy,
+    /// With the URL that leads through it.
+    pooler: Option<(Server, Url)>,
     pub standby: Option<Server>,
     pub brokers: Vec<Server>,
     pub instances: Vec<Instance>,
@@ -33,7 +35,7 @@ impl Instance {
 }
 
 impl System {
-    pub async fn start(is_cluster: bool) -> Self {
+    pub async fn start(is_cluster: bool, pool_mode: Option<&str>) -> Self {
         let mut brokers = vec![Server::start("rabbitmq")];
         for _ in 0..if is_cluster { 2 } else { 0 } {
             brokers.push(Server::start_with("rabbitmq", &[("JOIN", brokers[0].url.as_str())]));
@@ -41,6 +43,12 @@ impl System {
         let mut world = World::on(Server::start("postgres"), brokers[0].clone()).await;
         let database = Proxy::to(&world.database_url).await;
         world.database_url = database.url.clone();
+        let pooler = tokio::task::block_in_place(|| {
+            pool_mode.map(|mode| Server::pgbouncer(&database.url, mode))
+        });
+        if pooler.is_some() {
+            world.sql("CREATE PUBLICATION everything FOR ALL TABLES").await;
+        }
         let reply = |attempt: &crate::support::Attempt| {
             events::serial_of(&attempt.payload)
                 .map_or(Reply::GiveUp, |serial| events::reply(serial, attempt.number))
@@ -49,6 +57,7 @@ impl System {
         let mut system = Self {
             world,
             database,
+            pooler,
             standby: None,
             brokers,
             instances: Vec::new(),
@@ -68,7 +77,8 @@ impl System {
         let node = |server: &Server| server.url.join(self.world.amqp_url.path()).unwrap();
         let mut nodes: Vec<Url> = self.brokers.iter().map(node).collect();
         nodes.rotate_left(number % self.brokers.len());
-        let database = Proxy::to(&self.world.database_url).await;
+        let database =
+            Proxy::to(self.pooler.as_ref().map_or(&self.world.database_url, |(_, url)| url)).await;
         let brokers = join_all(nodes.iter().map(Proxy::to)).await;
         let gateway = self.launch(&database, &brokers).await;
         let instance = Instance {

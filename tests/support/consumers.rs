@@ -6,13 +6,12 @@ use std::{
     time::Instant,
 };
 
-use axum::http::{HeaderMap, StatusCode};
 use futures_util::StreamExt;
 use lapin::{Channel, Connection, message::Delivery};
 use serde_json::{json, value::RawValue};
-use tokio::{net::TcpListener, sync::watch, task::JoinSet};
+use tokio::{sync::watch, task::JoinSet};
 
-use super::{client, pause, until};
+use super::{Endpoint, client, pause, until};
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Mode {
@@ -225,36 +224,4 @@ async fn pull(url: &str, handle: &Handler, is_away: &watch::Receiver<bool>) -> a
         post("ack", json!({"message_ids": done})).await?;
     }
     Ok(())
-}
-
-/// Where a push subscription POSTs to.
-pub struct Endpoint {
-    pub url: url::Url,
-    server: JoinSet<()>,
-}
-
-impl Endpoint {
-    /// `answer` gives the status code.
-    pub async fn new<Answering: Future<Output = u16> + Send + 'static>(
-        answer: impl Fn(Attempt, HeaderMap) -> Answering + Clone + Send + Sync + 'static,
-    ) -> Self {
-        let receive = move |headers: HeaderMap, body: bytes::Bytes| async move {
-            let header = |name: &str| headers[name].to_str().unwrap().to_owned();
-            let attempt = Attempt {
-                id: header("webhook-id"),
-                number: header("ackgate-attempt").parse().unwrap(),
-                routing_key: header("ackgate-routing-key"),
-                payload: body.into(),
-                at: Instant::now(),
-            };
-            (StatusCode::from_u16(answer(attempt, headers).await).unwrap(), [("location", "/")])
-        };
-        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
-        let url = format!("http://{}/", listener.local_addr().unwrap()).parse().unwrap();
-        let mut server = JoinSet::new();
-        server.spawn(async {
-            axum::serve(listener, axum::Router::new().fallback(receive)).await.unwrap()
-        });
-        Self { url, server }
-    }
 }

@@ -1,6 +1,7 @@
 //! Real servers and the real binary, for the tests and the benchmark.
 
 mod consumers;
+mod endpoint;
 mod gateway;
 mod program;
 mod proxy;
@@ -9,7 +10,8 @@ mod world;
 
 use std::time::{Duration, Instant};
 
-pub use consumers::{Attempt, Consumer, Endpoint, MODES, Mode, Reply};
+pub use consumers::{Attempt, Consumer, MODES, Mode, Reply};
+pub use endpoint::Endpoint;
 pub use gateway::{Answer, Gateway, Launch, PUSH_SECRET, client};
 pub use program::Program;
 pub use proxy::Proxy;

@@ -31,6 +31,16 @@ impl Server {
         Self::start_with(kind, &[])
     }
 
+    /// A PgBouncer in front of this server. Gives it with the URL that leads through it.
+    pub fn pgbouncer(database_url: &Url, mode: &str) -> (Self, Url) {
+        let pooler = Self::start_with(
+            "pgbouncer",
+            &[("PRIMARY", database_url.as_str()), ("POOL_MODE", mode)],
+        );
+        let url = pooler.url.join(database_url.path()).unwrap();
+        (pooler, url)
+    }
+
     /// `scripts/server` lists the variables that it takes.
     pub fn start_with(kind: &str, variables: &[(&str, &str)]) -> Self {
         let mut script = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/server"))

@@ -1,7 +1,5 @@
 //! Whether the broker takes messages, and keeps them as the settings ask.
 
-use std::sync::Arc;
-
 use super::Findings;
 use crate::{
     broker::{
@@ -50,8 +48,7 @@ async fn check_topology(
     catalog: &Catalog,
     findings: &mut Findings,
 ) -> broker::Result<()> {
-    let connection = Arc::new(Connection::open(node, "ackgate check").await?);
-    let mut editor = Editor::new(connection.clone());
+    let mut editor = Editor::open(node).await?;
     for name in config.rules.other_exchanges.iter().filter(|name| !name.is_empty()) {
         if editor.find(&topology::events_exchange(name)).await?.is_none() {
             findings.serious(
@@ -77,7 +74,7 @@ async fn check_topology(
             ));
         }
     }
-    connection.close().await;
+    editor.close().await;
     Ok(())
 }
 

@@ -23,6 +23,9 @@ pub async fn check(store: &Store, findings: &mut Findings) -> Option<Arc<Catalog
 async fn inspect(store: &Store, findings: &mut Findings) -> store::Result<Option<Arc<Catalog>>> {
     let server = store.durability().await?;
     findings.fine(&format!("Postgres {} takes the login", server.version));
+    if server.is_behind_pooler {
+        findings.fine("a pooler is in between, so the gateway keeps nothing in its sessions; a direct connection is quicker");
+    }
     if server.is_read_only {
         findings.serious(
             "Postgres is read-only, so no event can be accepted",
@@ -30,7 +33,13 @@ async fn inspect(store: &Store, findings: &mut Findings) -> store::Result<Option
         );
     }
     for name in &server.switched_off {
-        let remedy = format!("Set `{name} = on` for the server, the database and the role.");
+        if findings.waived.iter().any(|waived| waived.eq_ignore_ascii_case(name)) {
+            findings.fine(&format!("{name} is off, which is waived"));
+            continue;
+        }
+        let remedy = format!(
+            "Set `{name} = on` for the server, the database and the role. If your provider makes up for it, pass `--waive {name}`."
+        );
         match name.as_str() {
             "synchronous_commit" => findings.serious(
                 "synchronous_commit is off: a crash loses the last events from ackgate.enqueue (the gateway turns it on for itself)",

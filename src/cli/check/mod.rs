@@ -5,14 +5,25 @@ mod database;
 
 use anstream::println;
 use anyhow::ensure;
+use clap::Args;
 
 use super::{Setup, printable};
 use crate::config::Secrets;
 
+#[derive(Args)]
+pub struct Options {
+    #[command(flatten)]
+    setup: Setup,
+    /// A Postgres setting that may be off, because the storage is durable without it; can be repeated
+    #[arg(long, value_name = "SETTING", value_delimiter = ',', ignore_case = true,
+        value_parser = ["fsync", "full_page_writes", "synchronous_commit", "autovacuum"])]
+    waive: Vec<String>,
+}
+
 /// Prints each finding as it is made, since a server that is down takes a while to say so.
-#[derive(Default)]
 struct Findings {
     serious: usize,
+    waived: Vec<String>,
 }
 
 impl Findings {
@@ -30,14 +41,16 @@ impl Findings {
     }
 }
 
-pub(super) async fn run(setup: Setup) -> anyhow::Result<()> {
-    let (config, store, brokers) = setup.load(Secrets::Skip)?;
-    let mut findings = Findings::default();
-    let catalog = database::check(&store, &mut findings).await;
-    if let Some(catalog) = &catalog {
-        database::compare(catalog, &config.subscriptions, &mut findings);
+impl Options {
+    pub async fn run(self) -> anyhow::Result<()> {
+        let (config, store, brokers) = self.setup.load(Secrets::Skip)?;
+        let mut findings = Findings { serious: 0, waived: self.waive };
+        let catalog = database::check(&store, &mut findings).await;
+        if let Some(catalog) = &catalog {
+            database::compare(catalog, &config.subscriptions, &mut findings);
+        }
+        broker::check(&brokers, &config, &catalog.unwrap_or_default(), &mut findings).await;
+        ensure!(findings.serious == 0, "serious findings: {}", findings.serious);
+        Ok(())
     }
-    broker::check(&brokers, &config, &catalog.unwrap_or_default(), &mut findings).await;
-    ensure!(findings.serious == 0, "serious findings: {}", findings.serious);
-    Ok(())
 }

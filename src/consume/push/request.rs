@@ -1,23 +1,28 @@
-//! One signed POST, and what its answer means.
+//! One signed POST.
 
 use std::time::Duration;
 
+use chrono::SecondsFormat;
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
-use reqwest::{Client, Response, header, redirect};
+use reqwest::{
+    Client,
+    header::{HeaderMap, HeaderName, HeaderValue},
+    redirect,
+};
+use serde_json::Value;
 
+use super::answer::Answer;
 use crate::{
     config::Endpoint,
     consume::pull::Leased,
-    model::{headers, limits, signature, traceparent},
+    model::{Event, headers, json, signature, traceparent},
 };
 
 const CONNECT_DEADLINE: Duration = Duration::from_secs(5);
-
-pub enum Answer {
-    Success,
-    Failure { error: String, retry: bool },
-    Down { error: String, retry_after: Option<Duration> },
-}
+/// For the gateway's own headers, which a consumer decodes. Forwarded ones keep their `%`.
+const REVERSIBLE: &AsciiSet = &CONTROLS.add(b'%');
+/// AMQP publishers also put a character set in `content_encoding`, which HTTP servers would refuse.
+const HTTP_ENCODINGS: [&str; 4] = ["gzip", "deflate", "br", "zstd"];
 
 pub fn client(endpoint: &Endpoint) -> reqwest::Result<Client> {
     Client::builder()
@@ -31,78 +36,76 @@ pub fn client(endpoint: &Endpoint) -> reqwest::Result<Client> {
         .build()
 }
 
-pub async fn send(
-    client: &Client,
-    endpoint: &Endpoint,
-    Leased { message_id, event, attempt, .. }: Leased,
-) -> Answer {
-    let id = message_id.to_string();
-    let timestamp = chrono::Utc::now().timestamp().to_string();
-    // Header values are ASCII to most servers.
-    const ESCAPED: &AsciiSet = &CONTROLS.add(b'%');
-    let ascii = |text: &str| utf8_percent_encode(text, ESCAPED).to_string();
-    let content_type =
-        event.properties.as_ref().and_then(|properties| properties.content_type.as_deref());
-    let mut request = client
-        .post(endpoint.url.clone())
-        .header(header::CONTENT_TYPE, ascii(content_type.unwrap_or("application/json")))
-        .header(
-            "webhook-signature",
-            signature::sign_standard(&endpoint.secrets, &id, &timestamp, &event.payload),
-        )
-        .header("webhook-id", id)
-        .header("webhook-timestamp", timestamp)
-        .header("ackgate-routing-key", ascii(&event.routing_key))
-        .header(headers::ATTEMPT, attempt);
-    let text = |name| event.headers.get(name).and_then(|value| value.as_str());
-    let optional = [
-        ("ackgate-correlation-id", event.correlation_id.as_deref()),
-        (traceparent::HEADER, text(traceparent::HEADER)),
-    ];
-    for (name, value) in optional {
-        if let Some(value) = value {
-            request = request.header(name, ascii(value));
-        }
-    }
-    match request.body(event.payload).send().await {
-        Ok(response) => judge(response).await,
-        Err(error) if error.is_connect() => {
-            Answer::Down { error: describe(error), retry_after: None }
-        }
-        Err(error) if error.is_timeout() => Answer::Failure {
-            error: format!("no answer within {:?}", endpoint.timeout),
-            retry: true,
-        },
-        Err(error) => Answer::Failure { error: describe(error), retry: true },
-    }
+pub async fn send(client: &Client, endpoint: &Endpoint, message: Leased) -> Answer {
+    let mut headers = forwarded(endpoint, &message.event);
+    headers.extend(own_headers(endpoint, &message));
+    headers.extend(endpoint.headers.clone());
+    let request = client.post(endpoint.url.clone()).headers(headers).body(message.event.payload);
+    Answer::of(request.send().await, endpoint.timeout).await
 }
 
-async fn judge(mut response: Response) -> Answer {
-    let status = response.status();
-    let retry_after = response
-        .headers()
-        .get(header::RETRY_AFTER)
-        .and_then(|value| value.to_str().ok()?.parse().ok());
-    // Read after a success too, or the connection could not be used again.
-    let mut body = Vec::new();
-    while body.len() <= limits::ERROR_BYTES
-        && let Ok(Some(chunk)) = response.chunk().await
-    {
-        body.extend_from_slice(&chunk);
-    }
-    let error = || {
-        format!("HTTP {} {}", status.as_u16(), String::from_utf8_lossy(&body)).trim_end().to_owned()
+/// Header values are ASCII to most servers.
+fn ascii(text: &str, escaped: &'static AsciiSet) -> HeaderValue {
+    HeaderValue::try_from(utf8_percent_encode(text, escaped).to_string())
+        .expect("only visible ASCII is left")
+}
+
+fn forwarded(endpoint: &Endpoint, event: &Event) -> HeaderMap {
+    let header = |(name, value): (&String, &Value)| {
+        let name = HeaderName::try_from(name).ok().filter(|name| endpoint.forwards(name))?;
+        Some((
+            name,
+            ascii(&value.as_str().map_or_else(|| value.to_string(), str::to_owned), CONTROLS),
+        ))
     };
-    match status.as_u16() {
-        200..=299 => Answer::Success,
-        429 | 502 | 503 => {
-            Answer::Down { error: error(), retry_after: retry_after.map(Duration::from_secs) }
-        }
-        code => Answer::Failure { error: error(), retry: code != 422 },
-    }
+    event.headers.iter().filter_map(header).collect()
 }
 
-/// With its causes, but not the URL, which may hold a token.
-fn describe(error: reqwest::Error) -> String {
-    format!("{:#}", anyhow::Error::new(error.without_url()))
+fn own_headers(
+    endpoint: &Endpoint,
+    Leased { message_id, event, attempt, accepted_at, .. }: &Leased,
+) -> HeaderMap {
+    let (id, attempt) = (message_id.to_string(), attempt.to_string());
+    let timestamp = chrono::Utc::now().timestamp().to_string();
+    let signature = signature::sign_standard(&endpoint.secrets, &id, &timestamp, &event.payload);
+    let accepted_at = accepted_at.to_rfc3339_opts(SecondsFormat::Micros, true);
+    let properties = event.properties.as_deref();
+    let encoding = properties.and_then(|properties| properties.content_encoding.as_deref());
+    let of_event = |name| event.headers.get(name).and_then(Value::as_str);
+    let as_they_are = [
+        ("webhook-id", Some(&*id)),
+        ("webhook-timestamp", Some(&timestamp)),
+        ("webhook-signature", Some(&signature)),
+        (headers::ATTEMPT, Some(&attempt)),
+        ("ackgate-accepted-at", Some(&accepted_at)),
+        ("content-type", Some(content_type(event))),
+        (
+            "content-encoding",
+            encoding
+                .filter(|name| HTTP_ENCODINGS.iter().any(|known| name.eq_ignore_ascii_case(known))),
+        ),
+        (traceparent::HEADER, of_event(traceparent::HEADER)),
+        (traceparent::STATE_HEADER, of_event(traceparent::STATE_HEADER)),
+    ];
+    let encoded = [
+        ("ackgate-routing-key", Some(&*event.routing_key)),
+        ("ackgate-correlation-id", event.correlation_id.as_deref()),
+        ("ackgate-content-encoding", encoding),
+        ("ackgate-type", properties.and_then(|properties| properties.kind.as_deref())),
+    ];
+    let all = (as_they_are.map(|(name, text)| (name, text, CONTROLS)).into_iter())
+        .chain(encoded.map(|(name, text)| (name, text, REVERSIBLE)));
+    all.filter_map(|(name, text, escaped)| {
+        Some((HeaderName::from_static(name), ascii(text?, escaped)))
+    })
+    .collect()
+}
+
+/// Only a message that someone else published can lack one.
+fn content_type(event: &Event) -> &str {
+    let given = event.properties.as_ref().and_then(|properties| properties.content_type.as_deref());
+    given.unwrap_or_else(|| match json::text(&event.payload).and_then(json::check_syntax) {
+        Ok(()) => "application/json",
+        Err(_) => "application/octet-stream",
+    })
 }

@@ -10,7 +10,7 @@ use utoipa::ToSchema;
 use super::{
     Event, EventRules, Fault, Headers, Invalid, Schedule, check_name, headers, json, time,
 };
-use crate::model::limits;
+use crate::model::{lenient, limits};
 
 /// An event and where it should go. An optional field that is null counts as absent.
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
@@ -28,20 +28,25 @@ pub struct Envelope<'a> {
     pub exchange: Option<String>,
     /// AMQP headers with string, number or boolean values, 4 KiB in all.
     #[schema(value_type = Option<HashMap<String, Value>>)]
+    #[serde(default, deserialize_with = "lenient::object")]
     pub headers: Option<Headers>,
     #[schema(min_length = 1, max_length = 255)]
+    #[serde(default, deserialize_with = "lenient::id")]
     pub correlation_id: Option<String>,
     /// 4 if absent. 5 and up is urgent on every queue type that has priorities.
     #[schema(minimum = 0, maximum = 10)]
+    #[serde(default, deserialize_with = "lenient::whole")]
     pub priority: Option<i64>,
     /// A repeat with the same key stores nothing and gets the first id.
     #[schema(min_length = 1, max_length = 255)]
+    #[serde(default, deserialize_with = "lenient::id")]
     pub idempotency_key: Option<String>,
     /// Publish no earlier than this RFC 3339 time.
     #[schema(format = DateTime)]
     pub deliver_at: Option<String>,
     /// Publish no earlier than this many seconds from now.
     #[schema(minimum = 0)]
+    #[serde(default, deserialize_with = "lenient::number")]
     pub delay_seconds: Option<f64>,
 }
 

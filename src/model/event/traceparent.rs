@@ -1,8 +1,11 @@
-//! The W3C `traceparent` header, which every published message carries.
-
-use uuid::Uuid;
+//! The W3C `traceparent` header, which is handed on but never made up. A made-up one would decide
+//! for every consumer whether to sample.
 
 pub const HEADER: &str = "traceparent";
+/// Goes with it, as one of the event's own headers.
+pub const STATE_HEADER: &str = "tracestate";
+/// The most that the standard asks anyone to hand on.
+pub const STATE_BYTES: usize = 512;
 
 pub fn is_valid(value: &str) -> bool {
     let is_hex = |part: &str, length: usize| {
@@ -15,10 +18,4 @@ pub fn is_valid(value: &str) -> bool {
         && parts.next().is_some_and(|parent| is_id(parent, 16))
         && parts.next().is_some_and(|flags| is_hex(flags, 2))
         && parts.next().is_none()
-}
-
-/// For a message whose sender had no trace. Derived from the id, so that every copy is in the
-/// same trace with nothing stored.
-pub fn derive(message_id: Uuid) -> String {
-    format!("00-{}-{:016x}-00", message_id.simple(), message_id.as_u64_pair().1)
 }

@@ -56,7 +56,7 @@ pub enum DeliveryChange {
     Nacked {
         attempt: i32,
         error: String,
-        retry: bool,
+        retry: Retry,
     },
     /// An AMQP consumer failed.
     Rejected {
@@ -76,6 +76,7 @@ pub enum DeliveryChange {
     /// The lease ends through no fault of the consumer's, so the attempt is given back.
     Released {
         attempt: i32,
+        after: Duration,
     },
     /// The lease was seen to have run out. If that is excused, it counts as a release.
     LeaseRanOut {
@@ -90,6 +91,24 @@ pub enum DeliveryChange {
         after: Duration,
     },
     Discarded,
+}
+
+/// When a failed delivery is tried again, if its ladder has a delay left.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Retry {
+    Never,
+    /// After the ladder's delay, or after this time if that is longer.
+    ByLadder {
+        at_least: Duration,
+    },
+    /// After this time, in place of the ladder's delay.
+    After(Duration),
+}
+
+impl Retry {
+    pub fn by_ladder_if(is_wanted: bool) -> Self {
+        if is_wanted { Self::ByLadder { at_least: Duration::ZERO } } else { Self::Never }
+    }
 }
 
 impl DeliveryChange {
@@ -169,6 +188,7 @@ impl Facts {
             is_recovery: is_tracked && matches!(change, DeliveryChange::Dropped { .. }),
             hand_out: is_hand_out.then_some(HandOut { priority, sent_after }),
             since_due,
+            accepted_at: self.event.accepted_at,
             delivery_status: Some(delivery.status),
             lease_expires_at: delivery.lease_expires_at,
             ..Applied::default()
@@ -243,7 +263,7 @@ impl Delivery {
                 is_awaited(attempt)
             }
             Rejected { attempt, .. } => is_awaited(attempt.unwrap_or(current)),
-            Extended { attempt, .. } | Nacked { attempt, .. } | Released { attempt } => {
+            Extended { attempt, .. } | Nacked { attempt, .. } | Released { attempt, .. } => {
                 self.status == DeliveryStatus::Processing && attempt == current
             }
             Consumed { .. } => self.status != DeliveryStatus::Consumed,
@@ -290,19 +310,21 @@ impl Step<'_> {
             }
             Nacked { attempt, ref error, retry } => self.fail(attempt, error, retry),
             Rejected { attempt, ref error, retry } => {
-                self.fail(attempt.unwrap_or(current), error, retry)
+                self.fail(attempt.unwrap_or(current), error, Retry::by_ladder_if(retry))
             }
             // Only the ladder bounds how often an untracked message goes round.
-            Dropped { attempt, ref error } if !self.is_tracked => self.fail(attempt, error, true),
+            Dropped { attempt, ref error } if !self.is_tracked => {
+                self.fail(attempt, error, Retry::by_ladder_if(true))
+            }
             // The limit may well drop the next copy too, so the waits grow with the message's age.
             Dropped { .. } => {
                 Some(self.queue((self.since_due / 4).clamp(AFTER_A_DROP.0, AFTER_A_DROP.1)))
             }
-            LeaseRanOut { is_excused: false } => self.fail(current, "the lease ran out", true),
-            Released { .. } | LeaseRanOut { is_excused: true } => {
-                self.delivery.attempts -= 1;
-                Some(self.queue(Duration::ZERO))
+            LeaseRanOut { is_excused: false } => {
+                self.fail(current, "the lease ran out", Retry::by_ladder_if(true))
             }
+            Released { after, .. } => Some(self.release(after)),
+            LeaseRanOut { is_excused: true } => Some(self.release(Duration::ZERO)),
             Replayed { after } => {
                 self.delivery.rung = 0;
                 Some(self.queue(after))
@@ -323,7 +345,12 @@ impl Step<'_> {
         NewCopy::to_queue(self.subscription, self.delivery.attempts + 1, after)
     }
 
-    fn fail(&mut self, attempt: i32, error: &str, retry: bool) -> Option<NewCopy> {
+    fn release(&mut self, after: Duration) -> NewCopy {
+        self.delivery.attempts -= 1;
+        self.queue(after)
+    }
+
+    fn fail(&mut self, attempt: i32, error: &str, retry: Retry) -> Option<NewCopy> {
         let (subscription, failures) = (self.subscription, &mut self.delivery.failures);
         if failures.len() >= limits::FAILURES {
             failures.remove(0);
@@ -331,8 +358,13 @@ impl Step<'_> {
         failures.push(Failure { attempt, at: self.now, error: storable(error) });
         self.delivery.attempts = attempt;
         let next = NewCopy::to_queue(subscription, attempt + 1, Duration::ZERO);
-        let Some(&delay) = subscription.retry.get(self.delivery.rung as usize).filter(|_| retry)
-        else {
+        let of_ladder = subscription.retry.get(self.delivery.rung as usize).copied();
+        let delay = of_ladder.and_then(|of_ladder| match retry {
+            Retry::Never => None,
+            Retry::ByLadder { at_least } => Some(of_ladder.max(at_least)),
+            Retry::After(delay) => Some(delay),
+        });
+        let Some(delay) = delay else {
             self.delivery.enter(DeliveryStatus::Dead);
             let dead_letter = NewCopy { exchange: subscription.dead_exchange(), attempt, ..next };
             return subscription.dead_letter_queue.then_some(dead_letter);
@@ -342,7 +374,8 @@ impl Step<'_> {
         self.delivery.retry_at = Some(self.now + delay);
         // A TTL expires only at the head of a queue, where urgent messages would keep the others
         // waiting. So a wait queue holds one priority, and all other retries wait in the outbox.
-        Some(match self.priority == i16::from(Event::DEFAULT_PRIORITY) && !delay.is_zero() {
+        let has_queue = Some(delay) == of_ladder && !delay.is_zero();
+        Some(match has_queue && self.priority == i16::from(Event::DEFAULT_PRIORITY) {
             true => NewCopy { exchange: subscription.wait_queue(delay), ..next },
             false => NewCopy { after: delay, ..next },
         })

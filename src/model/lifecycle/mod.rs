@@ -17,7 +17,7 @@ use std::{
 };
 
 use chrono::{DateTime, Utc};
-pub use delivery::{Delivery, DeliveryChange, Report};
+pub use delivery::{Delivery, DeliveryChange, Report, Retry};
 pub use open::{Missing, Open, SLACK};
 pub use publish::{CLAIM_FOR, Publish, PublishChange, Setback, SetbackCause, Unsent};
 
@@ -50,6 +50,7 @@ pub struct EventFacts {
     pub exchange: String,
     pub routing_key: String,
     pub priority: i16,
+    pub accepted_at: DateTime<Utc>,
     /// When it was accepted or, if that is later, its `deliver_at`.
     pub due_at: DateTime<Utc>,
 }
@@ -99,6 +100,7 @@ pub struct Applied {
     pub hand_out: Option<HandOut>,
     /// How long ago the message was due.
     pub since_due: Duration,
+    pub accepted_at: DateTime<Utc>,
 }
 
 /// A copy of the message for one subscription alone, such as a retry or a replay.

@@ -307,9 +307,11 @@ impl<K: Keeper> Play<'_, K> {
             Ending::Succeed if which < PULL => return,
             Ending::Succeed => DeliveryChange::Consumed { attempt: Some(attempt) },
             _ if which != PULL => DeliveryChange::Rejected { attempt: Some(attempt), error, retry },
-            Ending::Release => DeliveryChange::Released { attempt },
+            Ending::Release => DeliveryChange::Released { attempt, after: NOW },
             Ending::RunOut => DeliveryChange::LeaseRanOut { is_excused: false },
-            Ending::Fail | Ending::GiveUp => DeliveryChange::Nacked { attempt, error, retry },
+            Ending::Fail | Ending::GiveUp => {
+                DeliveryChange::Nacked { attempt, error, retry: Retry::by_ladder_if(retry) }
+            }
         };
         let is_applied = self.apply_with_repeat(report(which, change.clone())).await;
         let ledger = &mut self.ledgers[which];

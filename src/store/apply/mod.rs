@@ -8,7 +8,7 @@ mod write;
 
 use std::collections::BTreeMap;
 
-use sqlx::{Connection, PgConnection};
+use sqlx::PgConnection;
 use uuid::Uuid;
 
 use super::{Result, Store};
@@ -27,6 +27,18 @@ pub(super) struct Locked {
     pub facts: Facts,
     /// The copies to put in the outbox, by subscription.
     copies: BTreeMap<String, NewCopy>,
+    payload_bytes: i32,
+    places: Places,
+}
+
+/// Where a message's rows are in their tables, which spares each write a search of the index. They
+/// cannot move, because whoever changes them holds the lock on the tracker row.
+#[derive(Default)]
+struct Places {
+    tracker: String,
+    /// By subscription.
+    deliveries: BTreeMap<String, String>,
+    open: BTreeMap<String, String>,
 }
 
 /// In the order of their ids, which is the order in which all rows are locked.
@@ -40,7 +52,7 @@ impl Store {
         let mut parts = Vec::from_iter((!changes.is_empty()).then_some(changes));
         let mut races = 0;
         while let Some(part) = parts.pop() {
-            match self.run(async |db| self.apply_together(db, part).await).await {
+            match self.run_atomically(async |db| self.apply_together(db, part).await).await {
                 Ok(applied) => outcomes.extend(applied.into_iter().map(Ok)),
                 Err(error) if error.is_race() && races < RACES => {
                     races += 1;
@@ -62,22 +74,19 @@ impl Store {
         db: &mut PgConnection,
         changes: &[(Uuid, Change)],
     ) -> sqlx::Result<Vec<Outcome>> {
-        let mut transaction = db.begin().await?;
         let Some(read::Snapshot { mut messages, unreadable, now, catalog_version }) =
-            read::lock(&mut transaction, changes).await?
+            read::lock(db, changes).await?
         else {
-            transaction.commit().await?;
             return Ok(vec![Outcome::NotFound; changes.len()]);
         };
-        let catalog = self.catalog_at(&mut transaction, catalog_version).await?;
+        let catalog = self.catalog_at(db, catalog_version).await?;
         let apply = |(id, change): &(Uuid, Change)| match messages.get_mut(id) {
             Some(message) => message.apply(change, Context { catalog: &catalog, now }),
             None if unreadable.contains(id) => Outcome::Unreadable,
             None => Outcome::NotFound,
         };
         let outcomes = changes.iter().map(apply).collect();
-        write::all(&mut transaction, &messages).await?;
-        transaction.commit().await?;
+        write::all(db, &messages).await?;
         Ok(outcomes)
     }
 }

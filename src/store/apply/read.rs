@@ -7,7 +7,7 @@ use chrono::{DateTime, Utc};
 use sqlx::{PgConnection, types::Json};
 use uuid::Uuid;
 
-use super::{Locked, Messages};
+use super::{Locked, Messages, Places};
 use crate::{
     model::{
         DeliveryStatus, Failure, Matched, MaybeNewer, Status,
@@ -33,6 +33,7 @@ pub(in crate::store) async fn lock(
     let ids = column(changes, |(id, _)| *id);
     let Some(mut snapshot) = lock_trackers(db, &ids).await? else { return Ok(None) };
     // These are statements of their own, so that they see what was committed while we waited.
+    add_events(db, &ids, &mut snapshot.messages).await?;
     add_outbox_rows(db, &ids, &mut snapshot.messages).await?;
     add_deliveries(db, &ids, &mut snapshot.messages).await?;
     add_open_deliveries(db, &ids, &mut snapshot.messages).await?;
@@ -69,33 +70,26 @@ async fn lock_trackers(db: &mut PgConnection, ids: &[Uuid]) -> sqlx::Result<Opti
         last_error: Option<String>,
         tracked: Option<Vec<String>>,
         untracked: Option<Vec<String>>,
-        exchange: String,
-        routing_key: String,
-        priority: i16,
-        due_at: DateTime<Utc>,
+        place: String,
         now: DateTime<Utc>,
         catalog_version: Uuid,
     }
     let query = sqlx::query_as(
-        "SELECT locked.*, event.*, now(), (SELECT version FROM ackgate.catalog_version) AS catalog_version
+        "SELECT id, status, published_at, publish_attempts, last_error, tracked, untracked, ctid::text AS place,
+            now(), (SELECT version FROM ackgate.catalog_version) AS catalog_version
         FROM (
-            SELECT id, status, published_at, publish_attempts, last_error, tracked, untracked
+            SELECT ctid, id, status, published_at, publish_attempts, last_error, tracked, untracked
             FROM ackgate.tracker WHERE id = ANY ($1) ORDER BY id FOR NO KEY UPDATE
-        ) AS locked, LATERAL (
-            SELECT exchange, routing_key, priority, greatest(accepted_at, deliver_at) AS due_at
-            FROM ackgate.events WHERE id = locked.id OFFSET 0
-        ) AS event",
+        ) AS locked",
     );
     let rows: Vec<Row> = query.bind(ids).fetch_all(db).await?;
     let Some(&Row { now, catalog_version, .. }) = rows.first() else { return Ok(None) };
     let unreadable =
         rows.iter().filter(|row| row.status.known().is_none()).map(|row| row.id).collect();
     let locked = |row: Row| {
-        let Row { exchange, routing_key, priority, due_at, .. } = row;
         let stored_status = row.status.known()?;
         let untracked = row.untracked.unwrap_or_default();
         let facts = Facts {
-            event: EventFacts { exchange, routing_key, priority, due_at },
             // An outbox row, if there is one, overrules this.
             publish: match row.published_at {
                 Some(at) => Publish::Confirmed { at },
@@ -107,8 +101,9 @@ async fn lock_trackers(db: &mut PgConnection, ids: &[Uuid]) -> sqlx::Result<Opti
             subscriptions: row.tracked.map(|tracked| Matched { tracked, untracked }),
             ..Facts::default()
         };
-        let (stored, copies) = Default::default();
-        Some((row.id, Locked { stored_status, stored, facts, copies }))
+        let (stored, copies, payload_bytes) = Default::default();
+        let places = Places { tracker: row.place, ..Places::default() };
+        Some((row.id, Locked { stored_status, stored, facts, copies, payload_bytes, places }))
     };
     Ok(Some(Snapshot {
         messages: rows.into_iter().filter_map(locked).collect(),
@@ -116,6 +111,24 @@ async fn lock_trackers(db: &mut PgConnection, ids: &[Uuid]) -> sqlx::Result<Opti
         now,
         catalog_version,
     }))
+}
+
+async fn add_events(
+    db: &mut PgConnection,
+    ids: &[Uuid],
+    messages: &mut Messages,
+) -> sqlx::Result<()> {
+    let query = sqlx::query_as(
+        "SELECT id, exchange, routing_key, priority, accepted_at, greatest(accepted_at, deliver_at), length(payload)
+        FROM ackgate.events WHERE id = ANY ($1)",
+    );
+    let rows: Vec<(Uuid, _, _, _, _, _, _)> = query.bind(ids).fetch_all(db).await?;
+    for (id, exchange, routing_key, priority, accepted_at, due_at, bytes) in rows {
+        let Some(Locked { facts, payload_bytes, .. }) = messages.get_mut(&id) else { continue };
+        *payload_bytes = bytes;
+        facts.event = EventFacts { exchange, routing_key, priority, accepted_at, due_at };
+    }
+    Ok(())
 }
 
 async fn add_outbox_rows(
@@ -157,15 +170,18 @@ async fn add_deliveries(
         retry_at: Option<DateTime<Utc>>,
         consumed_at: Option<DateTime<Utc>>,
         failures: Json<Vec<Failure>>,
+        place: String,
     }
     let query = sqlx::query_as(
         "SELECT message_id, subscription, status, attempts, rung, lease_expires_at, retry_at,
-            consumed_at, failures
+            consumed_at, failures, ctid::text AS place
         FROM ackgate.deliveries WHERE message_id = ANY ($1)",
     );
     let rows: Vec<Row> = query.bind(ids).fetch_all(db).await?;
     for row in rows {
-        let Some(Locked { facts, .. }) = messages.get_mut(&row.message_id) else { continue };
+        let Some(Locked { facts, places, .. }) = messages.get_mut(&row.message_id) else {
+            continue;
+        };
         let Some(status) = row.status.known() else {
             facts.unreadable_deliveries.insert(row.subscription);
             continue;
@@ -174,6 +190,7 @@ async fn add_deliveries(
         let failures = row.failures.0;
         let delivery =
             Delivery { status, attempts, rung, lease_expires_at, retry_at, consumed_at, failures };
+        places.deliveries.insert(row.subscription.clone(), row.place);
         facts.deliveries.insert(row.subscription, delivery);
     }
     Ok(())
@@ -185,12 +202,13 @@ async fn add_open_deliveries(
     messages: &mut Messages,
 ) -> sqlx::Result<()> {
     let query = sqlx::query_as(
-        "SELECT message_id, subscription, open_since, sent_after, expected_by, resends
+        "SELECT message_id, subscription, open_since, sent_after, expected_by, resends, ctid::text
         FROM ackgate.open_deliveries WHERE message_id = ANY ($1)",
     );
-    let rows: Vec<(Uuid, String, _, _, _, _)> = query.bind(ids).fetch_all(db).await?;
-    for (id, subscription, since, sent_after, expected_by, resends) in rows {
-        let Some(Locked { facts, .. }) = messages.get_mut(&id) else { continue };
+    let rows: Vec<(Uuid, String, _, _, _, _, _)> = query.bind(ids).fetch_all(db).await?;
+    for (id, subscription, since, sent_after, expected_by, resends, place) in rows {
+        let Some(Locked { facts, places, .. }) = messages.get_mut(&id) else { continue };
+        places.open.insert(subscription.clone(), place);
         facts.open.insert(subscription, Open { since, sent_after, expected_by, resends });
     }
     Ok(())

@@ -15,7 +15,6 @@ pub(super) async fn all(db: &mut PgConnection, messages: &Messages) -> sqlx::Res
     open_deliveries(db, messages).await?;
     ended_deliveries(db, messages).await?;
     first_publishes(db, messages).await?;
-    lock_copies(db, messages).await?;
     finished_outbox_rows(db, messages).await?;
     new_copies(db, messages).await
 }
@@ -44,9 +43,10 @@ fn unsent(facts: &Facts) -> Option<&Unsent> {
 }
 
 async fn trackers(db: &mut PgConnection, messages: &Messages) -> sqlx::Result<()> {
-    let changed = messages.iter().filter(|(_, message)| message.needs_tracker_write());
-    let (ids, facts): (Vec<_>, Vec<_>) = changed.map(|(id, message)| (*id, &message.facts)).unzip();
-    if ids.is_empty() {
+    let changed = messages.values().filter(|message| message.needs_tracker_write());
+    let (places, facts): (Vec<_>, Vec<_>) =
+        changed.map(|message| (&*message.places.tracker, &message.facts)).unzip();
+    if places.is_empty() {
         return Ok(());
     }
     let query = sqlx::query(
@@ -54,11 +54,11 @@ async fn trackers(db: &mut PgConnection, messages: &Messages) -> sqlx::Result<()
         SET changed_at = now(), status = given.status, published_at = given.published_at,
             publish_attempts = given.publish_attempts, last_error = given.last_error,
             tracked = given.tracked::text[], untracked = given.untracked::text[]
-        FROM unnest($1::uuid[], $2::text[], $3::timestamptz[], $4::integer[], $5::text[], $6::text[], $7::text[])
-            AS given (id, status, published_at, publish_attempts, last_error, tracked, untracked)
-        WHERE tracker.id = ANY (ARRAY[given.id])",
+        FROM unnest($1::text[], $2::text[], $3::timestamptz[], $4::integer[], $5::text[], $6::text[], $7::text[])
+            AS given (place, status, published_at, publish_attempts, last_error, tracked, untracked)
+        WHERE tracker.ctid = ANY (ARRAY[place::tid])",
     )
-    .bind(ids)
+    .bind(places)
     .bind(column(&facts, |facts| facts.status()))
     .bind(column(&facts, |facts| match facts.publish {
         Publish::Confirmed { at } => Some(at),
@@ -73,57 +73,77 @@ async fn trackers(db: &mut PgConnection, messages: &Messages) -> sqlx::Result<()
 
 async fn deliveries(db: &mut PgConnection, messages: &Messages) -> sqlx::Result<()> {
     let changed = messages.iter().flat_map(|(id, message)| {
-        message.changed_deliveries().map(move |(name, delivery)| ((*id, name.as_str()), delivery))
+        message.changed_deliveries().map(move |(name, delivery)| {
+            ((*id, name.as_str(), message.places.deliveries.get(name)), delivery)
+        })
     });
     let (keys, deliveries): (Vec<_>, Vec<_>) = changed.unzip();
     if keys.is_empty() {
         return Ok(());
     }
     let query = sqlx::query(
-        "INSERT INTO ackgate.deliveries (message_id, subscription, status, attempts, rung,
-            lease_expires_at, retry_at, consumed_at, failures)
-        SELECT unnest($1::uuid[]), unnest($2::text[]), unnest($3::text[]), unnest($4::integer[]),
-            unnest($5::integer[]), unnest($6::timestamptz[]), unnest($7::timestamptz[]),
-            unnest($8::timestamptz[]), unnest($9::jsonb[])
-        ON CONFLICT (message_id, subscription) DO UPDATE
-        SET changed_at = now(), status = excluded.status, attempts = excluded.attempts,
-            rung = excluded.rung, lease_expires_at = excluded.lease_expires_at,
-            retry_at = excluded.retry_at, consumed_at = excluded.consumed_at,
-            failures = excluded.failures",
+        "WITH given AS (
+            SELECT unnest($1::uuid[]) AS message_id, unnest($2::text[]) AS subscription, unnest($3::text[]) AS status,
+                unnest($4::integer[]) AS attempts, unnest($5::integer[]) AS rung,
+                unnest($6::timestamptz[]) AS lease_expires_at, unnest($7::timestamptz[]) AS retry_at,
+                unnest($8::timestamptz[]) AS consumed_at, unnest($9::jsonb[]) AS failures, unnest($10::text[]) AS place
+        ), added AS (
+            INSERT INTO ackgate.deliveries (message_id, subscription, status, attempts, rung,
+                lease_expires_at, retry_at, consumed_at, failures)
+            SELECT message_id, subscription, status, attempts, rung, lease_expires_at, retry_at, consumed_at, failures
+            FROM given WHERE place IS NULL
+        )
+        UPDATE ackgate.deliveries
+        SET changed_at = now(), status = given.status, attempts = given.attempts, rung = given.rung,
+            lease_expires_at = given.lease_expires_at, retry_at = given.retry_at,
+            consumed_at = given.consumed_at, failures = given.failures
+        FROM given WHERE place IS NOT NULL AND deliveries.ctid = ANY (ARRAY[place::tid])",
     )
-    .bind(column(&keys, |(id, _)| *id))
-    .bind(column(&keys, |(_, name)| *name))
+    .bind(column(&keys, |(id, ..)| *id))
+    .bind(column(&keys, |(_, name, _)| *name))
     .bind(column(&deliveries, |delivery| delivery.status))
     .bind(column(&deliveries, |delivery| delivery.attempts))
     .bind(column(&deliveries, |delivery| delivery.rung))
     .bind(column(&deliveries, |delivery| delivery.lease_expires_at))
     .bind(column(&deliveries, |delivery| delivery.retry_at))
     .bind(column(&deliveries, |delivery| delivery.consumed_at))
-    .bind(column(&deliveries, |delivery| Json(&delivery.failures)));
+    .bind(column(&deliveries, |delivery| Json(&delivery.failures)))
+.bind(column(&keys, |(.., place)| *place));
     query.execute(db).await.map(drop)
 }
 
 async fn open_deliveries(db: &mut PgConnection, messages: &Messages) -> sqlx::Result<()> {
-    let changed = messages.iter().flat_map(|(id, Locked { stored, facts, .. })| {
+    let changed = messages.iter().flat_map(|(id, Locked { stored, facts, places, .. })| {
         let changed = facts.open.iter().filter(|(name, open)| stored.open.get(*name) != Some(open));
-        changed.map(|(name, open)| ((*id, name.as_str(), facts.event.priority), open))
+        changed.map(|(name, open)| {
+            ((*id, name.as_str(), facts.event.priority, places.open.get(name)), open)
+        })
     });
     let (keys, entries): (Vec<_>, Vec<&Open>) = changed.unzip();
     if keys.is_empty() {
         return Ok(());
     }
     let query = sqlx::query(
-        "INSERT INTO ackgate.open_deliveries (message_id, subscription, priority, open_since, sent_after,
-            expected_by, resends)
-        SELECT unnest($1::uuid[]), unnest($2::text[]), least(unnest($3::smallint[]), 10), unnest($4::timestamptz[]),
-            unnest($5::timestamptz[]), unnest($6::timestamptz[]), unnest($7::smallint[])
-        ON CONFLICT (message_id, subscription) DO UPDATE
-        SET open_since = excluded.open_since, sent_after = excluded.sent_after,
-            expected_by = excluded.expected_by, resends = excluded.resends",
+        "WITH given AS (
+            SELECT unnest($1::uuid[]) AS message_id, unnest($2::text[]) AS subscription,
+                unnest($3::smallint[]) AS priority, unnest($4::text[]) AS place,
+                unnest($5::timestamptz[]) AS open_since, unnest($6::timestamptz[]) AS sent_after,
+                unnest($7::timestamptz[]) AS expected_by, unnest($8::smallint[]) AS resends
+        ), added AS (
+            INSERT INTO ackgate.open_deliveries (message_id, subscription, priority, open_since, sent_after,
+                expected_by, resends)
+            SELECT message_id, subscription, least(priority, 10), open_since, sent_after, expected_by, resends
+            FROM given WHERE place IS NULL
+        )
+        UPDATE ackgate.open_deliveries
+        SET open_since = given.open_since, sent_after = given.sent_after, expected_by = given.expected_by,
+            resends = given.resends
+        FROM given WHERE place IS NOT NULL AND open_deliveries.ctid = ANY (ARRAY[place::tid])",
     )
     .bind(column(&keys, |(id, ..)| *id))
-    .bind(column(&keys, |(_, name, _)| *name))
-    .bind(column(&keys, |(.., priority)| *priority))
+    .bind(column(&keys, |(_, name, ..)| *name))
+    .bind(column(&keys, |(.., priority, _)| *priority))
+    .bind(column(&keys, |(.., place)| *place))
     .bind(column(&entries, |open| open.since))
     .bind(column(&entries, |open| open.sent_after))
     .bind(column(&entries, |open| open.expected_by))
@@ -132,19 +152,20 @@ async fn open_deliveries(db: &mut PgConnection, messages: &Messages) -> sqlx::Re
 }
 
 async fn ended_deliveries(db: &mut PgConnection, messages: &Messages) -> sqlx::Result<()> {
-    let ended = messages.iter().flat_map(|(id, Locked { stored, facts, .. })| {
-        let ended = stored.open.keys().filter(|name| !facts.open.contains_key(*name));
-        ended.map(|name| (*id, name.as_str()))
+    let ended = messages.values().flat_map(|Locked { facts, places, .. }| {
+        places
+            .open
+            .iter()
+            .filter(|(name, _)| !facts.open.contains_key(*name))
+            .map(|(_, place)| place)
     });
-    let (ids, names): (Vec<_>, Vec<_>) = ended.unzip();
-    if ids.is_empty() {
+    let places = Vec::from_iter(ended);
+    if places.is_empty() {
         return Ok(());
     }
-    let query = sqlx::query(
-        "DELETE FROM ackgate.open_deliveries USING unnest($1::uuid[], $2::text[]) AS given (id, name)
-        WHERE message_id = ANY (ARRAY[id]) AND subscription = ANY (ARRAY[name])",
-    );
-    query.bind(ids).bind(names).execute(db).await.map(drop)
+    let query =
+        sqlx::query("DELETE FROM ackgate.open_deliveries WHERE ctid = ANY ($1::text[]::tid[])");
+    query.bind(places).execute(db).await.map(drop)
 }
 
 /// A first publish whose row has changed is no longer fresh, so it moves to the lane for resends.
@@ -174,27 +195,14 @@ async fn first_publishes(db: &mut PgConnection, messages: &Messages) -> sqlx::Re
     query.execute(db).await.map(drop)
 }
 
-/// Some unsent copies are about to be deleted and others replaced. The relay locks such rows in the
-/// order of their keys, so locking them in two statements could deadlock with it.
-async fn lock_copies(db: &mut PgConnection, messages: &Messages) -> sqlx::Result<()> {
-    let with_copies =
-        messages.iter().filter(|(_, message)| !message.stored.unsent_copies.is_empty());
-    let ids = Vec::from_iter(with_copies.map(|(id, _)| *id));
-    if ids.is_empty() || messages.values().all(|message| message.copies.is_empty()) {
-        return Ok(());
-    }
-    let query = sqlx::query(
-        "SELECT FROM ackgate.outbox WHERE message_id = ANY ($1) AND subscription <> ''
-        ORDER BY message_id, subscription FOR UPDATE",
-    );
-    query.bind(ids).execute(db).await.map(drop)
-}
-
-/// Deletes the first publishes that have ended, and the copies that are no longer wanted.
+/// Deletes the first publishes that have ended, and the copies that are no longer wanted. A copy that
+/// a newer one replaces goes too, which voids any claim on it.
 async fn finished_outbox_rows(db: &mut PgConnection, messages: &Messages) -> sqlx::Result<()> {
-    let finished = messages.iter().flat_map(|(id, Locked { stored, facts, .. })| {
+    let finished = messages.iter().flat_map(|(id, Locked { stored, facts, copies, .. })| {
         let first = (unsent(stored).is_some() && unsent(facts).is_none()).then_some("");
-        let copies = stored.unsent_copies.difference(&facts.unsent_copies).map(String::as_str);
+        let is_finished =
+            |name: &&String| !facts.unsent_copies.contains(*name) || copies.contains_key(*name);
+        let copies = stored.unsent_copies.iter().filter(is_finished).map(String::as_str);
         first.into_iter().chain(copies).map(|name| (*id, name))
     });
     let (ids, names): (Vec<_>, Vec<_>) = finished.unzip();
@@ -210,27 +218,23 @@ async fn finished_outbox_rows(db: &mut PgConnection, messages: &Messages) -> sql
 
 async fn new_copies(db: &mut PgConnection, messages: &Messages) -> sqlx::Result<()> {
     // A later change in the same transaction may have taken a copy back.
-    let wanted = messages.iter().flat_map(|(id, Locked { copies, facts, .. })| {
+    let wanted = messages.iter().flat_map(|(id, Locked { copies, facts, payload_bytes, .. })| {
         let wanted =
             copies.values().filter(|copy| facts.unsent_copies.contains(&copy.subscription));
-        wanted.map(|copy| (*id, copy))
+        wanted.map(|copy| ((*id, *payload_bytes), copy))
     });
-    let (ids, copies): (Vec<_>, Vec<_>) = wanted.unzip();
-    if ids.is_empty() {
+    let (keys, copies): (Vec<_>, Vec<_>) = wanted.unzip();
+    if keys.is_empty() {
         return Ok(());
     }
     let query = sqlx::query(
         "INSERT INTO ackgate.outbox (message_id, subscription, exchange, attempt, due_at, resend, payload_bytes)
-        SELECT id, name, given.exchange, attempt, now() + make_interval(secs => after), true,
-            (SELECT length(payload) FROM ackgate.events WHERE events.id = given.id)
-        FROM unnest($1::uuid[], $2::text[], $3::text[], $4::integer[], $5::float8[])
-            AS given (id, name, exchange, attempt, after)
-        -- The newer copy takes the place of one that is unsent, and voids any claim on it.
-        ON CONFLICT (message_id, subscription) DO UPDATE
-        SET exchange = excluded.exchange, attempt = excluded.attempt, due_at = excluded.due_at,
-            claimed_until = NULL, setbacks = 0",
+        SELECT id, name, exchange, attempt, now() + make_interval(secs => after), true, bytes
+        FROM unnest($1::uuid[], $2::integer[], $3::text[], $4::text[], $5::integer[], $6::float8[])
+            AS given (id, bytes, name, exchange, attempt, after)",
     )
-    .bind(ids)
+    .bind(column(&keys, |(id, _)| *id))
+    .bind(column(&keys, |(_, bytes)| *bytes))
     .bind(column(&copies, |copy| copy.subscription.as_str()))
     .bind(column(&copies, |copy| copy.exchange.as_str()))
     .bind(column(&copies, |copy| copy.attempt))

@@ -18,7 +18,7 @@ use super::Store;
 async fn new_store() -> Store {
     let server = servers::Server::shared_postgres().url;
     let name = format!("test_{:016x}", rand::random::<u64>());
-    let mut admin = Store::new(server.as_str()).unwrap().connections.open().await.unwrap();
+    let mut admin = Store::new(server.as_str()).unwrap().connections.open().await.unwrap().db;
     sqlx::raw_sql(AssertSqlSafe(format!("CREATE DATABASE {name}")))
         .execute(&mut admin)
         .await

@@ -46,7 +46,7 @@ impl Statements {
 
 #[tokio::test]
 async fn every_statement_fits_the_schema() {
-    let mut db = new_store().await.connections.open().await.unwrap();
+    let mut db = new_store().await.connections.open().await.unwrap().db;
     let mut statements = Statements::default();
     statements.read(&Path::new(env!("CARGO_MANIFEST_DIR")).join("src/store"));
     assert!(statements.0.len() > 30);

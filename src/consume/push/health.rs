@@ -1,0 +1,130 @@
+//! What one instance makes of an endpoint's answers: when to call it, and what becomes of a message.
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+use uuid::Uuid;
+
+use super::{
+    answer::{Answer, Kind},
+    blame::Blame,
+    pace::Pace,
+};
+use crate::model::lifecycle::{DeliveryChange, Retry};
+
+const FIRST_PAUSE: Duration = Duration::from_millis(250);
+const LONGEST_PAUSE: Duration = Duration::from_secs(10);
+/// A message whose bad luck is less likely than this says nothing about the endpoint.
+const SUSPECT: f64 = 0.02;
+/// Below these it uses an attempt. Sound messages get 429 all the time, so that takes more proof.
+const GUILTY_OF_OUTAGE: f64 = 0.002;
+const GUILTY_OF_429: f64 = 0.000_002;
+/// A message that is turned away again waits this much longer each time, up to ten times this.
+const HOLD_BACK: Duration = Duration::from_millis(100);
+
+#[derive(Default)]
+pub struct EndpointHealth {
+    /// During an outage: when the next message may try the endpoint, and the pause after that.
+    outage: Option<(Instant, Duration)>,
+    /// From a `Retry-After`. No success ends this early.
+    not_before: Option<Instant>,
+    last_error: String,
+    pace: Pace,
+    blame: Blame,
+}
+
+impl EndpointHealth {
+    /// Why nothing is getting through, if that is so.
+    pub fn pause(&self) -> Option<String> {
+        let is_paused = self.outage.is_some() || self.pace.is_stalled();
+        let is_held = || self.held_for() > LONGEST_PAUSE;
+        (is_paused || is_held()).then(|| match self.last_error.as_str() {
+            "" => "the endpoint has asked for a pause with Retry-After".to_owned(),
+            error => error.to_owned(),
+        })
+    }
+
+    pub fn held_for(&self) -> Duration {
+        self.not_before.map_or(Duration::ZERO, |until| until - Instant::now())
+    }
+
+    pub fn hold_for(&mut self, time: Duration) {
+        self.not_before = self.not_before.max(Some(Instant::now() + time));
+    }
+
+    /// How many messages to lease now, or how long to wait. In an outage one message at a time finds
+    /// out whether the endpoint is back, and unless it gets through the next waits twice as long.
+    pub fn allowance(&mut self) -> Result<usize, Duration> {
+        let now = Instant::now();
+        let until = self.not_before.max(self.outage.map(|(until, _)| until));
+        if let Some(until) = until.filter(|until| *until > now) {
+            return Err(until - now);
+        }
+        let allowed = self.pace.allowance(now)?;
+        let Some((until, pause)) = &mut self.outage else { return Ok(allowed) };
+        *pause = (*pause * 2).min(LONGEST_PAUSE);
+        *until = now + *pause;
+        Ok(1)
+    }
+
+    pub fn is_down(&self) -> bool {
+        self.outage.is_some()
+    }
+
+    /// Whether a message that is in hand may go now, since much may have happened while it waited.
+    pub fn admit(&mut self, is_probe: bool) -> bool {
+        self.held_for().is_zero()
+            && (is_probe || !self.is_down())
+            && self.pace.admit(Instant::now())
+    }
+
+    pub fn note(
+        &mut self,
+        subscription: &str,
+        message_id: Uuid,
+        attempt: i32,
+        answer: Answer,
+    ) -> DeliveryChange {
+        let (Answer { kind, error, retry_after }, now) = (answer, Instant::now());
+        let by_ladder = Retry::ByLadder { at_least: retry_after };
+        if kind != Kind::Down && self.outage.take().is_some() {
+            tracing::info!(subscription, "the endpoint is back; push goes on");
+        }
+        let guilty = match kind {
+            Kind::TooManyRequests => GUILTY_OF_429,
+            Kind::Down => GUILTY_OF_OUTAGE,
+            Kind::Success | Kind::Failure | Kind::FinalFailure => {
+                self.blame.note_handled(message_id);
+                self.pace.note_passed(now);
+                return match kind {
+                    Kind::Success => DeliveryChange::Consumed { attempt: Some(attempt) },
+                    Kind::Failure => DeliveryChange::Nacked { attempt, error, retry: by_ladder },
+                    _ => DeliveryChange::Nacked { attempt, error, retry: Retry::Never },
+                };
+            }
+        };
+        let (record, have_others_passed) = self.blame.note_turned_away(message_id);
+        if have_others_passed && record.chance < guilty {
+            return DeliveryChange::Nacked { attempt, error, retry: by_ladder };
+        }
+        if record.chance >= SUSPECT {
+            self.slow_down(subscription, kind, error, retry_after);
+        }
+        // The jitter keeps a message from meeting the same moment of the endpoint's second each time.
+        let hold_back =
+            (HOLD_BACK * (record.tries - 1).min(10)).mul_f64(rand::random_range(0.5..1.5));
+        DeliveryChange::Released { attempt, after: retry_after + hold_back }
+    }
+
+    fn slow_down(&mut self, subscription: &str, kind: Kind, error: String, retry_after: Duration) {
+        let now = Instant::now();
+        self.hold_for(retry_after);
+        if kind == Kind::TooManyRequests {
+            self.pace.note_refused(now);
+        } else if self.outage.is_none() {
+            tracing::warn!(subscription, error, "the endpoint is down; push is paused");
+            self.outage = Some((now + FIRST_PAUSE, FIRST_PAUSE));
+        }
+        self.last_error = error;
+    }
+}

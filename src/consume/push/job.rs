@@ -1,0 +1,129 @@
+//! The job that leases a pusher's messages as quickly as they may go, and starts a request for each.
+
+use std::{sync::Arc, time::Duration};
+
+use anyhow::Context;
+use tokio::time::Instant;
+use tokio_util::task::TaskTracker;
+
+use super::{LONGEST_TURN, PAUSE_AFTER_ERROR, Pusher, Turn};
+use crate::{
+    consume::pull::Pull,
+    runtime::job::{Job, Run},
+    store,
+};
+
+/// How soon another instance's `Retry-After` is noticed, and a pause that has ended early.
+const LOOK_EVERY: Duration = Duration::from_millis(250);
+/// Under `rate_limit`, an instance takes the turns of this long at a time, and this long before.
+const TURNS_AHEAD: Duration = Duration::from_millis(100);
+/// Requests do not arrive as evenly as they leave, so `rate_limit` is kept with some room to spare.
+const SPARE: f64 = 1.05;
+
+pub struct PushJob {
+    pusher: Arc<Pusher>,
+    requests: TaskTracker,
+    next_look: Instant,
+}
+
+impl Job for PushJob {
+    fn name(&self) -> &'static str {
+        "push"
+    }
+
+    async fn wait(&mut self, _: &Run) {
+        let Pusher { puller, load, endpoint, .. } = &*self.pusher;
+        puller.topology.until_connected().await;
+        let _ = load.subscribe().wait_for(|load| load.room(endpoint.concurrency) > 0).await;
+    }
+
+    async fn pass(&mut self, run: &Run) -> anyhow::Result<Duration> {
+        let pusher = self.pusher.clone();
+        let Some(subscription) = pusher.recorded() else { return Ok(PAUSE_AFTER_ERROR) };
+        let until_turn = self.look().await?;
+        if !until_turn.is_zero() {
+            return Ok(until_turn.min(LONGEST_TURN / 5));
+        }
+        let (allowed, is_probe) = {
+            let mut health = pusher.health.lock();
+            (health.allowance(), health.is_down())
+        };
+        let allowed = match allowed {
+            Ok(allowed) => allowed,
+            Err(wait) => return Ok(wait.min(LOOK_EVERY)),
+        };
+        let gap = pusher.endpoint.rate_limit.map(|rate| Duration::from_secs_f64(SPARE / rate));
+        let turns = gap.map_or(usize::MAX, |gap| TURNS_AHEAD.div_duration_f64(gap) as usize);
+        let room = pusher.load.borrow().room(pusher.endpoint.concurrency);
+        let pull = Pull {
+            max: room.min(allowed).min(turns).max(1),
+            wait: Duration::from_secs(1),
+            linger: Duration::ZERO,
+            lease: pusher.endpoint.timeout + 2 * LONGEST_TURN,
+        };
+        let leased = (pusher.puller.pull(&subscription, &pull, &run.stop).await)
+            .with_context(|| format!("cannot take messages for {}", subscription.name))?;
+        if leased.is_empty() {
+            return Ok(Duration::ZERO);
+        }
+        let first = self.take_turns(gap, leased.len()).await;
+        pusher.load.send_modify(|load| load.in_hand += leased.len());
+        for (place, message) in (0..).zip(leased) {
+            let at =
+                first.clone().ok().flatten().map(|first| first + gap.unwrap_or_default() * place);
+            self.requests.spawn(pusher.clone().push(
+                message,
+                Turn { at, is_probe },
+                run.stop.clone(),
+            ));
+        }
+        // Lets those requests use up their allowance before the next pass reads it.
+        tokio::task::yield_now().await;
+        Ok(first.map(|_| Duration::ZERO)?)
+    }
+
+    async fn finish(&mut self, _: &Run) {
+        self.requests.close();
+        self.requests.wait().await;
+    }
+}
+
+impl PushJob {
+    pub(super) fn new(pusher: Arc<Pusher>) -> Self {
+        Self { pusher, requests: TaskTracker::new(), next_look: Instant::now() }
+    }
+
+    /// Learns what the other instances have been told and have taken. Says how long it is until this
+    /// one should lease for its next turns.
+    async fn look(&mut self) -> store::Result<Duration> {
+        let pusher = &self.pusher;
+        let is_limited = pusher.endpoint.rate_limit.is_some();
+        if !is_limited && Instant::now() < self.next_look {
+            return Ok(Duration::ZERO);
+        }
+        let waits = pusher.puller.store.push_waits(pusher.subscription()).await?;
+        self.next_look = Instant::now() + LOOK_EVERY;
+        pusher.health.lock().hold_for(waits.for_retry_after);
+        Ok(if is_limited {
+            waits.for_next_turn.saturating_sub(TURNS_AHEAD)
+        } else {
+            Duration::ZERO
+        })
+    }
+
+    /// When the first of these messages may go, unless other instances have taken the turns in reach.
+    async fn take_turns(
+        &mut self,
+        gap: Option<Duration>,
+        count: usize,
+    ) -> store::Result<Option<Instant>> {
+        let Some(gap) = gap else {
+            // The pull may have waited a while for these.
+            return self.look().await.map(|_| Some(Instant::now()));
+        };
+        let store = &self.pusher.puller.store;
+        let taken =
+            store.take_push_turns(self.pusher.subscription(), gap * count as u32, LONGEST_TURN / 2);
+        Ok(taken.await?.map(|wait| Instant::now() + wait))
+    }
+}

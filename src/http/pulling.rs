@@ -1,0 +1,159 @@
+//! Taking messages over HTTP.
+
+use std::time::Duration;
+
+use axum::{extract::State, response::Response};
+use base64::prelude::{BASE64_STANDARD, Engine};
+use chrono::{DateTime, Utc};
+use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
+use utoipa::ToSchema;
+use utoipa_axum::routes;
+use uuid::Uuid;
+
+use super::{
+    Api, Problem, Routes, answer,
+    extract::{Body, seconds},
+    subscriptions::Named,
+};
+use crate::{
+    consume::{
+        self,
+        pull::{Leased, Pull},
+    },
+    model::{Headers, Invalid, Properties, json, lenient, limits},
+};
+
+const DEFAULT_WAIT: Duration = Duration::from_secs(20);
+/// Lets a burst that the broker is still sending come in one answer.
+const LINGER: Duration = Duration::from_millis(10);
+
+pub fn routes() -> Routes {
+    Routes::new().routes(routes!(pull))
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+#[schema(examples(json!({"max": 10})))]
+struct PullRequest {
+    /// 1 if absent.
+    #[schema(minimum = 1, maximum = 1000)]
+    #[serde(default, deserialize_with = "lenient::whole")]
+    max: Option<usize>,
+    /// How long to wait for a first message; 20 if absent.
+    #[schema(minimum = 0, maximum = 120)]
+    #[serde(default, deserialize_with = "lenient::number")]
+    wait_seconds: Option<f64>,
+    /// The subscription's `lease` if absent.
+    #[schema(exclusive_minimum = 0, maximum = 43200)]
+    #[serde(default, deserialize_with = "lenient::number")]
+    lease_seconds: Option<f64>,
+}
+
+#[derive(Serialize, ToSchema)]
+struct Pulled {
+    messages: Vec<PulledMessage>,
+}
+
+#[derive(Serialize, ToSchema)]
+struct PulledMessage {
+    message_id: Uuid,
+    routing_key: String,
+    /// The exact bytes that were sent.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(value_type = Option<Value>)]
+    payload: Option<Box<RawValue>>,
+    /// In place of `payload`, if someone else published a body that is not JSON.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    payload_base64: Option<String>,
+    #[schema(value_type = HashMap<String, Value>)]
+    headers: Headers,
+    correlation_id: Option<String>,
+    priority: u8,
+    /// From 1.
+    attempt: i32,
+    accepted_at: DateTime<Utc>,
+    lease_expires_at: DateTime<Utc>,
+    properties: PulledProperties,
+}
+
+/// The AMQP properties that are set. They say how to read a body that someone else published.
+#[derive(Serialize, ToSchema)]
+struct PulledProperties {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    content_type: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    content_encoding: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    r#type: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    reply_to: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    app_id: Option<String>,
+}
+
+impl From<Leased> for PulledMessage {
+    fn from(
+        Leased { message_id, event, attempt, accepted_at, lease_expires_at, .. }: Leased,
+    ) -> Self {
+        let Properties { content_type, content_encoding, kind, reply_to, app_id, .. } =
+            *event.properties.unwrap_or_default();
+        // One body that a consumer's parser gives up on would cost it the whole answer.
+        let payload = serde_json::from_slice::<Box<RawValue>>(&event.payload).ok();
+        let payload = payload.filter(|payload| !json::nests_too_deep(payload.get()));
+        Self {
+            message_id,
+            routing_key: event.routing_key,
+            payload_base64: payload.is_none().then(|| BASE64_STANDARD.encode(&event.payload)),
+            payload,
+            headers: event.headers,
+            correlation_id: event.correlation_id,
+            priority: event.priority,
+            attempt,
+            accepted_at,
+            lease_expires_at,
+            properties: PulledProperties {
+                content_type,
+                content_encoding,
+                r#type: kind,
+                reply_to,
+                app_id,
+            },
+        }
+    }
+}
+
+/// Take messages under a lease
+///
+/// Waits for a first message, then answers with up to `max`. Each must be acked or nacked before
+/// its lease ends, or the attempt counts as failed.
+#[utoipa::path(post, path = "/subscriptions/{name}/pull", tag = "subscriptions",
+    params(("name" = String, Path, example = "billing")), request_body = PullRequest,
+    responses((status = 200, body = Pulled, description = "Empty if nothing came in time")),
+)]
+async fn pull(
+    State(api): State<Api>,
+    named: Named,
+    Body(request): Body<PullRequest>,
+) -> Result<Response, Problem> {
+    let pull = Pull {
+        max: request.max.unwrap_or(1),
+        wait: seconds("wait_seconds", request.wait_seconds, limits::WAIT)?.unwrap_or(DEFAULT_WAIT),
+        linger: LINGER,
+        lease: named.lease(request.lease_seconds)?,
+    };
+    if !(1..=limits::PULL_MESSAGES).contains(&pull.max) {
+        return Err(Invalid::field("max", format!("must be 1 to {}", limits::PULL_MESSAGES)).into());
+    }
+    match api.puller.pull(&named.0, &pull, &api.stop).await {
+        Ok(mut leased) => {
+            let memory: Vec<_> = leased.iter_mut().map(|message| message.memory.take()).collect();
+            let pulled = Pulled { messages: leased.into_iter().map(Into::into).collect() };
+            Ok(answer::holding(answer::to_json(&pulled), memory))
+        }
+        Err(consume::Error::Store(error)) => Err(error.into()),
+        Err(consume::Error::Broker(error)) => {
+            Err(Problem::unavailable("broker_unavailable", error))
+        }
+    }
+}
