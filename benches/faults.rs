@@ -50,7 +50,7 @@ async fn main() -> ExitCode {
     let (mut recoveries, mut code) =
         (BTreeMap::<Fault, Vec<Option<Duration>>>::new(), ExitCode::SUCCESS);
     println!(
-        "| Seed | Faults | Accepted | Refused | Dead letters | Duplicates | Lost, unexpected, altered, wrong status |"
+        "| Seed | Faults | Accepted | Refused | Dead letters | Duplicates | Lost, unexpected, altered, wrong status, out of order |"
     );
     println!("|---|---|---|---|---|---|---|");
     for seed in seeds {
@@ -70,10 +70,7 @@ async fn main() -> ExitCode {
             "| {seed} | {faults} | {accepted} | {refused} | {dead_letters} | {duplicates} | {:?} |",
             verdict.failures()
         );
-        for id in [verdict.lost, verdict.unexpected, verdict.altered, verdict.wrong_status]
-            .iter()
-            .flat_map(|ids| ids.iter().take(5))
-        {
+        for id in verdict.lists().iter().flat_map(|ids| ids.iter().take(5)) {
             eprintln!(
                 "failed: {id}: {:?}",
                 history.stored.get(id).map(|stored| (&stored.status, &stored.deliveries))

@@ -32,6 +32,12 @@ groups:
         labels: { severity: ticket }
         annotations: { summary: "{{ $labels.subscription }} has {{ $value }} dead letters" }
 
+      - alert: AckgateKeysAreBlocked
+        expr: max by (job, subscription) (ackgate_blocked_keys) > 0
+        for: 2m
+        labels: { severity: page }
+        annotations: { summary: "Dead letters stop {{ $value }} ordering keys of {{ $labels.subscription }}" }
+
       - alert: AckgateConsumerIsBehind
         expr: max by (job, subscription) (ackgate_oldest_open_seconds) > 300
         for: 5m

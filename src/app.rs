@@ -69,7 +69,7 @@ pub async fn serve(
     let (intake, writer) = Intake::new(store.clone(), relay.clone(), jobs.clone());
     writes.run(writer);
     let progress = QueueProgress::default();
-    let (reports, recorder) = Reports::new(store.clone(), relay.clone(), progress.clone());
+    let (reports, recorder) = Reports::new(store.clone(), progress.clone());
     writes.run(recorder);
 
     let (puller, closer) =
@@ -84,7 +84,7 @@ pub async fn serve(
     }
 
     requests.run(LeaseExpiry::new(store.clone(), reports.clone()));
-    requests.run(Healer::new(store.clone(), topology.clone(), relay.clone(), progress));
+    requests.run(Healer::new(store.clone(), topology.clone(), progress));
     requests.run(Indexer(store.clone()));
     requests.run(Retention::new(store.clone(), relay, config.retention));
     let (waiters, poller) = Waiters::new(store.clone(), requests.stop.clone());

@@ -42,7 +42,7 @@ pub fn bad_fields() -> Vec<(&'static str, Value)> {
     ] {
         cases.push(("headers", json!({name: "x"})));
     }
-    for field in ["routing_key", "correlation_id", "idempotency_key"] {
+    for field in ["routing_key", "correlation_id", "idempotency_key", "ordering_key"] {
         cases.extend(
             ["x".repeat(256), "€".repeat(100), "a\nb".to_owned()]
                 .map(|value| (field, json!(value))),

@@ -16,7 +16,13 @@ const STALLED_COMMITS: &str = "pg_stat_activity WHERE wait_event = 'SyncRep'";
 
 async fn stall_commits(world: &World) {
     world.set_synchronous_standbys("absent").await;
-    until("a commit waits for the standby", async || world.count(STALLED_COMMITS).await > 0).await;
+    // The setting takes a moment to have effect, and only a write shows that it has.
+    until("a commit waits for the standby", async || {
+        let (mut db, write) = (world.db().await, "SELECT pg_logical_emit_message(true, '', '')");
+        tokio::spawn(async move { sqlx::query(write).execute(&mut db).await.is_ok() });
+        world.count(STALLED_COMMITS).await > 0
+    })
+    .await;
 }
 
 async fn first_accepted(gateway: &Gateway) -> String {

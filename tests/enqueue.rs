@@ -15,9 +15,9 @@ async fn enqueue(db: &mut PgConnection, event: &Value) -> sqlx::Result<String> {
     let query = sqlx::query_scalar(
         "SELECT ackgate.enqueue(routing_key, $1::json -> 'payload', exchange => exchange, headers => headers,
             correlation_id => correlation_id, priority => priority, idempotency_key => idempotency_key,
-            deliver_at => deliver_at, delay_seconds => delay_seconds)::text
+            deliver_at => deliver_at, delay_seconds => delay_seconds, ordering_key => ordering_key)::text
         FROM json_to_record($1::json) AS (routing_key text, exchange text, headers json, correlation_id text,
-            priority integer, idempotency_key text, deliver_at timestamptz, delay_seconds float8)",
+            priority integer, idempotency_key text, deliver_at timestamptz, delay_seconds float8, ordering_key text)",
     );
     query.bind(event.to_string()).fetch_one(db).await
 }

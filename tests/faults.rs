@@ -1,8 +1,12 @@
 //! A short fault run, and proof that its checker can fail.
 
-use crate::fault_run::{
-    self, FAULTS, Fault, Plan,
-    checker::{History, Sent, judge},
+use crate::{
+    fault_run::{
+        self, FAULTS, Fault, Plan,
+        checker::{History, Sent, judge},
+        events,
+    },
+    support::Attempt,
 };
 
 #[tokio::test(flavor = "multi_thread")]
@@ -41,7 +45,7 @@ async fn short_run(pool_mode: Option<String>) {
     let (history, struck) = fault_run::run(&plan).await;
 
     let verdict = judge(&history);
-    assert_eq!(verdict.failures(), [0; 4], "{verdict:?}");
+    assert_eq!(verdict.failures(), [0; 5], "{verdict:?}");
     assert!(
         verdict.dead_letters > 0
             && struck
@@ -53,7 +57,10 @@ async fn short_run(pool_mode: Option<String>) {
 
 fn assert_planted_failures_are_found(history: &History) {
     let is_plain = |(serial, sent): &(&u64, &Sent)| {
-        **serial % 499 > 9 && **serial % 20 > 10 && matches!(sent, Sent::Accepted(_))
+        **serial < events::ORDERED_RANGE
+            && **serial % 499 > 9
+            && **serial % 20 > 10
+            && matches!(sent, Sent::Accepted(_))
     };
     let Some((&serial, Sent::Accepted(id))) = history.sent.iter().find(is_plain) else { panic!() };
     let planted = |plant: &dyn Fn(&mut History)| {
@@ -80,4 +87,24 @@ fn assert_planted_failures_are_found(history: &History) {
     let stale =
         planted(&|history| history.stored.get_mut(id).unwrap().status = "published".to_owned());
     assert_eq!(stale.wrong_status, std::slice::from_ref(id));
+
+    // Two messages of one key, each handled just once.
+    let ledger = &history.attempts["ordered-pull"];
+    let is_single =
+        |at: &usize| ledger.iter().filter(|each| each.id == ledger[*at].id).count() == 1;
+    let next_of_its_key = |at: usize| {
+        let next = (at + 1..ledger.len())
+            .find(|next| ledger[*next].ordering_key == ledger[at].ordering_key);
+        next.filter(is_single).map(|next| (at, next))
+    };
+    let (first, second) = (0..ledger.len()).filter(is_single).find_map(next_of_its_key).unwrap();
+    type Plant<'a> = &'a dyn Fn(&mut Vec<Attempt>);
+    let plants: [Plant; 3] =
+        [&|ledger| ledger.swap(first, second), &|ledger| drop(ledger.remove(first)), &|ledger| {
+            ledger[second].sequence = ledger[first].sequence
+        }];
+    for plant in plants {
+        let verdict = planted(&|history| plant(history.attempts.get_mut("ordered-pull").unwrap()));
+        assert_eq!(verdict.out_of_order, [ledger[second].id.clone()]);
+    }
 }

@@ -28,6 +28,8 @@ mod lenient;
 mod limits;
 mod listing;
 mod observing;
+mod order;
+mod order_blocked;
 mod other_clients;
 mod plans;
 mod pulling;
@@ -55,6 +57,10 @@ const ORDERS: &str = "[subscriptions.orders]\ntopics = ['order.*']\n";
 
 /// The same, for pulling.
 const PULLED: &str = "[subscriptions.orders]\ntopics = ['order.*']\nmode = 'pull'\n";
+
+/// The same, in order.
+const ORDERED: &str =
+    "[subscriptions.orders]\ntopics = ['order.*']\nmode = 'pull'\nordered = true\n";
 
 /// Payloads that a parser would change or refuse.
 const AWKWARD_PAYLOADS: [&str; 8] = [

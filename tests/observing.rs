@@ -107,7 +107,8 @@ async fn metrics_have_bounded_labels_and_outlast_postgres() {
 #[ignore = "needs promtool: run scripts/test"]
 async fn promtool_accepts_the_metrics_and_the_alerts_that_use_them() {
     let world = World::new().await;
-    let gateway = world.gateway(PULLED).await;
+    let gateway = world.gateway(crate::ORDERED).await;
+    gateway.until_stats(|stats| stats["subscriptions"][0]["depth"] == 0).await;
     dead_letters(&gateway, &["bad"]).await;
     gateway
         .consume("ack", serde_json::json!({"message_ids": [gateway.send("order.x").await]}))

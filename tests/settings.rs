@@ -41,6 +41,8 @@ async fn a_mistake_is_reported_with_its_line_and_name() {
         "exchange = 'unlisted'",
         "queue = 'amq.mine'",
         "delivery_limit = 0",
+        "ordered = true",
+        "on_dead = 'skip'",
         "secret = 'hunter2'",
     ];
     for line in in_a_subscription {

@@ -38,7 +38,10 @@ pub fn pulled() -> String {
 }
 
 /// Pulls 100 at a time and acks them, until dropped.
-fn pullers(gateway: &Gateway, on_acked: impl Fn(usize) + Clone + Send + 'static) -> JoinSet<()> {
+pub fn pullers(
+    gateway: &Gateway,
+    on_acked: impl Fn(usize) + Clone + Send + 'static,
+) -> JoinSet<()> {
     #[derive(Deserialize)]
     struct Pulled {
         messages: Vec<Message>,
@@ -76,7 +79,7 @@ pub async fn by_push(world: &World, load: Load) -> Sample {
     until_consumed(world, &world.gateway(&settings(&push)).await, load).await
 }
 
-async fn until_consumed(world: &World, gateway: &Gateway, load: Load) -> Sample {
+pub async fn until_consumed(world: &World, gateway: &Gateway, load: Load) -> Sample {
     let sent = load.send_to(&gateway.url).await;
     let backlog = world.count("ackgate.tracker WHERE status <> 'consumed'").await;
     // From the newest end, so that asking costs next to nothing until the very last time.

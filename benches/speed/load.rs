@@ -18,6 +18,7 @@ use crate::{Options, client::Client, report::Sample, support::World};
 
 const PACED_PER_SECOND: u32 = 2000;
 const PAYLOAD_START: &str = r#"{"data":""#;
+const KEY_START: &str = r#"{"ordering_key":""#;
 const STAMP_DIGITS: usize = 16;
 
 #[derive(Clone)]
@@ -29,6 +30,8 @@ pub struct Load {
     events_per_request: usize,
     authorization: Option<String>,
     is_keyed: bool,
+    /// How many ordering keys to choose among, if any.
+    ordering_keys: Option<u32>,
     is_paced: bool,
     is_stamped: bool,
     /// Each request takes a permit, which whoever consumes its event gives back.
@@ -68,6 +71,7 @@ impl Load {
             events_per_request: 1,
             authorization: None,
             is_keyed: false,
+            ordering_keys: None,
             is_paced: false,
             is_stamped: false,
             window: None,
@@ -99,6 +103,11 @@ impl Load {
 
     pub fn keyed(self) -> Self {
         Self { is_keyed: true, ..self }
+    }
+
+    pub fn with_ordering_keys(self, count: u32) -> Self {
+        let body = self.body.replacen('{', &format!("{KEY_START}00000000\","), 1);
+        Self { ordering_keys: Some(count), body, ..self }
     }
 
     pub fn paced(self) -> Self {
@@ -150,6 +159,10 @@ impl Load {
                 let at = self.body.find(PAYLOAD_START).unwrap() + PAYLOAD_START.len();
                 let stamp = (clock() - from.elapsed()).as_micros().to_string();
                 self.body.replace_range(at..at + STAMP_DIGITS, &stamp);
+            }
+            if let Some(count) = self.ordering_keys {
+                let key = format!("{:08}", rand::random_range(..count));
+                self.body.replace_range(KEY_START.len()..KEY_START.len() + key.len(), &key);
             }
             let key = self
                 .is_keyed

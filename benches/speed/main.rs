@@ -5,6 +5,7 @@ mod client;
 mod consuming;
 mod healing;
 mod load;
+mod ordering;
 mod pacing;
 mod publishing;
 mod report;
@@ -74,6 +75,16 @@ pub enum Case {
     Pull,
     /// The same by push
     Push,
+    /// Pull with order, over 10,000 keys
+    Ordered,
+    /// The same, beside a dead letter with 100,000 behind it
+    Blocked,
+    /// Two commits and a way through a queue, one after another; no gateway
+    RoundTrips,
+    /// One key, pulled and acked one message at a time
+    OneKey,
+    /// A backlog of a million over 10 keys
+    LongLines,
     /// Push to endpoints that take 5 and 500 a second, from two instances
     Limited,
     /// 50,000 dead letters in one call
@@ -102,6 +113,10 @@ impl Case {
                 Some(Self::BrokerLimit)
             }
             Self::Single | Self::Keyed | Self::Management => Some(Self::Bridge),
+            Self::RoundTrips | Self::LongLines => None,
+            Self::Ordered => Some(Self::Pull),
+            Self::Blocked => Some(Self::Ordered),
+            Self::OneKey => Some(Self::RoundTrips),
             Self::Paced => Some(Self::PacedBridge),
             Self::Arrival => Some(Self::BridgeArrival),
         }
@@ -145,6 +160,11 @@ impl Case {
             Self::Steady => consuming::steady(world, single).await,
             Self::Pull => consuming::by_pull(world, single).await,
             Self::Push => consuming::by_push(world, single).await,
+            Self::Ordered => ordering::many_keys(world, single).await,
+            Self::Blocked => ordering::beside_a_blocked_key(world, single).await,
+            Self::RoundTrips => ordering::round_trips(world).await,
+            Self::OneKey => ordering::one_key(world).await,
+            Self::LongLines => ordering::long_lines(world).await,
             Self::Replay => consuming::replay(world).await,
             Self::Batch => publishing::measure(world, single.batched()).await,
         }

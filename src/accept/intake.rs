@@ -146,7 +146,7 @@ impl Writer {
             }
             let claim = relay.claim_for_hand_over();
             let start = Start::Outbox { claim };
-            match store.insert_messages(&mut plan.messages, &mut plan.batch_keys, start).await {
+            match store.insert_messages(&plan.messages, &mut plan.batch_keys, start).await {
                 Ok(store::events::Inserted { now, catalog_version }) => {
                     let due =
                         plan.messages.iter().filter(|new| new.event.schedule == Schedule::Now);

@@ -42,6 +42,11 @@ fn as_name(text: &str, bytes: usize) -> String {
     text[..text.floor_char_boundary(bytes)].replace(char::is_control, "_")
 }
 
+/// The text itself or, if that is no valid key, its hash.
+fn as_key(text: String) -> String {
+    if check_name("", &text).is_ok() { text } else { hex::encode(Sha256::digest(&text)) }
+}
+
 /// What a request's headers say of its signature.
 struct Signed<'a> {
     /// Signed in front of the body.
@@ -105,7 +110,8 @@ impl Webhook {
             }
             _ => body.clone(),
         };
-        let fields: Fields = json::object(json::text(&payload)?).unwrap_or_default();
+        let json = json::text(&payload)?;
+        let fields: Fields = json::object(json).unwrap_or_default();
         let text = |field: Option<&RawValue>| serde_json::from_str::<String>(field?.get()).ok();
         let of_payload = || text(fields.r#type).unwrap_or_else(|| "unknown".to_owned());
         let (id, event_type) = match self.provider {
@@ -125,14 +131,15 @@ impl Webhook {
         };
         // A provider gives up after a 4xx, so what it has signed is made to fit.
         let event_type = as_name(&event_type, limits::NAME_BYTES - self.name.len() - 1);
-        let id = check_name(ID_HEADER, &id)
-            .map_or_else(|_| hex::encode(Sha256::digest(&id)), |()| id.clone());
+        let id = as_key(id);
         if !self.events.iter().any(|pattern| topic::matches(pattern, &event_type)) {
             return Ok(None);
         }
+        let ordering_key = self.ordering_key.as_ref().and_then(|path| json::text_at(json, path));
         let envelope = Envelope {
             headers: Some([(ID_HEADER.to_owned(), id.clone().into())].into_iter().collect()),
             idempotency_key: Some(id),
+            ordering_key: ordering_key.filter(|key| !key.is_empty()).map(as_key),
             ..Envelope::bare(format!("{}.{event_type}", self.name))
         };
         envelope.around(&payload, &self.rules).map(Some)
@@ -182,6 +189,7 @@ mod tests {
                 provider,
                 secrets: secrets.clone(),
                 events: vec!["#".to_owned()],
+                ordering_key: None,
                 rules: rules.clone(),
             };
             crate::model::fuzz::mutations_of(&[genuine.as_bytes()], |input| {

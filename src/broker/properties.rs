@@ -22,6 +22,12 @@ pub fn of(copy: &Outgoing) -> Result<BasicProperties> {
     if let Some(attempt) = copy.attempt {
         table.insert(headers::ATTEMPT.into(), AMQPValue::LongInt(attempt));
     }
+    if let Some(key) = &copy.ordering_key {
+        table.insert(headers::ORDERING_KEY.into(), AMQPValue::LongString(key.as_str().into()));
+    }
+    if let Some(sequence) = copy.sequence {
+        table.insert(headers::SEQUENCE.into(), AMQPValue::LongLongInt(sequence));
+    }
     let properties = BasicProperties::default()
         .with_delivery_mode(PERSISTENT)
         .with_message_id(copy.message_id.to_string().into())

@@ -155,8 +155,8 @@ impl From<Error> for Reply {
 
 /// All the confirms or none: after an error, a return may be missing from those that came.
 async fn confirm_all(channel: &Channel, batch: &[&Outgoing]) -> Result<Vec<Confirmation>> {
-    let options = BasicPublishOptions { mandatory: true, immediate: false };
     let writes = batch.iter().map(|copy| async move {
+        let options = BasicPublishOptions { mandatory: !copy.needs_no_queue, immediate: false };
         let exchange = short(&copy.exchange)?;
         let routing_key = short(&copy.routing_key)?;
         let write = channel.basic_publish(

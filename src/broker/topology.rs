@@ -77,12 +77,17 @@ pub fn of(subscription: &Subscription) -> Vec<Part> {
         let queue = subscription.dead_queue();
         parts.extend(behind_fanout(&exchange, &queue, Some(quorum(NO_DELIVERY_LIMIT))));
     }
-    parts.extend(subscription.bindings.iter().map(|binding| Part::Binding {
+    parts.extend(topics(subscription).filter(|_| !subscription.ordered));
+    parts
+}
+
+/// The bindings for a subscription's topics. An ordered subscription's queue must have none.
+pub fn topics(subscription: &Subscription) -> impl Iterator<Item = Part> {
+    subscription.bindings.iter().map(|binding| Part::Binding {
         exchange: binding.exchange.clone(),
         topic: binding.topic.clone(),
         queue: subscription.queue.clone(),
-    }));
-    parts
+    })
 }
 
 fn behind_fanout(exchange: &str, queue: &str, arguments: Option<FieldTable>) -> [Part; 3] {

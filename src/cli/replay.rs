@@ -32,6 +32,8 @@ struct Selector {
     correlation_id: Option<String>,
     #[arg(long)]
     idempotency_key: Option<String>,
+    #[arg(long)]
+    ordering_key: Option<String>,
     /// Accepted at or after this RFC 3339 time
     #[arg(long)]
     since: Option<String>,

@@ -63,6 +63,7 @@ fn describe(message: &Value) {
         "status",
         "routing_key",
         "correlation_id",
+        "ordering_key",
         "accepted_at",
         "deliver_at",
         "published_at",
@@ -79,6 +80,9 @@ fn describe(message: &Value) {
             text(&delivery["status"]),
             delivery["attempts"]
         );
+        if let Some(ahead) = delivery["held_by"].as_str() {
+            println!("  waits for {}", printable(ahead));
+        }
         for failure in items(&delivery["failures"]) {
             println!(
                 "  attempt {} at {}: {}",

@@ -12,7 +12,7 @@ use super::{
 use crate::model::{
     EventRules, check_name, lenient, limits,
     signature::Secret,
-    subscription::{self, Binding, Mode, QueueType, Subscription},
+    subscription::{self, Binding, Mode, OnDead, QueueType, Subscription},
 };
 
 const DEFAULT_RETRY: [Duration; 3] =
@@ -35,6 +35,10 @@ pub struct Section {
     max_priority: Option<u8>,
     #[serde(default)]
     dead_letter_queue: bool,
+    #[serde(default)]
+    ordered: bool,
+    #[serde(default, deserialize_with = "lenient::optional_word")]
+    on_dead: Option<OnDead>,
     receipts: Option<bool>,
     receipt_timeout: Option<Serde<Duration>>,
     delivery_limit: Option<u32>,
@@ -82,6 +86,8 @@ impl Section {
             mode: self.mode()?,
             dead_letter_queue: self.dead_letter_queue,
             receipt_timeout: self.receipt_timeout()?,
+            ordered: self.ordered,
+            on_dead: self.on_dead.unwrap_or_default(),
             bindings: self.bindings(rules)?.collect(),
             delays: retry.iter().copied().filter(|delay| !delay.is_zero()).collect(),
             retry,
@@ -128,7 +134,13 @@ impl Section {
         let pull = (self.mode == ModeName::Pull, "mode = \"pull\"");
         let push = (self.mode == ModeName::Push, "mode = \"push\"");
         let declared = (self.is_declared(), "a queue that the gateway declares");
+        let is_tracked = self.mode != ModeName::Amqp || self.receipts == Some(true);
         let conditions = [
+            ("ordered", self.ordered, (is_tracked, "pull, push, or `receipts = true`")),
+            // Someone else's bindings would let messages in out of turn.
+            ("ordered", self.ordered, declared),
+            ("ordered", self.ordered, (!self.topics.is_empty(), "`topics`")),
+            ("on_dead", self.on_dead.is_some(), (self.ordered, "ordered = true")),
             ("receipts", self.receipts.is_some(), amqp),
             (
                 "receipt_timeout",

@@ -20,6 +20,7 @@ pub struct Section {
     secret_env: OneOrMore,
     events: Option<Vec<String>>,
     max_payload: Option<ByteSize>,
+    ordering_key: Option<String>,
 }
 
 impl Section {
@@ -41,7 +42,17 @@ impl Section {
             provider: self.provider,
             secrets: secrets.read(self.secret_env.as_slice(), parse)?,
             events,
+            ordering_key: path("ordering_key", self.ordering_key.as_deref())?,
             rules: EventRules { max_payload, ..rules.clone() },
         })
     }
+}
+
+/// A dotted path into a payload. It may begin with JSONPath's `$.` or with jq's `.`.
+fn path(setting: &str, given: Option<&str>) -> Result<Option<String>, Mistake> {
+    let path = given.map(|path| path.trim().trim_start_matches("$.").trim_start_matches('.'));
+    let is_step = |step: &str| !step.is_empty() && !step.contains(['[', ']']);
+    let is_usable = path.is_none_or(|path| path.split('.').all(is_step));
+    require(is_usable, setting, "must be a dotted path, such as \"data.items.0.id\"")?;
+    Ok(path.map(str::to_owned))
 }

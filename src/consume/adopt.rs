@@ -107,7 +107,7 @@ async fn adopt(
     }
     let mut matched = Matched::default();
     matched.add(&subscription.name, subscription.is_tracked());
-    store.insert_messages(&mut new, &mut [], Start::Queued(&matched)).await?;
+    store.insert_messages(&new, &mut [], Start::Queued(&matched)).await?;
     // Should the caller have to try again, they are now the gateway's own.
     foreign
         .iter_mut()

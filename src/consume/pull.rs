@@ -48,6 +48,7 @@ pub struct Leased {
     pub message_id: Uuid,
     pub event: Event,
     pub attempt: i32,
+    pub sequence: Option<i64>,
     pub accepted_at: DateTime<Utc>,
     pub lease_expires_at: DateTime<Utc>,
     pub span: Option<Span>,
@@ -148,8 +149,15 @@ impl Puller {
             match outcome {
                 Ok((
                     message_id,
-                    Outcome::Applied(Applied { lease_expires_at: Some(end), accepted_at, .. }),
+                    Outcome::Applied(Applied {
+                        lease_expires_at: Some(end),
+                        accepted_at,
+                        ordering_key,
+                        sequence,
+                        ..
+                    }),
                 )) => {
+                    event.ordering_key = ordering_key;
                     let span = trace(message_id, subscription, &mut event);
                     let memory = memory
                         .as_mut()
@@ -158,6 +166,7 @@ impl Puller {
                         message_id,
                         event,
                         attempt,
+                        sequence,
                         accepted_at,
                         lease_expires_at: end,
                         span,

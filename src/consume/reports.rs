@@ -11,12 +11,11 @@ use crate::{
         healing::Progress,
         lifecycle::{Applied, Change, DeliveryChange, Outcome, Report},
     },
-    publish::Relay,
     runtime::{
         batch::{self, Batches, Submitter, Weights},
         job::{Job, Run},
     },
-    store::{self, Store, outbox::Lane},
+    store::{self, Store},
     telemetry::metrics::METRICS,
 };
 
@@ -35,15 +34,14 @@ pub struct Reports(Submitter<Vec<(Uuid, Report)>, store::Result<Outcomes>>);
 /// The job that records them.
 pub struct Recorder {
     store: Store,
-    relay: Arc<Relay>,
     progress: QueueProgress,
     batches: Batches<Vec<(Uuid, Report)>, store::Result<Outcomes>>,
 }
 
 impl Reports {
-    pub fn new(store: Store, relay: Arc<Relay>, progress: QueueProgress) -> (Arc<Self>, Recorder) {
+    pub fn new(store: Store, progress: QueueProgress) -> (Arc<Self>, Recorder) {
         let (submitter, batches) = batch::channel(WEIGHTS);
-        (Arc::new(Self(submitter)), Recorder { store, relay, progress, batches })
+        (Arc::new(Self(submitter)), Recorder { store, progress, batches })
     }
 
     /// Fails at once while too many reports are waiting.
@@ -105,9 +103,6 @@ impl Recorder {
     }
 
     fn follow_up(&self, report: &Report, applied: &Applied) {
-        if !applied.copies.is_empty() {
-            self.relay.wake(Lane::Resend);
-        }
         let name = &*report.subscription;
         if let Some(hand_out) = applied.hand_out
             && let Some(progress) = self.progress.lock().get_mut(name)

@@ -102,6 +102,7 @@ struct TopicParameters {
     #[serde(default, deserialize_with = "lenient::whole")]
     priority: Option<i64>,
     idempotency_key: Option<String>,
+    ordering_key: Option<String>,
     #[param(format = DateTime)]
     deliver_at: Option<String>,
     #[param(minimum = 0)]
@@ -142,6 +143,7 @@ async fn send_to_topic(
         correlation_id: given.correlation_id,
         priority: given.priority,
         idempotency_key: given.idempotency_key,
+        ordering_key: given.ordering_key,
         deliver_at: given.deliver_at,
         delay_seconds: given.delay_seconds,
         ..Envelope::bare(routing_key)

@@ -91,3 +91,28 @@ impl<S: Send + Sync> FromRequestParts<S> for MessageId {
             .map_err(|_| Problem::not_found("no such message: an id is a UUID"))
     }
 }
+
+#[derive(serde::Deserialize, utoipa::IntoParams)]
+#[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+pub struct Paging {
+    /// 50 if absent.
+    #[param(minimum = 1, maximum = 200)]
+    #[serde(default, deserialize_with = "crate::model::lenient::whole")]
+    limit: Option<usize>,
+    /// A `next_cursor`, with the same filters as gave it.
+    cursor: Option<String>,
+}
+
+impl Paging {
+    pub fn limit(&self) -> Result<usize, Invalid> {
+        Some(self.limit.unwrap_or(50))
+            .filter(|limit| (1..=200).contains(limit))
+            .ok_or_else(|| Invalid::field("limit", "must be 1 to 200"))
+    }
+
+    pub fn cursor<T>(&self, read: impl Fn(&str) -> Option<T>) -> Result<Option<T>, Invalid> {
+        let refusal = || Invalid::field("cursor", "must be a `next_cursor` of this list");
+        self.cursor.as_deref().map(|cursor| read(cursor).ok_or_else(refusal)).transpose()
+    }
+}

@@ -107,6 +107,9 @@ impl Gauges<'_> {
             Some(each.retrying as f64)
         })?;
         of_each("dead_letters", "Deliveries that are dead.", |each| Some(each.dead as f64))?;
+        of_each("blocked_keys", "Ordering keys that a dead letter has stopped.", |each| {
+            each.ordered.then_some(each.blocked_keys as f64)
+        })?;
         of_each("subscription_ok", "0 if it is paused or does not match the settings.", |each| {
             (each.state != SubscriptionState::Unknown)
                 .then(|| f64::from(each.state == SubscriptionState::Ok))

@@ -2,6 +2,7 @@
 
 mod answer;
 mod auth;
+mod blocked;
 mod body;
 mod console;
 mod events;
@@ -79,6 +80,7 @@ fn routes() -> (Router<Api>, Router<Api>, utoipa::openapi::OpenApi) {
         .merge(messages::routes())
         .merge(pulling::routes())
         .merge(leases::routes())
+        .merge(blocked::routes())
         .merge(replays::routes())
         .merge(stats::routes())
         .merge(metrics::routes())

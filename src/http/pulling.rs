@@ -69,6 +69,9 @@ struct PulledMessage {
     #[schema(value_type = HashMap<String, Value>)]
     headers: Headers,
     correlation_id: Option<String>,
+    ordering_key: Option<String>,
+    /// Grows from each message to the next with the same key. Null outside an ordered subscription.
+    sequence: Option<i64>,
     priority: u8,
     /// From 1.
     attempt: i32,
@@ -94,7 +97,7 @@ struct PulledProperties {
 
 impl From<Leased> for PulledMessage {
     fn from(
-        Leased { message_id, event, attempt, accepted_at, lease_expires_at, .. }: Leased,
+        Leased { message_id, event, attempt, sequence, accepted_at, lease_expires_at, .. }: Leased,
     ) -> Self {
         let Properties { content_type, content_encoding, kind, reply_to, app_id, .. } =
             *event.properties.unwrap_or_default();
@@ -108,6 +111,8 @@ impl From<Leased> for PulledMessage {
             payload,
             headers: event.headers,
             correlation_id: event.correlation_id,
+            ordering_key: event.ordering_key,
+            sequence,
             priority: event.priority,
             attempt,
             accepted_at,

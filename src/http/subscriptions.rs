@@ -28,12 +28,12 @@ impl FromRequestParts<Api> for Named {
             ));
         }
         Query::<NoParameters>::from_request_parts(parts, api).await?;
-        api.store
-            .subscription(&name)
-            .await?
-            .map(Self)
-            .ok_or_else(|| Problem::not_found("no such subscription"))
+        find(api, &name).await.map(Self)
     }
+}
+
+pub async fn find(api: &Api, name: &str) -> Result<Arc<Subscription>, Problem> {
+    api.store.subscription(name).await?.ok_or_else(|| Problem::not_found("no such subscription"))
 }
 
 impl Named {

@@ -18,9 +18,8 @@ use crate::{
         lifecycle::{Change, Missing, SLACK},
         subscription::{Mode, Subscription},
     },
-    publish::Relay,
     runtime::job::{Job, Run},
-    store::{self, Store, outbox::Lane},
+    store::{self, Store},
     subscriptions::{Declared, Topology},
     telemetry::metrics::METRICS,
 };
@@ -37,7 +36,6 @@ const RESENDS_BEHIND: Duration = Duration::from_secs(1);
 pub struct Healer {
     store: Store,
     topology: Arc<Topology>,
-    relay: Arc<Relay>,
     progress: QueueProgress,
     last_look: Option<(Instant, Arc<Declared>)>,
     /// When each queue was last found gone. No patience is needed for what it held.
@@ -70,14 +68,9 @@ impl Job for Healer {
 }
 
 impl Healer {
-    pub fn new(
-        store: Store,
-        topology: Arc<Topology>,
-        relay: Arc<Relay>,
-        progress: QueueProgress,
-    ) -> Self {
+    pub fn new(store: Store, topology: Arc<Topology>, progress: QueueProgress) -> Self {
         let (last_look, vanished_at, losses) = Default::default();
-        Self { store, topology, relay, progress, last_look, vanished_at, losses }
+        Self { store, topology, progress, last_look, vanished_at, losses }
     }
 
     /// Takes in what a check of the topology has found.
@@ -139,7 +132,6 @@ impl Healer {
                 "sending again what the broker no longer has"
             );
             METRICS.recovered.with_label_values(&[name]).inc_by(count);
-            self.relay.wake(Lane::Resend);
             // A deleted binding may be the cause.
             self.topology.doubt_bindings(name);
         }

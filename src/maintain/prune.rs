@@ -106,6 +106,9 @@ pub async fn remove(
         discard_deliveries(store, &unused.of, false).await?;
         store.drop_copies_of(name).await?;
         store.remove_subscription(name).await?;
+    } else {
+        // A line may be waiting for a message with the topic that has gone.
+        store.review_lines(name).await?;
     }
     Ok(())
 }

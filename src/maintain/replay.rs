@@ -1,6 +1,6 @@
 //! Replaying and discarding, a page at a time, so that memory does not grow with the count.
 //!
-//! Pages go from newer ids to older, so a message that dies again meanwhile is not met twice.
+//! Pages go in the order of the ids, so a message that dies again meanwhile is not met twice.
 
 use std::time::{Duration, Instant};
 
@@ -11,7 +11,7 @@ use crate::{
         DeliveryStatus, Filter, Invalid, Status,
         lifecycle::{Change, DeliveryChange, Outcome, PublishChange, Report},
     },
-    store::{self, Store},
+    store::{self, Store, search::Direction},
 };
 
 const PAGE: usize = 500;
@@ -94,14 +94,19 @@ impl OperatorCall<'_> {
         };
         let mut stagger = Stagger { started: Instant::now(), gap, next: Duration::ZERO };
         let (mut matched, mut refusal) = (0, None);
+        let now = self.store.now().await?;
+        let filter = Filter { until: Some(filter.until.unwrap_or(now).min(now)), ..filter.clone() };
+        let direction = match self.action {
+            Action::Replay { .. } => Direction::OldestFirst,
+            // From the end of a line, so that no message gets its turn just before it is discarded.
+            Action::Discard => Direction::NewestFirst,
+        };
         for (among, status) in passes {
             let among = Filter { status: Some(among), ..filter.clone() };
             let filter = Filter { status: Some(status), ..filter.clone() };
-            let mut before = None;
+            let mut cursor = None;
             loop {
-                let mut page = self.store.search(&among, before, PAGE).await?;
-                // Within a page, the oldest message is replayed first.
-                page.ids.reverse();
+                let page = self.store.search(&among, direction, cursor, PAGE).await?;
                 let changes = match status {
                     Status::Dead | Status::Published => {
                         self.delivery_changes(&page.ids, &filter, &mut stagger).await?
@@ -109,8 +114,8 @@ impl OperatorCall<'_> {
                     _ => self.publish_changes(&page.ids, &mut stagger),
                 };
                 matched += self.apply(&changes, &mut refusal).await?;
-                before = page.next;
-                if before.is_none() {
+                cursor = page.next;
+                if cursor.is_none() {
                     break;
                 }
             }
@@ -154,12 +159,12 @@ impl OperatorCall<'_> {
         filter: &Filter,
         stagger: &mut Stagger,
     ) -> store::Result<Vec<(Uuid, Change)>> {
-        use DeliveryStatus::{Dead, Processing, Queued, Retrying};
+        use DeliveryStatus::{Dead, Held, Processing, Queued, Retrying};
         let is_for_dead = filter.status == Some(Status::Dead);
         let statuses: &[_] = match self.action {
             _ if is_for_dead => &[Dead],
             Action::Replay { .. } => &[Queued, Retrying],
-            Action::Discard => &[Queued, Processing, Retrying],
+            Action::Discard => &[Held, Queued, Processing, Retrying],
         };
         let mut deliveries = self.store.deliveries_among(ids, statuses, filter).await?;
         if self.action != Action::Discard {

@@ -24,6 +24,8 @@ pub struct Filter {
     pub correlation_id: Option<String>,
     #[serde(default, deserialize_with = "lenient::id")]
     pub idempotency_key: Option<String>,
+    #[serde(default, deserialize_with = "lenient::id")]
+    pub ordering_key: Option<String>,
     /// Accepted at or after this time.
     #[serde(default, deserialize_with = "super::time::optional")]
     pub since: Option<DateTime<Utc>>,
@@ -51,6 +53,7 @@ impl Filter {
             ("routing_key", &self.routing_key),
             ("correlation_id", &self.correlation_id),
             ("idempotency_key", &self.idempotency_key),
+            ("ordering_key", &self.ordering_key),
             ("error", &self.error),
         ];
         let is_unusable = |text: &String| text.is_empty() || text.contains('\0');

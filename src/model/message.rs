@@ -53,6 +53,7 @@ pub struct Message {
     pub priority: i16,
     pub correlation_id: Option<String>,
     pub idempotency_key: Option<String>,
+    pub ordering_key: Option<String>,
     #[sqlx(json)]
     #[schema(value_type = HashMap<String, Value>)]
     pub headers: Headers,
@@ -74,6 +75,8 @@ pub struct DeliveryState {
     pub subscription: String,
     #[schema(value_type = DeliveryStatus)]
     pub status: MaybeNewer<DeliveryStatus>,
+    /// The message with the same ordering key that a `held` delivery waits for.
+    pub held_by: Option<Uuid>,
     pub attempts: i32,
     pub consumed_at: Option<DateTime<Utc>>,
     /// Empty for a key that may read the message only through another subscription.
@@ -91,6 +94,7 @@ pub enum DeliveryStatus {
     Dead,
     Discarded,
     Untracked,
+    Held,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]

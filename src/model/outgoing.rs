@@ -21,6 +21,9 @@ pub struct Outgoing {
     #[sqlx(json(nullable))]
     pub properties: Option<Properties>,
     traceparent: Option<String>,
+    pub ordering_key: Option<String>,
+    /// Only a copy for the head of a line has one.
+    pub sequence: Option<i64>,
     pub accepted_at: DateTime<Utc>,
     /// When it was accepted or, if that is later, its `deliver_at`.
     pub due_at: DateTime<Utc>,
@@ -30,6 +33,9 @@ pub struct Outgoing {
     pub claimed_until: DateTime<Utc>,
     /// The version of the catalog when the copy was claimed.
     pub catalog_version: Uuid,
+    /// Only ordered subscriptions want this first publish, so it need reach no queue.
+    #[sqlx(skip)]
+    pub needs_no_queue: bool,
 }
 
 impl Outgoing {
@@ -53,6 +59,9 @@ impl Outgoing {
             headers: Some(event.headers.clone()),
             properties: None,
             traceparent: event.traceparent.clone(),
+            ordering_key: event.ordering_key.clone(),
+            sequence: None,
+            needs_no_queue: false,
             accepted_at,
             due_at: accepted_at,
             setbacks: 0,

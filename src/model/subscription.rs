@@ -35,11 +35,25 @@ pub struct Subscription {
     /// How long an AMQP consumer may hold a message before it is taken for lost.
     #[serde(default = "default_receipt_timeout")]
     pub receipt_timeout: Duration,
+    /// Keyed messages go through lines. Its queue is then fed by its own exchange alone.
+    #[serde(default)]
+    pub ordered: bool,
+    #[serde(default)]
+    pub on_dead: OnDead,
     /// These two outlive the settings that named them, so they are stored apart.
     #[serde(skip)]
     pub bindings: BTreeSet<Binding>,
     #[serde(skip)]
     pub delays: BTreeSet<Duration>,
+}
+
+/// What a dead letter does to the messages behind it in its line.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum OnDead {
+    #[default]
+    Hold,
+    Skip,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]

@@ -27,6 +27,20 @@ pub fn matches(pattern: &str, routing_key: &str) -> bool {
     }
 }
 
+/// A regular expression for Postgres, which matches a dot and the key if the pattern matches the key.
+pub fn regex(pattern: &str) -> String {
+    let escaped = |letter: char| match letter.is_ascii_punctuation() {
+        true => format!("\\{letter}"),
+        false => letter.to_string(),
+    };
+    let word = |word: &str| match word {
+        "#" => "(?:[.].*)?".to_owned(),
+        "*" => "[.][^.]*".to_owned(),
+        _ => format!("[.]{}", String::from_iter(word.chars().map(escaped))),
+    };
+    format!("^{}$", String::from_iter(words(pattern).map(word)))
+}
+
 /// To RabbitMQ the empty key has no words, rather than one empty word.
 fn words(text: &str) -> impl Iterator<Item = &str> + Clone {
     text.split('.').skip(usize::from(text.is_empty()))

@@ -18,5 +18,7 @@ pub struct Webhook {
     pub secrets: Vec<Secret>,
     /// Patterns for the event types that are stored.
     pub events: Vec<String>,
+    /// The dotted path to the ordering key in a payload.
+    pub ordering_key: Option<String>,
     pub rules: EventRules,
 }

@@ -79,6 +79,9 @@ pub struct SubscriptionStats {
     /// the messages in its wait queues.
     pub retrying: i64,
     pub dead: i64,
+    pub ordered: bool,
+    /// Ordering keys that a dead letter has stopped.
+    pub blocked_keys: i64,
     #[serde(skip)]
     pub is_tracked: bool,
 }
@@ -163,6 +166,8 @@ impl StatsReader {
                     false => queue.map_or(0, |queue| queue.waiting.into()),
                 },
                 dead: counts.dead,
+                ordered: subscription.is_some_and(|each| each.ordered),
+                blocked_keys: counts.blocked_keys,
                 is_tracked,
             })
         };

@@ -40,7 +40,6 @@ pub struct Relay {
     exchange: Arc<str>,
     hand_over: HandOver,
     fresh: Notify,
-    resend: Notify,
     published: AtomicU64,
     /// After a stop, the time at which all workers give up waiting for the broker.
     finish_by: OnceLock<Instant>,
@@ -54,7 +53,6 @@ impl Relay {
             exchange,
             hand_over: HandOver::default(),
             fresh: Notify::new(),
-            resend: Notify::new(),
             published: AtomicU64::new(0),
             finish_by: OnceLock::new(),
         })
@@ -65,7 +63,7 @@ impl Relay {
     }
 
     /// Says that rows have been committed to a lane. Postgres's NOTIFY would serialise commits.
-    pub fn wake(&self, lane: Lane) {
+    fn wake(&self, lane: Lane) {
         self.signal(lane).notify_one();
     }
 
@@ -97,7 +95,7 @@ impl Relay {
     fn signal(&self, lane: Lane) -> &Notify {
         match lane {
             Lane::Fresh => &self.fresh,
-            Lane::Resend => &self.resend,
+            Lane::Resend => self.store.new_copies(),
         }
     }
 }

@@ -10,7 +10,7 @@ use crate::{
         lifecycle::{Change, Outcome, PublishChange, Setback, SetbackCause},
     },
     runtime::health::{Health, SET_ASIDE_FOR},
-    store::{self, outbox::Lane},
+    store,
     subscriptions::Bindings,
 };
 
@@ -105,7 +105,6 @@ impl Relay {
         let mut refused = Vec::new();
         for (copy, outcome) in copies.into_iter().zip(self.store.apply(&changes).await?) {
             match outcome {
-                Ok(outcome) if outcome.has_copies() => self.wake(Lane::Resend),
                 Ok(Outcome::Unreadable) => {
                     health.set_aside(copy.message_id, Outcome::UNREADABLE);
                     refused.push(copy);

@@ -139,12 +139,16 @@ impl Worker {
         Ok(copies)
     }
 
-    async fn publish(&mut self, copies: Vec<Outgoing>, run: &Run) -> Sent {
+    async fn publish(&mut self, mut copies: Vec<Outgoing>, run: &Run) -> Sent {
         let Self { relay, publisher, .. } = self;
         let spans: Vec<Span> = copies.iter().map_while(span).collect();
         let publishing = async {
             let newest = copies.last().map(|copy| copy.catalog_version).unwrap_or_default();
             let declared = relay.topology.declared_at(newest).await?;
+            for copy in copies.iter_mut().filter(|copy| copy.is_first_publish()) {
+                copy.needs_no_queue =
+                    declared.bindings.are_all_ordered_for(&copy.exchange, &copy.routing_key);
+            }
             let answers = publisher.publish(&declared.session.publishing, &copies).await;
             Some((answers, declared.bindings.clone()))
         };

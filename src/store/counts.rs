@@ -9,7 +9,7 @@ use utoipa::ToSchema;
 use super::{Result, Store};
 
 /// Keeps the queries within their deadline however much has piled up.
-const COUNT_LIMIT: i64 = 1_000_000;
+pub(super) const COUNT_LIMIT: i64 = 1_000_000;
 /// Grouping reads each one's failures, which costs far more than counting.
 const GROUPED_LIMIT: i64 = 100_000;
 
@@ -38,6 +38,7 @@ pub struct Counts {
 pub struct SubscriptionCounts {
     pub dead: i64,
     pub retrying: i64,
+    pub blocked_keys: i64,
     pub oldest_open_seconds: Option<f64>,
 }
 
@@ -84,9 +85,12 @@ impl Store {
                         SELECT FROM ackgate.deliveries WHERE status = 'dead' AND subscription = name LIMIT $1) AS r),
                     'retrying', (SELECT count(*) FROM (
                         SELECT FROM ackgate.deliveries WHERE status = 'retrying' AND subscription = name LIMIT $1) AS r),
+                    'blocked_keys', (SELECT count(*) FROM (
+                        SELECT FROM ackgate.open_deliveries WHERE stopped_at IS NOT NULL AND subscription = name LIMIT $1) AS r),
                     'oldest_open_seconds', (
                         SELECT extract(epoch FROM now() - open_since) FROM ackgate.open_deliveries
-                        WHERE subscription = name AND open_since < 'infinity' ORDER BY open_since LIMIT 1)
+                        WHERE subscription = name AND open_since < 'infinity' AND stopped_at IS NULL
+                        ORDER BY open_since LIMIT 1)
                     )), '{}') FROM ackgate.subscriptions) AS subscriptions,
                 accepted + (SELECT last_value - (NOT is_called)::integer FROM ackgate.enqueued) AS accepted,
                 published, consumed

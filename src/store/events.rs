@@ -8,7 +8,9 @@ use sqlx::{Connection, PgConnection, types::Json};
 use uuid::Uuid;
 
 use super::{Result, Store, column};
-use crate::model::{Event, Matched, MaybeNewer, Schedule, Source, Status, lifecycle::SLACK};
+use crate::model::{
+    Event, Matched, MaybeNewer, Properties, Schedule, Source, Status, lifecycle::SLACK,
+};
 
 pub struct NewMessage<'a> {
     pub id: Uuid,
@@ -48,9 +50,36 @@ pub struct Inserted {
     pub catalog_version: Uuid,
 }
 
+/// The fields that most events lack. They travel as one value, so those events pay for one NULL.
+#[derive(Default, PartialEq, serde::Serialize)]
+struct Rare<'a> {
+    properties: Option<&'a Properties>,
+    delay: Option<f64>,
+    ordering_key: Option<&'a str>,
+    /// Which of the statement's keyed events this is, from 1 and in the order of their sending.
+    rank: Option<i32>,
+}
+
+impl<'a> Rare<'a> {
+    fn of(event: &'a Event, keyed_so_far: &mut i32) -> Option<Self> {
+        let ordering_key = event.ordering_key.as_deref();
+        *keyed_so_far += i32::from(ordering_key.is_some());
+        let rare = Self {
+            properties: event.properties.as_deref(),
+            delay: match event.schedule {
+                Schedule::After(delay) => Some(delay.as_secs_f64()),
+                _ => None,
+            },
+            ordering_key,
+            rank: ordering_key.map(|_| *keyed_so_far),
+        };
+        (rare != Self::default()).then_some(rare)
+    }
+}
+
 async fn insert(
     db: &mut PgConnection,
-    messages: &mut [NewMessage<'_>],
+    messages: &[NewMessage<'_>],
     batch_keys: &mut [(IdempotencyKey<'_>, FirstUse)],
     start: Start<'_>,
 ) -> sqlx::Result<Inserted> {
@@ -58,10 +87,13 @@ async fn insert(
         Start::Outbox { claim } => (claim, None),
         Start::Queued(matched) => (None, Some(matched)),
     };
+    let mut keyed = 0;
+    let mut rows =
+        Vec::from_iter(messages.iter().map(|new| (new, Rare::of(new.event, &mut keyed))));
     // Instances that take the same keys in the same order cannot deadlock.
-    messages.sort_by_key(|new| (&new.event.idempotency_key, new.source));
+    rows.sort_by_key(|(new, _)| (&new.event.idempotency_key, new.source));
     batch_keys.sort_by_key(|(key, _)| *key);
-    let events = column(messages, |new| new.event);
+    let events = column(&rows, |(new, _)| new.event);
     let query = sqlx::query_as(
             "WITH given AS (
             SELECT unnest($1::uuid[]) AS id, unnest($2::text[]) AS source,
@@ -69,16 +101,22 @@ async fn insert(
                 unnest($5::bytea[]) AS payload, unnest($6::smallint[]) AS priority,
                 unnest($7::text[]) AS idempotency_key, unnest($8::text[]) AS correlation_id,
                 unnest($9::text[]) AS traceparent, unnest($10::jsonb[]) AS headers,
-                unnest($11::jsonb[]) AS properties, unnest($12::timestamptz[]) AS deliver_at,
-                unnest($13::float8[]) AS delay
+                unnest($11::timestamptz[]) AS deliver_at, unnest($12::jsonb[]) AS rare
         ), stored AS (
             INSERT INTO ackgate.events (id, source, exchange, routing_key, payload, priority,
-                idempotency_key, correlation_id, traceparent, headers, properties, deliver_at)
+                idempotency_key, correlation_id, traceparent, headers, properties, deliver_at,
+                ordering_key, ordering_number)
             SELECT id, source, exchange, routing_key, payload, priority,
-                idempotency_key, correlation_id, traceparent, headers, properties,
-                coalesce(deliver_at, now() + make_interval(secs => delay))
+                idempotency_key, correlation_id, traceparent, headers, nullif(rare -> 'properties', 'null'),
+                coalesce(deliver_at, now() + make_interval(secs => (rare ->> 'delay')::float8)),
+                rare ->> 'ordering_key',
+                (ARRAY(SELECT nextval('ackgate.ordering_numbers') FROM generate_series(1, $13::integer)))
+                    [(rare ->> 'rank')::integer]
             FROM given
-            RETURNING id, deliver_at, length(payload) AS payload_bytes
+            RETURNING id, deliver_at, length(payload) AS payload_bytes, ordering_key, ordering_number
+        ), keyed AS (
+            INSERT INTO ackgate.keyed_messages (ordering_key, message_id)
+            SELECT ordering_key, id FROM stored WHERE ordering_key IS NOT NULL
         ), tracked AS (
             INSERT INTO ackgate.tracker (id, status, published_at, tracked, untracked)
             SELECT id, CASE WHEN $15::text[] IS NULL THEN 'pending' ELSE 'published' END,
@@ -89,15 +127,15 @@ async fn insert(
             SELECT key, source, decode(fingerprint, 'hex'), ids
             FROM jsonb_to_recordset($14) AS given (key text, source text, fingerprint text, ids uuid[])
         ), outbox AS (
-            INSERT INTO ackgate.outbox (message_id, due_at, payload_bytes, claimed_until)
-            SELECT id, greatest(deliver_at, now()), payload_bytes,
+            INSERT INTO ackgate.outbox (message_id, due_at, payload_bytes, ordering_key, ordering_number, claimed_until)
+            SELECT id, greatest(deliver_at, now()), payload_bytes, ordering_key, ordering_number,
                 CASE WHEN deliver_at IS NULL THEN now() + make_interval(secs => $17) END
             FROM stored WHERE $15 IS NULL
         )
         SELECT now(), version AS catalog_version FROM ackgate.catalog_version",
         )
-        .bind(column(messages, |new| new.id))
-        .bind(column(messages, |new| new.source.as_str()))
+        .bind(column(&rows, |(new, _)| new.id))
+        .bind(column(&rows, |(new, _)| new.source.as_str()))
         .bind(column(&events, |event| &*event.exchange))
         .bind(column(&events, |event| event.routing_key.as_str()))
         .bind(column(&events, |event| &event.payload[..]))
@@ -106,15 +144,12 @@ async fn insert(
         .bind(column(&events, |event| event.correlation_id.as_deref()))
         .bind(column(&events, |event| event.traceparent.as_deref()))
         .bind(column(&events, |event| (!event.headers.is_empty()).then_some(Json(&event.headers))))
-        .bind(column(&events, |event| event.properties.as_ref().map(Json)))
         .bind(column(&events, |event| match event.schedule {
             Schedule::At(time) => Some(time),
             _ => None,
         }))
-        .bind(column(&events, |event| match event.schedule {
-            Schedule::After(delay) => Some(delay.as_secs_f64()),
-            _ => None,
-        }))
+        .bind(column(&rows, |(_, rare)| rare.as_ref().map(Json)))
+        .bind(keyed)
         .bind(Json(column(batch_keys, |(key, first)| {
             let (source, fingerprint) = (key.source.as_str(), hex::encode(first.fingerprint));
             json!({"key": key.text, "source": source, "fingerprint": fingerprint, "ids": first.message_ids})
@@ -130,7 +165,7 @@ impl Store {
     /// idempotency key is taken.
     pub async fn insert_messages(
         &self,
-        messages: &mut [NewMessage<'_>],
+        messages: &[NewMessage<'_>],
         batch_keys: &mut [(IdempotencyKey<'_>, FirstUse)],
         start: Start<'_>,
     ) -> Result<Inserted> {
@@ -154,10 +189,10 @@ impl Store {
     /// Stores a made-up event and rolls it back, to see whether a real one could be stored.
     pub async fn rehearse_insert(&self) -> Result<()> {
         let (source, event) = (Source::anonymous(), Event::default());
-        let mut messages = [NewMessage { id: Uuid::now_v7(), source: &source, event: &event }];
+        let messages = [NewMessage { id: Uuid::now_v7(), source: &source, event: &event }];
         self.run(async |db| {
             let mut transaction = db.begin().await?;
-            insert(&mut transaction, &mut messages, &mut [], Start::Outbox { claim: None }).await?;
+            insert(&mut transaction, &messages, &mut [], Start::Outbox { claim: None }).await?;
             transaction.rollback().await
         })
         .await

@@ -11,9 +11,15 @@ impl Store {
         let query = sqlx::query_as(
             "SELECT id, status, source, exchange, routing_key, priority, correlation_id, idempotency_key,
                 coalesce(headers, '{}') AS headers, accepted_at, deliver_at, published_at,
-                publish_attempts, last_error,
-                (SELECT coalesce(jsonb_agg(d ORDER BY subscription), '[]')
-                    FROM ackgate.delivery_states AS d WHERE message_id = id) AS deliveries
+                publish_attempts, last_error, ordering_key,
+                (SELECT coalesce(jsonb_agg(d ORDER BY subscription), '[]') FROM (
+                    SELECT *, CASE WHEN status = 'held' THEN coalesce(
+                        (SELECT message_id FROM ackgate.open_deliveries
+                            WHERE subscription = own.subscription AND ordering_key = m.ordering_key AND place = 0),
+                        (SELECT message_id FROM ackgate.outbox
+                            WHERE ordering_key = m.ordering_key ORDER BY ordering_number LIMIT 1)
+                    ) END AS held_by
+                    FROM ackgate.delivery_states AS own WHERE message_id = id) AS d) AS deliveries
             FROM unnest($1::uuid[]) AS wanted, LATERAL (SELECT * FROM ackgate.messages WHERE id = wanted OFFSET 0) AS m
             ORDER BY id DESC",
         );

@@ -8,8 +8,8 @@ use sqlx::{
 
 use super::Store;
 
-/// A migration waits a second at most for a table, since all other work on that table queues behind
-/// it. It tries this many times.
+/// A migration waits only briefly for a table, since all other work on that table queues behind it.
+/// It gives way before Postgres would look for a deadlock, and tries this many times.
 const TRIES: usize = 30;
 const LOCK_NOT_AVAILABLE: &str = "55P03";
 
@@ -25,7 +25,7 @@ fn migrator() -> Migrator {
 
 async fn migrate_together(db: &mut PgConnection) -> Result<(), MigrateError> {
     let mut transaction = db.begin_with("BEGIN ISOLATION LEVEL READ COMMITTED").await?;
-    let take_turn = "SELECT pg_advisory_xact_lock(hashtext('ackgate.migrations')); SET LOCAL lock_timeout = '1s'";
+    let take_turn = "SELECT pg_advisory_xact_lock(hashtext('ackgate.migrations')); SET LOCAL lock_timeout = '250ms'";
     sqlx::raw_sql(take_turn).execute(&mut *transaction).await?;
     let mut migrator = migrator();
     // `CREATE SCHEMA IF NOT EXISTS` needs rights on the database even if the schema is there.

@@ -9,6 +9,7 @@ mod database_url;
 pub mod events;
 mod health;
 pub mod leases;
+pub mod lines;
 mod maybe_newer;
 mod messages;
 mod migrations;
@@ -33,6 +34,7 @@ use crate::{model::Catalog, runtime::batch};
 pub struct Store {
     connections: Arc<connections::Connections>,
     catalog: Arc<Mutex<Arc<Catalog>>>,
+    new_copies: Arc<tokio::sync::Notify>,
 }
 
 #[derive(Debug, Clone, thiserror::Error)]
@@ -89,6 +91,7 @@ impl Store {
         Ok(Self {
             connections: Arc::new(connections::Connections::new(url)?),
             catalog: Arc::default(),
+            new_copies: Arc::default(),
         })
     }
 }

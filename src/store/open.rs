@@ -74,12 +74,12 @@ impl Store {
             ), entries AS (
                 SELECT id, subscription FROM page, LATERAL (
                     SELECT subscription FROM ackgate.delivery_states
-                    WHERE message_id = id AND is_tracked AND status IN ('queued', 'processing', 'retrying')
+                    WHERE message_id = id AND is_tracked AND status IN ('held', 'queued', 'processing', 'retrying')
                     OFFSET 0) AS open
                 WHERE status NOT IN ('consumed', 'cancelled', 'discarded') AND tracked <> '{}'
                 UNION ALL
                 SELECT message_id, subscription COLLATE \"C\" FROM ackgate.open_deliveries
-                WHERE message_id > $1 AND message_id <= (SELECT coalesce(last_id, $3) FROM last)
+                WHERE message_id > $1 AND message_id <= (SELECT coalesce(last_id, $3) FROM last) AND stopped_at IS NULL
             )
             SELECT ARRAY(SELECT DISTINCT id FROM entries GROUP BY id, subscription HAVING count(*) = 1)
                 || ARRAY(

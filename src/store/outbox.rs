@@ -59,11 +59,11 @@ impl Store {
                             - payload_bytes AS bytes_before
                         FROM due
                     ) AS sized WHERE bytes_before < $3))
-                RETURNING message_id, subscription, attempt, exchange, setbacks, claimed_until
+                RETURNING message_id, subscription, attempt, exchange, setbacks, claimed_until, sequence
             )
             SELECT message_id, subscription, attempt, setbacks, claimed_until,
                 coalesce(claimed.exchange, events.exchange) AS exchange, routing_key, payload,
-                priority, correlation_id, headers, properties, traceparent, accepted_at,
+                priority, correlation_id, headers, properties, traceparent, accepted_at, ordering_key, sequence,
                 greatest(accepted_at, deliver_at) AS due_at,
                 (SELECT version FROM ackgate.catalog_version) AS catalog_version
             FROM claimed, LATERAL (SELECT * FROM ackgate.events WHERE id = message_id OFFSET 0) AS events",
@@ -169,7 +169,7 @@ impl Store {
                 WHERE is_late
             )
             UPDATE ackgate.open_deliveries SET expected_by = greatest(expected_by, in_queue_by)
-            FROM late WHERE message_id = ANY (ARRAY[id]) AND subscription = ANY (ARRAY[name])",
+            FROM late WHERE message_id = ANY (ARRAY[id]) AND subscription = ANY (ARRAY[name]) AND expected_by IS NOT NULL",
         )
         .bind(column(copies, |copy| copy.message_id))
         .bind(column(copies, |copy| copy.subscription.as_str()))

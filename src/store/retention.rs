@@ -41,7 +41,11 @@ impl Store {
             ), trackers AS (
                 DELETE FROM ackgate.tracker WHERE ctid = ANY (ARRAY(SELECT ctid FROM finished))
             ), events AS (
-                DELETE FROM ackgate.events WHERE id = ANY (ARRAY(SELECT id FROM finished))
+                DELETE FROM ackgate.events WHERE id = ANY (ARRAY(SELECT id FROM finished)) RETURNING id, ordering_key
+            ), keyed AS (
+                DELETE FROM ackgate.keyed_messages WHERE ctid = ANY (ARRAY(
+                    SELECT (SELECT ctid FROM ackgate.keyed_messages WHERE ordering_key = events.ordering_key AND message_id = id)
+                    FROM events WHERE ordering_key IS NOT NULL))
             ), deliveries AS (
                 DELETE FROM ackgate.deliveries WHERE message_id = ANY (ARRAY(SELECT id FROM finished))
             )

@@ -1,4 +1,4 @@
-//! Finding messages, newest first, at a cost that does not grow with the tables.
+//! Finding messages, at a cost that does not grow with the tables.
 //!
 //! A page walks the narrowest index that fits the filter, and stops after a fixed number of
 //! entries whether or not it has found enough.
@@ -22,6 +22,12 @@ pub struct Page {
     pub next: Option<Uuid>,
 }
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum Direction {
+    NewestFirst,
+    OldestFirst,
+}
+
 /// The least id that a message accepted at this time could have.
 fn id_at(time: DateTime<Utc>) -> Uuid {
     Uuid::from_u128((time.timestamp_millis().clamp(0, (1 << 48) - 1) as u128) << 80)
@@ -31,14 +37,23 @@ impl Store {
     pub async fn search(
         &self,
         filter: &Filter,
-        before: Option<Uuid>,
+        direction: Direction,
+        cursor: Option<Uuid>,
         limit: usize,
     ) -> Result<Page> {
         let skewed = |time: Option<DateTime<Utc>>, skew| time?.checked_add_signed(skew).map(id_at);
-        let lowest = skewed(filter.since, -CLOCK_SKEW).unwrap_or(Uuid::nil());
-        let before = before
-            .unwrap_or(Uuid::max())
-            .min(skewed(filter.until, CLOCK_SKEW).unwrap_or(Uuid::max()));
+        let mut after = skewed(filter.since, -CLOCK_SKEW).unwrap_or(Uuid::nil());
+        let mut before = skewed(filter.until, CLOCK_SKEW).unwrap_or(Uuid::max());
+        let order = match direction {
+            Direction::NewestFirst => {
+                before = before.min(cursor.unwrap_or(before));
+                "DESC"
+            }
+            Direction::OldestFirst => {
+                after = after.max(cursor.unwrap_or(after));
+                "ASC"
+            }
+        };
 
         let mut sql = Sql::new(
             "SELECT id, is_hit, place FROM (SELECT id, row_number() OVER () AS place, EXISTS (",
@@ -47,11 +62,13 @@ impl Store {
         // OFFSET 0 keeps this a look-up for each entry, rather than one pass over the table.
         sql.push(" OFFSET 0) AS is_hit FROM (SELECT id FROM (");
         push_index(&mut sql, filter);
-        sql.push(") AS entries (id) WHERE id >= ")
-            .push_bind(lowest)
+        sql.push(") AS entries (id) WHERE id > ")
+            .push_bind(after)
             .push(" AND id < ")
             .push_bind(before);
-        sql.push(format_args!(" ORDER BY id DESC LIMIT {ENTRIES_PER_PAGE}) AS entries) AS judged"));
+        sql.push(format_args!(
+            " ORDER BY id {order} LIMIT {ENTRIES_PER_PAGE}) AS entries) AS judged"
+        ));
         sql.push(format_args!(" WHERE is_hit OR place = {ENTRIES_PER_PAGE} LIMIT "))
             .push_bind(limit as i64 + 1);
         let mut rows: Vec<(Uuid, bool, i64)> =
@@ -101,6 +118,9 @@ fn push_index(sql: &mut Sql, filter: &Filter) {
         Filter { correlation_id: Some(id), .. } => {
             sql.push("SELECT id FROM ackgate.events WHERE correlation_id = ").push_bind(id)
         }
+        Filter { ordering_key: Some(key), .. } => {
+            sql.push("SELECT message_id FROM ackgate.keyed_messages WHERE ordering_key = ").push_bind(key)
+        }
         Filter { status: Some(Dead), subscription: Some(name), .. } => sql
             .push("SELECT message_id FROM ackgate.deliveries WHERE status = 'dead' AND subscription = ")
             .push_bind(name),
@@ -117,9 +137,11 @@ fn push_index(sql: &mut Sql, filter: &Filter) {
 /// A query that has a row if the message `entries.id` matches.
 fn push_conditions(sql: &mut Sql, filter: &Filter) {
     sql.push("SELECT FROM ackgate.messages AS m WHERE m.id = entries.id");
-    for (column, text) in
-        [("routing_key", &filter.routing_key), ("correlation_id", &filter.correlation_id)]
-    {
+    for (column, text) in [
+        ("routing_key", &filter.routing_key),
+        ("correlation_id", &filter.correlation_id),
+        ("ordering_key", &filter.ordering_key),
+    ] {
         if let Some(text) = text {
             sql.push(format_args!(" AND {column} = ")).push_bind(text);
         }
@@ -173,9 +195,11 @@ fn push_delivery_error(sql: &mut Sql, error: &str, filter: &Filter) {
 
 /// The statuses of a delivery that would give its message this status, were it the only one.
 fn of_deliveries(status: Status) -> Option<&'static [DeliveryStatus]> {
-    use DeliveryStatus::{Consumed, Dead, Discarded, Processing, Queued, Retrying, Untracked};
+    use DeliveryStatus::{
+        Consumed, Dead, Discarded, Held, Processing, Queued, Retrying, Untracked,
+    };
     match status {
-        Status::Published => Some(&[Queued, Processing, Retrying, Untracked]),
+        Status::Published => Some(&[Held, Queued, Processing, Retrying, Untracked]),
         Status::Consumed => Some(&[Consumed]),
         Status::Dead => Some(&[Dead]),
         Status::Discarded => Some(&[Discarded]),

@@ -197,6 +197,13 @@ impl Reconciler {
                 declaration.bindings.remove(&Binding { exchange, topic });
             }
         }
+        for part in topology::topics(subscription).filter(|_| subscription.ordered) {
+            match self.editor.remove(&part).await {
+                Ok(()) | Err(broker::Error::NotFound(_)) => {}
+                Err(broker::Error::Refused(reason)) => declaration.problem = Some(reason),
+                Err(error) => return Err(error.into()),
+            }
+        }
         Ok(declaration)
     }
 }

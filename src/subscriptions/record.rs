@@ -14,6 +14,7 @@ pub async fn record(config: &Config, store: &Store) -> anyhow::Result<()> {
     let before = store.current_catalog().await?;
     for wanted in &config.subscriptions {
         refuse_another_queue(wanted, &before)?;
+        refuse_change_of_order(wanted, &before, store).await?;
     }
     for wanted in &config.subscriptions {
         let subscription = &wanted.name;
@@ -25,6 +26,9 @@ pub async fn record(config: &Config, store: &Store) -> anyhow::Result<()> {
             continue;
         }
         store.record_subscription(wanted).await.context("cannot record the subscriptions")?;
+        if before.get(subscription).is_some_and(|recorded| recorded.on_dead != wanted.on_dead) {
+            store.review_lines(subscription).await?;
+        }
         match changes.map(|changes| changes.join("; ")) {
             Some(changes) => {
                 tracing::warn!(subscription, changes, "changed a subscription for all instances");
@@ -42,6 +46,23 @@ pub async fn record(config: &Config, store: &Store) -> anyhow::Result<()> {
             subscription = newer.name,
             reason = newer.reason,
             "passing over a subscription"
+        );
+    }
+    Ok(())
+}
+
+/// Deliveries that are in the queue cannot be put in lines, nor the other way round.
+async fn refuse_change_of_order(
+    wanted: &Subscription,
+    recorded: &Catalog,
+    store: &Store,
+) -> anyhow::Result<()> {
+    let name = &wanted.name;
+    if recorded.get(name).is_some_and(|before| before.ordered != wanted.ordered)
+        && store.has_open_deliveries(name).await?
+    {
+        bail!(
+            "subscriptions.{name}.ordered: cannot change while deliveries are open or keys are blocked; let them end, or discard them"
         );
     }
     Ok(())

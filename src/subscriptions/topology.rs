@@ -73,8 +73,9 @@ impl Bindings {
         let mut split =
             Self { catalog_version: catalog.version, made, missing: Catalog::default() };
         for each in &catalog.subscriptions {
-            let is_made =
-                |binding: &Binding| made_for(&each.name).is_some_and(|all| all.contains(binding));
+            let is_made = |binding: &Binding| {
+                !each.ordered && made_for(&each.name).is_some_and(|all| all.contains(binding))
+            };
             let (made, missing): (_, BTreeSet<_>) =
                 each.bindings.iter().cloned().partition(is_made);
             let with = |bindings| Arc::new(Subscription { bindings, ..Subscription::clone(each) });
@@ -87,6 +88,13 @@ impl Bindings {
     /// The subscriptions whose queues get such an event for certain.
     pub fn bound(&self, exchange: &str, routing_key: &str) -> Matched {
         self.made.matching(exchange, routing_key)
+    }
+
+    /// Whether such an event is wanted, but only by queues that get copies of their own.
+    pub fn are_all_ordered_for(&self, exchange: &str, routing_key: &str) -> bool {
+        let mut unbound = self.missing.subscriptions.iter();
+        unbound.any(|each| each.ordered && each.matches(exchange, routing_key))
+            && self.bound(exchange, routing_key) == Matched::default()
     }
 
     pub fn are_complete_for(&self, exchange: &str, routing_key: &str) -> bool {

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use super::events;
+use super::{events, order};
 use crate::support::{Attempt, Reply};
 
 /// What a producer was told.
@@ -28,13 +28,14 @@ pub struct History {
     pub stored: HashMap<String, Stored>,
 }
 
-/// The four lists hold message ids, and must be empty.
+/// The five lists hold message ids, and must be empty.
 #[derive(Debug, Default)]
 pub struct Verdict {
     pub lost: Vec<String>,
     pub unexpected: Vec<String>,
     pub altered: Vec<String>,
     pub wrong_status: Vec<String>,
+    pub out_of_order: Vec<String>,
     pub accepted: usize,
     pub refused: usize,
     /// Times that a handler succeeded with a message again.
@@ -43,8 +44,12 @@ pub struct Verdict {
 }
 
 impl Verdict {
-    pub fn failures(&self) -> [usize; 4] {
-        [&self.lost, &self.unexpected, &self.altered, &self.wrong_status].map(Vec::len)
+    pub fn lists(&self) -> [&Vec<String>; 5] {
+        [&self.lost, &self.unexpected, &self.altered, &self.wrong_status, &self.out_of_order]
+    }
+
+    pub fn failures(&self) -> [usize; 5] {
+        self.lists().map(Vec::len)
     }
 }
 
@@ -72,6 +77,7 @@ pub fn judge(history: &History) -> Verdict {
         let is_intact = |&serial: &u64| {
             attempt.payload == events::payload(serial).as_bytes()
                 && attempt.routing_key == events::routing_key(serial)
+                && attempt.ordering_key == events::ordering_key(serial)
         };
         let Some(serial) = events::serial_of(&attempt.payload).filter(is_intact) else {
             verdict.altered.push(attempt.id.clone());
@@ -95,6 +101,7 @@ pub fn judge(history: &History) -> Verdict {
     for (&serial, &id) in &ids {
         judge_message(serial, id, history.stored.get(id), &handled, &mut verdict);
     }
+    verdict.out_of_order = judge_order(history, &ids);
     let known: std::collections::HashSet<&str> = ids.into_values().collect();
     let unheard_of = history
         .stored
@@ -102,6 +109,25 @@ pub fn judge(history: &History) -> Verdict {
         .filter(|(id, stored)| !known.contains(id.as_str()) && stored.status != "dead");
     verdict.wrong_status.extend(unheard_of.map(|(id, _)| id.clone()));
     verdict
+}
+
+fn judge_order(history: &History, ids: &HashMap<u64, &str>) -> Vec<String> {
+    let mut lines: HashMap<String, Vec<String>> = HashMap::new();
+    for (serial, id) in BTreeMap::from_iter(ids) {
+        if let Some(key) = events::ordering_key(*serial) {
+            lines.entry(key).or_default().push(id.to_string());
+        }
+    }
+    let is_an_end = |attempt: &Attempt| {
+        let serial = events::serial_of(&attempt.payload).unwrap_or_default();
+        events::reply(serial, attempt.number) != Reply::Fail
+    };
+    let violations = |name: &str| {
+        let status = |id: &str| Some(history.stored.get(id)?.deliveries.get(name)?.0.as_str());
+        let is_dead = |id: &str| status(id) == Some("dead");
+        order::violations(lines.values(), &history.attempts[name], is_an_end, is_dead)
+    };
+    events::ORDERED.into_iter().flat_map(violations).collect()
 }
 
 fn judge_message(

@@ -5,8 +5,22 @@ use crate::support::Reply;
 /// A ladder of three delays.
 pub const ATTEMPTS: usize = 4;
 
+/// A producer of ordered events has this many serials to itself. All others are below it.
+pub const ORDERED_RANGE: u64 = 1 << 32;
+const KEYS_PER_PRODUCER: u64 = 23;
+pub const ORDERED: [&str; 3] = ["ordered-amqp", "ordered-pull", "ordered-push"];
+
+/// One producer sends all events of a key, in the order of their serials.
+pub fn ordering_key(serial: u64) -> Option<String> {
+    let producer = serial / ORDERED_RANGE;
+    (producer > 0).then(|| format!("{producer}-{}", serial % KEYS_PER_PRODUCER))
+}
+
 pub fn routing_key(serial: u64) -> &'static str {
     match serial % 20 {
+        // A pull subscription without order gets these too.
+        0 | 7 | 13 if serial >= ORDERED_RANGE => "keyed.shared",
+        _ if serial >= ORDERED_RANGE => "keyed.alone",
         0 => "order.all",
         1..=3 => "order.push",
         4..=10 => "order.amqp",
@@ -15,7 +29,9 @@ pub fn routing_key(serial: u64) -> &'static str {
 }
 
 pub fn subscriptions(serial: u64) -> Vec<&'static str> {
-    match &routing_key(serial)["order.".len()..] {
+    match routing_key(serial).split_once('.').unwrap().1 {
+        "alone" => ORDERED.into(),
+        "shared" => [&ORDERED[..], &["pull"]].concat(),
         "all" => vec!["amqp", "pull", "push"],
         one => vec![one],
     }

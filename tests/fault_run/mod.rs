@@ -5,6 +5,7 @@ pub mod checker;
 pub mod events;
 mod losses;
 mod nemesis;
+pub mod order;
 mod producers;
 mod system;
 

@@ -27,14 +27,19 @@ enum Way {
     /// Repeats a request until it has an answer.
     Keyed,
     Sql,
+    /// Sends with ordering keys, by HTTP and SQL in turn, and repeats like `Keyed`.
+    Ordered,
 }
 
 /// The way, the events in one request, and the percentage of all events.
-const PRODUCERS: [(Way, u64, u32); 9] = [
-    (Way::Plain, 100, 22),
-    (Way::Plain, 100, 22),
-    (Way::Keyed, 100, 24),
-    (Way::Keyed, 100, 24),
+const PRODUCERS: [(Way, u64, u32); 12] = [
+    (Way::Plain, 100, 20),
+    (Way::Plain, 100, 20),
+    (Way::Keyed, 100, 22),
+    (Way::Keyed, 100, 22),
+    (Way::Ordered, 30, 4),
+    (Way::Ordered, 10, 3),
+    (Way::Ordered, 1, 1),
     (Way::Plain, 1, 1),
     (Way::Plain, 1, 1),
     (Way::Keyed, 1, 1),
@@ -68,7 +73,8 @@ impl Producers {
         });
         let tasks = PRODUCERS.into_iter().zip(1..).map(|((way, size, share), number)| {
             let gap = Duration::from_secs(100 * size) / (plan.per_second * share);
-            produce(shared.clone(), way, size, gap, StdRng::seed_from_u64(plan.seed * 100 + number))
+            let random = StdRng::seed_from_u64(plan.seed * 100 + number);
+            produce(shared.clone(), way, number, size, gap, random)
         });
         Self { tasks: tasks.collect(), shared }
     }
@@ -86,6 +92,7 @@ impl Producers {
 async fn produce(
     shared: Arc<Shared>,
     way: Way,
+    number: u64,
     size: u64,
     gap: Duration,
     mut random: StdRng,
@@ -95,21 +102,26 @@ async fn produce(
     let mut db = None;
     ticks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
     while shared.stop.run_until_cancelled(ticks.tick()).await.is_some() {
-        let first = shared.next_serial.fetch_add(size, Relaxed);
+        let first = match way {
+            Way::Ordered => number * events::ORDERED_RANGE + ledger.len() as u64,
+            _ => shared.next_serial.fetch_add(size, Relaxed),
+        };
         let serials = Vec::from_iter(first..first + size);
         let is_spoilt = random.random_ratio(1, 50);
-        let ids = match way {
-            Way::Sql => timeout(DEADLINE, enqueue(&shared, &mut db, &serials, is_spoilt))
-                .await
-                .ok()
-                .flatten(),
-            _ => loop {
+        let repeats = matches!(way, Way::Keyed | Way::Ordered);
+        let is_by_sql = way == Way::Sql || way == Way::Ordered && random.random_ratio(1, 3);
+        let ids = loop {
+            let ids = if is_by_sql {
+                let call = enqueue(&shared, &mut db, &serials, repeats, is_spoilt);
+                timeout(DEADLINE, call).await.ok().flatten()
+            } else {
                 let url = &shared.gateways[random.random_range(..shared.gateways.len())];
-                match post(&shared.client, url, &serials, way == Way::Keyed, is_spoilt).await {
-                    None if way == Way::Keyed => pause(100).await,
-                    ids => break ids,
-                }
-            },
+                post(&shared.client, url, &serials, repeats, is_spoilt).await
+            };
+            if ids.is_some() || !repeats {
+                break ids;
+            }
+            pause(100).await;
         };
         shared.accepted.fetch_add(ids.as_ref().map_or(0, Vec::len), Relaxed);
         ledger.extend(serials.into_iter().enumerate().map(|(index, serial)| match &ids {
@@ -131,8 +143,9 @@ async fn post(
     let envelope = |&serial: &u64| {
         let priority = if is_spoilt && Some(&serial) == serials.last() { 11 } else { 4 };
         format!(
-            r#"{{"routing_key":"{}","priority":{priority},"payload":{}}}"#,
+            r#"{{"routing_key":"{}","priority":{priority},"ordering_key":{},"payload":{}}}"#,
             events::routing_key(serial),
+            Value::from(events::ordering_key(serial)),
             events::payload(serial)
         )
     };
@@ -159,6 +172,7 @@ async fn enqueue(
     shared: &Shared,
     kept: &mut Option<PgConnection>,
     serials: &[u64],
+    is_keyed: bool,
     rolls_back: bool,
 ) -> Option<Vec<String>> {
     let mut db = match kept.take() {
@@ -168,10 +182,14 @@ async fn enqueue(
     let mut transaction = db.begin().await.ok()?;
     let mut ids = Vec::new();
     for &serial in serials {
-        let call = sqlx::query_scalar("SELECT ackgate.enqueue($1, $2::json)::text");
+        let call = sqlx::query_scalar(
+            "SELECT ackgate.enqueue($1, $2::json, ordering_key => $3, idempotency_key => $4)::text",
+        );
         ids.push(
             call.bind(events::routing_key(serial))
                 .bind(events::payload(serial))
+                .bind(events::ordering_key(serial))
+                .bind(is_keyed.then(|| serial.to_string()))
                 .fetch_one(&mut *transaction)
                 .await
                 .ok()?,

@@ -53,7 +53,10 @@ impl System {
             events::serial_of(&attempt.payload)
                 .map_or(Reply::GiveUp, |serial| events::reply(serial, attempt.number))
         };
-        let consumers = join_all(MODES.map(|mode| Consumer::new(mode, reply))).await;
+        let mut consumers = join_all(MODES.map(|mode| Consumer::new(mode, reply))).await;
+        for (name, mode) in events::ORDERED.into_iter().zip(MODES) {
+            consumers.push(Consumer::named(name, mode, reply).await);
+        }
         let mut system = Self {
             world,
             database,
@@ -94,14 +97,20 @@ impl System {
     async fn launch(&self, database: &Proxy, brokers: &[Proxy]) -> Gateway {
         let version = self.version;
         let section = |consumer: &Consumer| {
-            let topics = format!("'order.{}', 'order.all', 'added.{version}'", consumer.name);
-            let working_time = match &*consumer.name {
+            let (topics, order) = match &*consumer.name {
+                "pull" => ("'order.pull', 'order.all', 'keyed.shared'".to_owned(), ""),
+                name @ ("amqp" | "push") => (format!("'order.{name}', 'order.all'"), ""),
+                // Nobody is there to replay a dead letter.
+                _ => ("'keyed.*'".to_owned(), "ordered = true\non_dead = 'skip'\n"),
+            };
+            let topics = format!("{topics}, 'added.{version}'");
+            let working_time = match consumer.name.trim_start_matches("ordered-") {
                 "pull" => "lease = '10s'",
                 "push" => "timeout = '10s'",
                 _ => "receipt_timeout = '10s'",
             };
             format!(
-                "{}retry = ['100ms', '100ms', '{}ms']\n{working_time}\n",
+                "{}retry = ['100ms', '100ms', '{}ms']\n{working_time}\n{order}",
                 consumer.settings.replace("'order.*'", &topics),
                 500 + version
             )

@@ -7,7 +7,7 @@ use std::{
 };
 
 use futures_util::StreamExt;
-use lapin::{Channel, Connection, message::Delivery};
+use lapin::{Channel, Connection, message::Delivery, types::AMQPValue};
 use serde_json::{json, value::RawValue};
 use tokio::{sync::watch, task::JoinSet};
 
@@ -28,6 +28,8 @@ pub struct Attempt {
     pub number: i64,
     pub routing_key: String,
     pub payload: Vec<u8>,
+    pub ordering_key: Option<String>,
+    pub sequence: Option<i64>,
     pub at: Instant,
 }
 
@@ -57,7 +59,15 @@ impl Consumer {
         mode: Mode,
         reply: impl Fn(&Attempt) -> Reply + Send + Sync + 'static,
     ) -> Self {
-        let name = format!("{mode:?}").to_lowercase();
+        Self::named(&format!("{mode:?}").to_lowercase(), mode, reply).await
+    }
+
+    pub async fn named(
+        name: &str,
+        mode: Mode,
+        reply: impl Fn(&Attempt) -> Reply + Send + Sync + 'static,
+    ) -> Self {
+        let name = name.to_owned();
         let attempts = Arc::<Mutex<Vec<_>>>::default();
         let ledger = attempts.clone();
         let (mut tasks, is_away) = (JoinSet::new(), watch::Sender::new(false));
@@ -66,8 +76,10 @@ impl Consumer {
             ledger.lock().unwrap().push(attempt);
             reply
         });
-        let mut settings =
-            format!("[subscriptions.{name}]\ntopics = ['order.*']\nmode = '{name}'\n");
+        let mut settings = format!(
+            "[subscriptions.{name}]\ntopics = ['order.*']\nmode = '{}'\n",
+            format!("{mode:?}").to_lowercase()
+        );
         match mode {
             Mode::Amqp => settings += "receipts = true\n",
             Mode::Pull => {}
@@ -133,13 +145,16 @@ impl Consumer {
 
 impl From<&Delivery> for Attempt {
     fn from(delivery: &Delivery) -> Self {
-        let headers = delivery.properties.headers().as_ref();
-        let number = headers.and_then(|table| table.inner().get("ackgate-attempt")?.as_long_int());
+        let header = |name| delivery.properties.headers().as_ref()?.inner().get(name);
+        let number = header("ackgate-attempt").and_then(AMQPValue::as_long_int);
+        let key = header("ackgate-ordering-key").and_then(AMQPValue::as_long_string);
         Self {
             id: delivery.properties.message_id().clone().unwrap_or_default().to_string(),
             number: number.unwrap_or(1).into(),
             routing_key: delivery.routing_key.to_string(),
             payload: delivery.data.clone(),
+            ordering_key: key.map(ToString::to_string),
+            sequence: header("ackgate-sequence").and_then(AMQPValue::as_long_long_int),
             at: Instant::now(),
         }
     }
@@ -193,6 +208,8 @@ async fn pull(url: &str, handle: &Handler, is_away: &watch::Receiver<bool>) -> a
         routing_key: String,
         attempt: i64,
         payload: Box<RawValue>,
+        ordering_key: Option<String>,
+        sequence: Option<i64>,
     }
     let client = client();
     let post = async |action, body| client.post(format!("{url}/{action}")).json(&body).send().await;
@@ -209,6 +226,8 @@ async fn pull(url: &str, handle: &Handler, is_away: &watch::Receiver<bool>) -> a
                 number,
                 routing_key: each.routing_key,
                 payload,
+                ordering_key: each.ordering_key,
+                sequence: each.sequence,
                 at: Instant::now(),
             }) {
                 Reply::Succeed => done.push(id),

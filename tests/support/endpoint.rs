@@ -33,12 +33,15 @@ impl Endpoint {
         answer: impl Fn(Attempt, HeaderMap) -> Answering + Clone + Send + Sync + 'static,
     ) -> Self {
         let receive = move |headers: HeaderMap, body: bytes::Bytes| async move {
-            let header = |name: &str| headers[name].to_str().unwrap().to_owned();
+            let optional = |name: &str| Some(headers.get(name)?.to_str().unwrap().to_owned());
+            let header = |name: &str| optional(name).unwrap();
             let attempt = Attempt {
                 id: header("webhook-id"),
                 number: header("ackgate-attempt").parse().unwrap(),
                 routing_key: header("ackgate-routing-key"),
                 payload: body.into(),
+                ordering_key: optional("ackgate-ordering-key"),
+                sequence: optional("ackgate-sequence").map(|number| number.parse().unwrap()),
                 at: Instant::now(),
             };
             let (status, retry_after) = answer(attempt, headers).await;

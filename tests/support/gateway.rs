@@ -219,6 +219,21 @@ impl Gateway {
             .id()
     }
 
+    /// Sends one batch with an event for each ordering key.
+    pub async fn send_keyed(&self, keys: &[&str]) -> Vec<String> {
+        let event =
+            |key| json!({"routing_key": "order.changed", "payload": 1, "ordering_key": key});
+        self.post("/events/batch", keys.iter().map(event).collect()).await.ids()
+    }
+
+    /// Pulls the next message from `orders`, which must be this one, and acks it.
+    pub async fn consume_next(&self, id: &str) -> Value {
+        let message = self.pull(1).await.remove(0);
+        assert_eq!(message["message_id"], id);
+        self.consume("ack", json!({"message_ids": [id]})).await.ok();
+        message
+    }
+
     /// Sends `count` events, taking the routing keys in turn, and gives their ids in order.
     pub async fn send_many(&self, routing_keys: &[&str], count: usize) -> Vec<String> {
         let event = |(n, key)| json!({"routing_key": key, "payload": {"n": n}});

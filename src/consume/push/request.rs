@@ -63,12 +63,13 @@ fn forwarded(endpoint: &Endpoint, event: &Event) -> HeaderMap {
 
 fn own_headers(
     endpoint: &Endpoint,
-    Leased { message_id, event, attempt, accepted_at, .. }: &Leased,
+    Leased { message_id, event, attempt, sequence, accepted_at, .. }: &Leased,
 ) -> HeaderMap {
     let (id, attempt) = (message_id.to_string(), attempt.to_string());
     let timestamp = chrono::Utc::now().timestamp().to_string();
     let signature = signature::sign_standard(&endpoint.secrets, &id, &timestamp, &event.payload);
     let accepted_at = accepted_at.to_rfc3339_opts(SecondsFormat::Micros, true);
+    let sequence = sequence.map(|number| number.to_string());
     let properties = event.properties.as_deref();
     let encoding = properties.and_then(|properties| properties.content_encoding.as_deref());
     let of_event = |name| event.headers.get(name).and_then(Value::as_str);
@@ -77,6 +78,7 @@ fn own_headers(
         ("webhook-timestamp", Some(&timestamp)),
         ("webhook-signature", Some(&signature)),
         (headers::ATTEMPT, Some(&attempt)),
+        (headers::SEQUENCE, sequence.as_deref()),
         ("ackgate-accepted-at", Some(&accepted_at)),
         ("content-type", Some(content_type(event))),
         (
@@ -90,6 +92,7 @@ fn own_headers(
     let encoded = [
         ("ackgate-routing-key", Some(&*event.routing_key)),
         ("ackgate-correlation-id", event.correlation_id.as_deref()),
+        (headers::ORDERING_KEY, event.ordering_key.as_deref()),
         ("ackgate-content-encoding", encoding),
         ("ackgate-type", properties.and_then(|properties| properties.kind.as_deref())),
     ];

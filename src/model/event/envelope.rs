@@ -41,6 +41,10 @@ pub struct Envelope<'a> {
     #[schema(min_length = 1, max_length = 255)]
     #[serde(default, deserialize_with = "lenient::id")]
     pub idempotency_key: Option<String>,
+    /// An ordered subscription gets the events that share this key one at a time, in order.
+    #[schema(min_length = 1, max_length = 255)]
+    #[serde(default, deserialize_with = "lenient::id", skip_serializing_if = "Option::is_none")]
+    pub ordering_key: Option<String>,
     /// Publish no earlier than this RFC 3339 time.
     #[schema(format = DateTime)]
     pub deliver_at: Option<String>,
@@ -60,6 +64,7 @@ impl<'a> Envelope<'a> {
             correlation_id: None,
             priority: None,
             idempotency_key: None,
+            ordering_key: None,
             deliver_at: None,
             delay_seconds: None,
         }
@@ -72,6 +77,19 @@ impl<'a> Envelope<'a> {
         self.into_event(payload, body, rules)
     }
 
+    fn check_ordering_key(&self, exchange: &str) -> Result<(), Invalid> {
+        let Some(key) = &self.ordering_key else { return Ok(()) };
+        let conflict = if self.deliver_at.is_some() || self.delay_seconds.is_some() {
+            "`deliver_at` or `delay_seconds`"
+        } else if exchange.is_empty() {
+            // It leads straight into a queue, past any line.
+            "the default exchange"
+        } else {
+            return check_name("ordering_key", key);
+        };
+        Err(Invalid::field("ordering_key", format!("cannot go with {conflict}")))
+    }
+
     fn into_event(self, payload: &str, body: &Bytes, rules: &EventRules) -> Result<Event, Invalid> {
         check_name("routing_key", &self.routing_key)?;
         check_payload(payload, rules.max_payload)?;
@@ -81,16 +99,19 @@ impl<'a> Envelope<'a> {
         if let Some(key) = &self.idempotency_key {
             check_name("idempotency_key", key)?;
         }
+        let exchange = rules.exchange(self.exchange.as_deref())?;
+        self.check_ordering_key(&exchange)?;
         let headers = self.headers.unwrap_or_default();
         headers::check(&headers)?;
         Ok(Event {
-            exchange: rules.exchange(self.exchange.as_deref())?,
+            exchange,
             routing_key: self.routing_key,
             payload: body.slice_ref(payload.as_bytes()),
             headers,
             correlation_id: self.correlation_id,
             priority: priority(self.priority)?,
             idempotency_key: self.idempotency_key,
+            ordering_key: self.ordering_key,
             schedule: schedule(self.deliver_at.as_deref(), self.delay_seconds)?,
             traceparent: None,
             properties: None,

@@ -10,6 +10,10 @@ pub type Headers = serde_json::Map<String, Value>;
 /// Which attempt a copy is for, from 1. Absent on a first publish.
 pub const ATTEMPT: &str = "ackgate-attempt";
 
+pub const ORDERING_KEY: &str = "ackgate-ordering-key";
+/// Only an ordered subscription gets this one.
+pub const SEQUENCE: &str = "ackgate-sequence";
+
 /// On later attempts of an adopted message, the id that its publisher gave it.
 pub const ORIGINAL_ID: &str = "ackgate-original-message-id";
 

@@ -1,6 +1,9 @@
 //! Reading JSON so that an error names its field, and checking payloads without parsing them.
 
+use std::collections::HashMap;
+
 use serde::{Deserialize, de::IgnoredAny};
+use serde_json::value::RawValue;
 
 use super::{Fault, Invalid};
 use crate::model::limits;
@@ -62,6 +65,23 @@ pub fn with_field_names<'a, T: Deserialize<'a>>(
             },
         }
     })
+}
+
+/// The string, or the digits of the number, at a dotted path such as `data.items.0.id`.
+pub fn text_at(json: &str, path: &str) -> Option<String> {
+    let value = path.split('.').try_fold(json.trim(), |json, step| {
+        let child: &RawValue = match json.starts_with('[') {
+            true => {
+                serde_json::from_str::<Vec<_>>(json).ok()?.into_iter().nth(step.parse().ok()?)?
+            }
+            false => serde_json::from_str::<HashMap<String, _>>(json).ok()?.remove(step)?,
+        };
+        Some(child.get())
+    })?;
+    match value.starts_with(|first: char| first == '-' || first.is_ascii_digit()) {
+        true => Some(value.to_owned()),
+        false => serde_json::from_str(value).ok(),
+    }
 }
 
 /// Whether valid JSON has more levels of arrays and objects than the limit allows.

@@ -30,6 +30,7 @@ pub struct Event {
     pub correlation_id: Option<String>,
     pub priority: u8,
     pub idempotency_key: Option<String>,
+    pub ordering_key: Option<String>,
     pub schedule: Schedule,
     pub traceparent: Option<String>,
     /// Only an adopted message has its own.
@@ -58,7 +59,7 @@ pub enum Schedule {
 }
 
 /// The AMQP properties that the gateway does not use itself, but must hand on.
-#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Properties {
     pub content_type: Option<String>,

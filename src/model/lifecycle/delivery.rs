@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use chrono::{DateTime, Utc};
 
-use super::{Applied, Context, Facts, NewCopy, Outcome, Publish};
+use super::{Applied, Context, Facts, NewCopy, Outcome, Publish, Turn};
 use crate::model::{
     DeliveryStatus, Event, Failure,
     healing::HandOut,
@@ -112,6 +112,11 @@ impl Retry {
 }
 
 impl DeliveryChange {
+    /// Whether this can happen only to the head of a line. A stray copy must start nothing.
+    fn needs_the_turn(&self) -> bool {
+        !matches!(self, Self::Consumed { .. } | Self::Replayed { .. } | Self::Discarded)
+    }
+
     /// Whether the copy that this change sends is for a new attempt, rather than the same one again.
     fn begins_another_attempt(&self) -> bool {
         use DeliveryChange::{LeaseRanOut, Nacked, Rejected, Replayed};
@@ -170,13 +175,14 @@ impl Facts {
         let is_hand_out = subscription.is_some_and(|each| delivery.is_hand_out(report, each.mode));
         let since_due = (now - self.event.due_at).to_std().unwrap_or_default();
         let priority = self.event.priority;
+        let is_out_of_turn = change.needs_the_turn() && self.lacks_its_turn(name, catalog);
         let copy = match (change, subscription) {
             // A discard needs no settings, so it also works while the subscription is pruned.
             (DeliveryChange::Discarded, _) if !delivery.has_ended() => {
                 delivery.enter(DeliveryStatus::Discarded);
                 None
             }
-            (_, Some(subscription)) if delivery.accepts(change, now) => {
+            (_, Some(subscription)) if !is_out_of_turn && delivery.accepts(change, now) => {
                 let delivery = &mut delivery;
                 Step { delivery, subscription, is_tracked, priority, since_due, now }.take(change)
             }
@@ -189,6 +195,8 @@ impl Facts {
             hand_out: is_hand_out.then_some(HandOut { priority, sent_after }),
             since_due,
             accepted_at: self.event.accepted_at,
+            ordering_key: self.event.ordering.as_ref().map(|ordering| ordering.key.clone()),
+            sequence: self.turn(name).and_then(Turn::sequence),
             delivery_status: Some(delivery.status),
             lease_expires_at: delivery.lease_expires_at,
             ..Applied::default()
@@ -198,7 +206,7 @@ impl Facts {
         self.deliveries.insert(name.clone(), delivery);
         // An unsent copy was for the state that the delivery has just left.
         self.unsent_copies.remove(name);
-        self.index(self.first_sent_after(), now);
+        self.index(self.first_sent_after(), context);
         if let (Some(open), Some(copy)) = (self.open.get_mut(name), applied.copies.first()) {
             open.expect(copy, change.begins_another_attempt(), now);
             if matches!(change, DeliveryChange::Replayed { .. }) {

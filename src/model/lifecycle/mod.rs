@@ -5,6 +5,7 @@
 //! `Store::apply` is the one function that runs this machine against Postgres.
 
 mod delivery;
+mod line;
 mod open;
 mod publish;
 #[cfg(test)]
@@ -18,6 +19,7 @@ use std::{
 
 use chrono::{DateTime, Utc};
 pub use delivery::{Delivery, DeliveryChange, Report, Retry};
+pub use line::{Ordering, Turn, TurnCame};
 pub use open::{Missing, Open, SLACK};
 pub use publish::{CLAIM_FOR, Publish, PublishChange, Setback, SetbackCause, Unsent};
 
@@ -40,7 +42,7 @@ pub struct Facts {
     pub unreadable_deliveries: BTreeSet<String>,
     /// The subscriptions for which the outbox holds a copy.
     pub unsent_copies: BTreeSet<String>,
-    /// The tracked deliveries that have not ended, by subscription.
+    /// The tracked deliveries that have not ended, or that stop a line, by subscription.
     pub open: BTreeMap<String, Open>,
 }
 
@@ -53,6 +55,7 @@ pub struct EventFacts {
     pub accepted_at: DateTime<Utc>,
     /// When it was accepted or, if that is later, its `deliver_at`.
     pub due_at: DateTime<Utc>,
+    pub ordering: Option<Ordering>,
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -60,7 +63,8 @@ pub enum Change {
     Publish(PublishChange),
     Delivery(Report),
     Missing(Missing),
-    /// The first release may have changed the message, and it does not keep `Facts::open`.
+    TurnCame(TurnCame),
+    /// `Facts::open` may be out of date: the first release does not keep it, and settings change.
     Reindex,
 }
 
@@ -101,6 +105,9 @@ pub struct Applied {
     /// How long ago the message was due.
     pub since_due: Duration,
     pub accepted_at: DateTime<Utc>,
+    pub ordering_key: Option<String>,
+    /// That of the delivery, if it is at the head of a line.
+    pub sequence: Option<i64>,
 }
 
 /// A copy of the message for one subscription alone, such as a retry or a replay.
@@ -121,12 +128,15 @@ impl Facts {
             Change::Publish(change) => self.change_publish(change, context),
             Change::Delivery(report) => self.change_delivery(report, context),
             Change::Missing(missing) => self.heal(missing, context),
-            Change::Reindex => match self.index(None, context.now) {
+            Change::TurnCame(came) => self.take_turn(came, context),
+            Change::Reindex => match self.index(None, context) {
                 true => Outcome::Applied(Applied::default()),
                 false => Outcome::Ignored,
             },
         };
         if let Outcome::Applied(applied) = &mut outcome {
+            // A held delivery gets its copy when its turn comes.
+            applied.copies.retain(|copy| !self.is_held(&copy.subscription));
             self.unsent_copies.extend(applied.copies.iter().map(|copy| copy.subscription.clone()));
             applied.is_now_consumed = !was_consumed && self.status() == Status::Consumed;
         }
@@ -137,11 +147,6 @@ impl Facts {
 impl Outcome {
     /// Why a job sets an `Unreadable` message aside.
     pub const UNREADABLE: &str = "only a newer version can read its state";
-
-    /// Whether the relay has new work.
-    pub fn has_copies(&self) -> bool {
-        self.applied().is_some_and(|applied| !applied.copies.is_empty())
-    }
 
     pub fn applied(&self) -> Option<&Applied> {
         match self {

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use chrono::{DateTime, Utc};
 
-use super::{Applied, Context, DeliveryChange, Facts, NewCopy, Outcome, Report};
+use super::{Applied, Context, DeliveryChange, Facts, NewCopy, Outcome, Report, Turn};
 use crate::model::{
     DeliveryStatus,
     subscription::{self, Mode},
@@ -16,7 +16,7 @@ pub const SLACK: Duration = Duration::from_secs(5);
 /// An AMQP consumer that never sends receipts would otherwise get each message for ever.
 const MOST_AMQP_RESENDS: i16 = 3;
 
-/// A tracked delivery that is queued, processing or retrying.
+/// A tracked delivery that is held, queued, processing or retrying, or a dead one that stops a line.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct Open {
     pub since: DateTime<Utc>,
@@ -26,6 +26,8 @@ pub struct Open {
     pub expected_by: DateTime<Utc>,
     /// How often healing has sent the awaited attempt again.
     pub resends: i16,
+    /// `None` outside a line.
+    pub turn: Option<Turn>,
 }
 
 /// Says that a subscription's queue no longer has the copies that were expected before a time.
@@ -36,6 +38,10 @@ pub struct Missing {
 }
 
 impl Open {
+    pub fn awaits_a_copy(&self) -> bool {
+        matches!(self.turn, None | Some(Turn::Head { .. }))
+    }
+
     /// Awaits a copy that is about to go into the outbox.
     pub(super) fn expect(&mut self, copy: &NewCopy, is_new_attempt: bool, now: DateTime<Utc>) {
         let planned = now + copy.after + subscription::delay_behind(&copy.exchange);
@@ -51,24 +57,35 @@ impl Open {
 
 impl Facts {
     /// Gives each open delivery an entry, and takes away the others'. True if that changed anything.
-    pub(super) fn index(&mut self, sent_after: Option<DateTime<Utc>>, now: DateTime<Utc>) -> bool {
-        use DeliveryStatus::{Processing, Queued, Retrying};
+    pub(super) fn index(&mut self, sent_after: Option<DateTime<Utc>>, context: Context) -> bool {
+        use DeliveryStatus::{Dead, Processing, Queued, Retrying};
         let mut before = std::mem::take(&mut self.open);
-        let mut has_grown = false;
+        let mut has_changed = false;
         for name in self.subscriptions.iter().flat_map(|listed| &listed.tracked) {
-            if !matches!(self.delivery_status(name, true), Queued | Processing | Retrying) {
-                continue;
-            }
-            if let Some((name, open)) = before.remove_entry(name) {
-                self.open.insert(name, open);
-            } else if !self.unreadable_deliveries.contains(name) {
-                let since = self.event.due_at;
-                let open = Open { since, sent_after, expected_by: now + SLACK, resends: 0 };
-                self.open.insert(name.clone(), open);
-                has_grown = true;
-            }
+            let status = self.delivery_status(name, true);
+            let is_open = matches!(status, Queued | Processing | Retrying);
+            let old = before.remove(name);
+            let new = match old {
+                Some(open) if is_open => {
+                    Some(Open { turn: open.turn.map(Turn::while_open), ..open })
+                }
+                Some(open) if status == Dead => {
+                    let turn = open.turn.and_then(|turn| turn.while_dead(name, context));
+                    turn.map(|_| Open { turn, ..open })
+                }
+                None if is_open && !self.unreadable_deliveries.contains(name) => Some(Open {
+                    since: self.event.due_at,
+                    sent_after,
+                    expected_by: context.now + SLACK,
+                    resends: 0,
+                    turn: self.first_turn(name, context.catalog),
+                }),
+                _ => None,
+            };
+            has_changed |= new != old;
+            self.open.extend(new.map(|open| (name.clone(), open)));
         }
-        has_grown || !before.is_empty()
+        has_changed || !before.is_empty()
     }
 
     /// Sends a missing copy again, which uses no attempt.
@@ -82,9 +99,11 @@ impl Facts {
         };
         // The first release may have ended the delivery and left its entry.
         let mut applied = Applied::default();
-        let was_reindexed = self.index(None, now);
-        let Some(open) =
-            self.open.get_mut(name).filter(|open| open.expected_by < missing.expected_before)
+        let was_reindexed = self.index(None, context);
+        let Some(open) = self
+            .open
+            .get_mut(name)
+            .filter(|open| open.awaits_a_copy() && open.expected_by < missing.expected_before)
         else {
             return if was_reindexed { Outcome::Applied(applied) } else { Outcome::Ignored };
         };

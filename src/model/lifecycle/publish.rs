@@ -5,7 +5,7 @@ use std::time::Duration;
 use chrono::{DateTime, Utc};
 
 use super::{Applied, Context, DeliveryChange, Facts, NewCopy, Outcome, Report, SLACK};
-use crate::model::{Matched, Status};
+use crate::model::{Catalog, Matched, Status};
 
 /// How long a relay has a row to itself, and so how long a dead instance's rows wait.
 pub const CLAIM_FOR: Duration = Duration::from_secs(20);
@@ -115,6 +115,11 @@ impl Facts {
                 unsent.put_back(setback, is_in_no_known_queue, context.now);
                 self.publish_attempts += 1;
                 self.last_error = Some(setback.error.clone());
+                // Lines are fed apart from the first publish, so they need not wait for it.
+                if is_in_no_known_queue && self.matching_lines(context.catalog).next().is_some() {
+                    self.list_matching(context.catalog);
+                    self.index(None, context);
+                }
             }
             PublishChange::Cancelled
                 if is_in_no_known_queue && unsent.claimed_until.is_none() && !unsent.maybe_sent =>
@@ -139,20 +144,14 @@ impl Facts {
 
     /// Lists every subscription that matches now, since a subscription is recorded before its queue
     /// is bound. A queue that may have been bound too late is sent a copy of its own.
-    fn confirm(&mut self, bound: &Matched, Context { catalog, now }: Context) -> Vec<NewCopy> {
+    fn confirm(&mut self, bound: &Matched, context: Context) -> Vec<NewCopy> {
+        let Context { catalog, now } = context;
         let sent_after = self.first_sent_after();
         let publish = std::mem::replace(&mut self.publish, Publish::Confirmed { at: now });
         self.publish_attempts += 1;
         self.last_error = None;
-        let listed = self.subscriptions.get_or_insert_default();
-        let matching = catalog.matching(&self.event.exchange, &self.event.routing_key);
-        for (name, is_tracked) in matching.iter() {
-            if !listed.includes(name) {
-                listed.add(name, is_tracked);
-            }
-        }
-        let listed = listed.clone();
-        self.index(sent_after, now);
+        let listed = self.list_matching(catalog).clone();
+        self.index(sent_after, context);
         if matches!(publish, Publish::Unsent(Unsent { maybe_sent: true, .. })) {
             // This try may be the first that some of the queues took.
             for open in self.open.values_mut() {
@@ -168,6 +167,20 @@ impl Facts {
             .filter_map(|(name, _)| catalog.get(name))
             .map(|subscription| NewCopy::to_queue(subscription, 1, Duration::ZERO))
             .collect()
+    }
+
+    /// A message joins all its lines at once. Later messages do not wait for it after that, so it
+    /// stays out of any ordered subscription that is added later.
+    fn list_matching(&mut self, catalog: &Catalog) -> &Matched {
+        let has_joined = self.subscriptions.is_some();
+        let mut listed = self.subscriptions.take().unwrap_or_default();
+        let matching = catalog.matching(&self.event.exchange, &self.event.routing_key);
+        for (name, is_tracked) in matching.iter() {
+            if !(listed.includes(name) || has_joined && self.needs_a_turn(name, catalog)) {
+                listed.add(name, is_tracked);
+            }
+        }
+        self.subscriptions.insert(listed)
     }
 
     /// The earliest time at which the first publish can have reached a queue, while it is unconfirmed.
@@ -186,7 +199,7 @@ impl Facts {
             self.change_delivery(&Report::new(name, DeliveryChange::Discarded), context);
         }
         self.publish = Publish::Discarded;
-        self.index(None, context.now);
+        self.index(None, context);
     }
 }
 

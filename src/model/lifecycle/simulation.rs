@@ -28,6 +28,8 @@ pub fn catalog() -> Catalog {
             retry: vec![Duration::from_secs(1); RETRIES],
             dead_letter_queue: false,
             receipt_timeout: NOW,
+            ordered: false,
+            on_dead: Default::default(),
             bindings: [Binding { exchange: "events".to_owned(), topic: "#".to_owned() }].into(),
             delays: Default::default(),
         })

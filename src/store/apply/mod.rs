@@ -4,16 +4,18 @@
 //! [`Store::confirm_plainly`], a shortcut that a test holds to the machine's answer.
 
 pub(super) mod read;
+mod turns;
 mod write;
 
 use std::collections::BTreeMap;
 
 use sqlx::PgConnection;
+use tokio::sync::Notify;
 use uuid::Uuid;
 
 use super::{Result, Store};
 use crate::model::{
-    Status,
+    Catalog, Status,
     lifecycle::{Change, Context, Facts, NewCopy, Outcome},
 };
 
@@ -28,17 +30,6 @@ pub(super) struct Locked {
     /// The copies to put in the outbox, by subscription.
     copies: BTreeMap<String, NewCopy>,
     payload_bytes: i32,
-    places: Places,
-}
-
-/// Where a message's rows are in their tables, which spares each write a search of the index. They
-/// cannot move, because whoever changes them holds the lock on the tracker row.
-#[derive(Default)]
-struct Places {
-    tracker: String,
-    /// By subscription.
-    deliveries: BTreeMap<String, String>,
-    open: BTreeMap<String, String>,
 }
 
 /// In the order of their ids, which is the order in which all rows are locked.
@@ -53,7 +44,12 @@ impl Store {
         let mut races = 0;
         while let Some(part) = parts.pop() {
             match self.run_atomically(async |db| self.apply_together(db, part).await).await {
-                Ok(applied) => outcomes.extend(applied.into_iter().map(Ok)),
+                Ok((applied, has_copies)) => {
+                    outcomes.extend(applied.into_iter().map(Ok));
+                    if has_copies {
+                        self.new_copies.notify_one();
+                    }
+                }
                 Err(error) if error.is_race() && races < RACES => {
                     races += 1;
                     parts.push(part);
@@ -69,25 +65,42 @@ impl Store {
         Ok(outcomes)
     }
 
+    /// Also says whether the outbox has new copies.
     async fn apply_together(
         &self,
         db: &mut PgConnection,
         changes: &[(Uuid, Change)],
-    ) -> sqlx::Result<Vec<Outcome>> {
-        let Some(read::Snapshot { mut messages, unreadable, now, catalog_version }) =
-            read::lock(db, changes).await?
-        else {
-            return Ok(vec![Outcome::NotFound; changes.len()]);
+    ) -> sqlx::Result<(Vec<Outcome>, bool)> {
+        let Some(mut snapshot) = read::lock(db, changes).await? else {
+            return Ok((vec![Outcome::NotFound; changes.len()], false));
         };
-        let catalog = self.catalog_at(db, catalog_version).await?;
-        let apply = |(id, change): &(Uuid, Change)| match messages.get_mut(id) {
-            Some(message) => message.apply(change, Context { catalog: &catalog, now }),
-            None if unreadable.contains(id) => Outcome::Unreadable,
+        let catalog = self.catalog_at(db, snapshot.catalog_version).await?;
+        let outcomes = snapshot.apply(changes, &catalog);
+        write::all(db, &snapshot.messages).await?;
+        let turns = turns::that_have_come(db, &snapshot.messages, &catalog).await?;
+        if let Some(mut next) = read::lock(db, &turns).await? {
+            next.apply(&turns, &catalog);
+            write::all(db, &next.messages).await?;
+        }
+        let has_copies = snapshot.messages.values().any(|message| !message.copies.is_empty());
+        Ok((outcomes, has_copies || !turns.is_empty()))
+    }
+
+    /// Is notified whenever this instance has put copies in the outbox.
+    pub fn new_copies(&self) -> &Notify {
+        &self.new_copies
+    }
+}
+
+impl read::Snapshot {
+    fn apply(&mut self, changes: &[(Uuid, Change)], catalog: &Catalog) -> Vec<Outcome> {
+        let context = Context { catalog, now: self.now };
+        let apply = |(id, change): &(Uuid, Change)| match self.messages.get_mut(id) {
+            Some(message) => message.apply(change, context),
+            None if self.unreadable.contains(id) => Outcome::Unreadable,
             None => Outcome::NotFound,
         };
-        let outcomes = changes.iter().map(apply).collect();
-        write::all(db, &messages).await?;
-        Ok(outcomes)
+        changes.iter().map(apply).collect()
     }
 }
 

@@ -1,17 +1,19 @@
 //! Locks messages and reads their facts.
 //!
-//! Locks are taken in one order everywhere, as in the first release: the outbox row of a first
-//! publish, then the tracker row, then the rest.
+//! Locks are taken in one order everywhere, which is also the first release's: the ordering key, the
+//! outbox row of a first publish, the tracker row, then the rest.
+
+use std::collections::HashMap;
 
 use chrono::{DateTime, Utc};
 use sqlx::{PgConnection, types::Json};
 use uuid::Uuid;
 
-use super::{Locked, Messages, Places};
+use super::{Locked, Messages, turns};
 use crate::{
     model::{
         DeliveryStatus, Failure, Matched, MaybeNewer, Status,
-        lifecycle::{Change, Delivery, EventFacts, Facts, Open, Publish, Unsent},
+        lifecycle::{Change, Delivery, EventFacts, Facts, Open, Ordering, Publish, Turn, Unsent},
     },
     store::column,
 };
@@ -29,11 +31,21 @@ pub(in crate::store) async fn lock(
     db: &mut PgConnection,
     changes: &[(Uuid, Change)],
 ) -> sqlx::Result<Option<Snapshot>> {
-    lock_first_publishes(db, changes).await?;
+    if changes.is_empty() {
+        return Ok(None);
+    }
     let ids = column(changes, |(id, _)| *id);
-    let Some(mut snapshot) = lock_trackers(db, &ids).await? else { return Ok(None) };
+    let events = events(db, &ids).await?;
+    let keys = events.values().filter_map(|(event, _)| Some(event.ordering.as_ref()?.key.as_str()));
+    let keys = Vec::from_iter(keys);
+    // A turn comes only in a transaction that holds its key's lock already.
+    if !keys.is_empty() && !changes.iter().all(|(_, change)| matches!(change, Change::TurnCame(_)))
+    {
+        turns::lock_keys(db, &keys).await?;
+    }
+    lock_first_publishes(db, changes).await?;
+    let Some(mut snapshot) = lock_trackers(db, &ids, events).await? else { return Ok(None) };
     // These are statements of their own, so that they see what was committed while we waited.
-    add_events(db, &ids, &mut snapshot.messages).await?;
     add_outbox_rows(db, &ids, &mut snapshot.messages).await?;
     add_deliveries(db, &ids, &mut snapshot.messages).await?;
     add_open_deliveries(db, &ids, &mut snapshot.messages).await?;
@@ -60,7 +72,11 @@ async fn lock_first_publishes(
     Ok(())
 }
 
-async fn lock_trackers(db: &mut PgConnection, ids: &[Uuid]) -> sqlx::Result<Option<Snapshot>> {
+async fn lock_trackers(
+    db: &mut PgConnection,
+    ids: &[Uuid],
+    mut events: Events,
+) -> sqlx::Result<Option<Snapshot>> {
     #[derive(sqlx::FromRow)]
     struct Row {
         id: Uuid,
@@ -70,15 +86,14 @@ async fn lock_trackers(db: &mut PgConnection, ids: &[Uuid]) -> sqlx::Result<Opti
         last_error: Option<String>,
         tracked: Option<Vec<String>>,
         untracked: Option<Vec<String>>,
-        place: String,
         now: DateTime<Utc>,
         catalog_version: Uuid,
     }
     let query = sqlx::query_as(
-        "SELECT id, status, published_at, publish_attempts, last_error, tracked, untracked, ctid::text AS place,
+        "SELECT id, status, published_at, publish_attempts, last_error, tracked, untracked,
             now(), (SELECT version FROM ackgate.catalog_version) AS catalog_version
         FROM (
-            SELECT ctid, id, status, published_at, publish_attempts, last_error, tracked, untracked
+            SELECT id, status, published_at, publish_attempts, last_error, tracked, untracked
             FROM ackgate.tracker WHERE id = ANY ($1) ORDER BY id FOR NO KEY UPDATE
         ) AS locked",
     );
@@ -88,8 +103,10 @@ async fn lock_trackers(db: &mut PgConnection, ids: &[Uuid]) -> sqlx::Result<Opti
         rows.iter().filter(|row| row.status.known().is_none()).map(|row| row.id).collect();
     let locked = |row: Row| {
         let stored_status = row.status.known()?;
+        let (event, payload_bytes) = events.remove(&row.id)?;
         let untracked = row.untracked.unwrap_or_default();
         let facts = Facts {
+            event,
             // An outbox row, if there is one, overrules this.
             publish: match row.published_at {
                 Some(at) => Publish::Confirmed { at },
@@ -101,9 +118,8 @@ async fn lock_trackers(db: &mut PgConnection, ids: &[Uuid]) -> sqlx::Result<Opti
             subscriptions: row.tracked.map(|tracked| Matched { tracked, untracked }),
             ..Facts::default()
         };
-        let (stored, copies, payload_bytes) = Default::default();
-        let places = Places { tracker: row.place, ..Places::default() };
-        Some((row.id, Locked { stored_status, stored, facts, copies, payload_bytes, places }))
+        let (stored, copies) = Default::default();
+        Some((row.id, Locked { stored_status, stored, facts, copies, payload_bytes }))
     };
     Ok(Some(Snapshot {
         messages: rows.into_iter().filter_map(locked).collect(),
@@ -113,22 +129,20 @@ async fn lock_trackers(db: &mut PgConnection, ids: &[Uuid]) -> sqlx::Result<Opti
     }))
 }
 
-async fn add_events(
-    db: &mut PgConnection,
-    ids: &[Uuid],
-    messages: &mut Messages,
-) -> sqlx::Result<()> {
+/// Each with the length of its payload.
+type Events = HashMap<Uuid, (EventFacts, i32)>;
+
+async fn events(db: &mut PgConnection, ids: &[Uuid]) -> sqlx::Result<Events> {
     let query = sqlx::query_as(
-        "SELECT id, exchange, routing_key, priority, accepted_at, greatest(accepted_at, deliver_at), length(payload)
+        "SELECT id, exchange, routing_key, priority, accepted_at, greatest(accepted_at, deliver_at),
+            ordering_key, ordering_number, length(payload)
         FROM ackgate.events WHERE id = ANY ($1)",
     );
-    let rows: Vec<(Uuid, _, _, _, _, _, _)> = query.bind(ids).fetch_all(db).await?;
-    for (id, exchange, routing_key, priority, accepted_at, due_at, bytes) in rows {
-        let Some(Locked { facts, payload_bytes, .. }) = messages.get_mut(&id) else { continue };
-        *payload_bytes = bytes;
-        facts.event = EventFacts { exchange, routing_key, priority, accepted_at, due_at };
-    }
-    Ok(())
+    let event = |(id, exchange, routing_key, priority, accepted_at, due_at, key, number, bytes)| {
+        let ordering = Option::zip(key, number).map(|(key, number)| Ordering { key, number });
+        (id, (EventFacts { exchange, routing_key, priority, accepted_at, due_at, ordering }, bytes))
+    };
+    Ok(query.bind(ids).fetch_all(db).await?.into_iter().map(event).collect())
 }
 
 async fn add_outbox_rows(
@@ -170,16 +184,15 @@ async fn add_deliveries(
         retry_at: Option<DateTime<Utc>>,
         consumed_at: Option<DateTime<Utc>>,
         failures: Json<Vec<Failure>>,
-        place: String,
     }
     let query = sqlx::query_as(
         "SELECT message_id, subscription, status, attempts, rung, lease_expires_at, retry_at,
-            consumed_at, failures, ctid::text AS place
+            consumed_at, failures
         FROM ackgate.deliveries WHERE message_id = ANY ($1)",
     );
     let rows: Vec<Row> = query.bind(ids).fetch_all(db).await?;
     for row in rows {
-        let Some(Locked { facts, places, .. }) = messages.get_mut(&row.message_id) else {
+        let Some(Locked { facts, .. }) = messages.get_mut(&row.message_id) else {
             continue;
         };
         let Some(status) = row.status.known() else {
@@ -190,7 +203,6 @@ async fn add_deliveries(
         let failures = row.failures.0;
         let delivery =
             Delivery { status, attempts, rung, lease_expires_at, retry_at, consumed_at, failures };
-        places.deliveries.insert(row.subscription.clone(), row.place);
         facts.deliveries.insert(row.subscription, delivery);
     }
     Ok(())
@@ -201,15 +213,35 @@ async fn add_open_deliveries(
     ids: &[Uuid],
     messages: &mut Messages,
 ) -> sqlx::Result<()> {
+    #[derive(sqlx::FromRow)]
+    struct Row {
+        message_id: Uuid,
+        subscription: String,
+        since: DateTime<Utc>,
+        sent_after: Option<DateTime<Utc>>,
+        expected_by: DateTime<Utc>,
+        resends: i16,
+        place: Option<i64>,
+        sequence: Option<i64>,
+        stopped_at: Option<DateTime<Utc>>,
+    }
     let query = sqlx::query_as(
-        "SELECT message_id, subscription, open_since, sent_after, expected_by, resends, ctid::text
+        "SELECT message_id, subscription, open_since AS since, sent_after,
+            coalesce(expected_by, open_since) AS expected_by, resends, place, sequence, stopped_at
         FROM ackgate.open_deliveries WHERE message_id = ANY ($1)",
     );
-    let rows: Vec<(Uuid, String, _, _, _, _, _)> = query.bind(ids).fetch_all(db).await?;
-    for (id, subscription, since, sent_after, expected_by, resends, place) in rows {
-        let Some(Locked { facts, places, .. }) = messages.get_mut(&id) else { continue };
-        places.open.insert(subscription.clone(), place);
-        facts.open.insert(subscription, Open { since, sent_after, expected_by, resends });
+    let rows: Vec<Row> = query.bind(ids).fetch_all(db).await?;
+    for row in rows {
+        let Some(Locked { facts, .. }) = messages.get_mut(&row.message_id) else {
+            continue;
+        };
+        let Row { since, sent_after, expected_by, resends, place, .. } = row;
+        let turn = match (row.sequence, row.stopped_at) {
+            (Some(sequence), Some(at)) => Some(Turn::Stopped { sequence, at }),
+            (Some(sequence), None) => Some(Turn::Head { sequence }),
+            (None, _) => place.map(|_| Turn::Held { place }),
+        };
+        facts.open.insert(row.subscription, Open { since, sent_after, expected_by, resends, turn });
     }
     Ok(())
 }

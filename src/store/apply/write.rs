@@ -5,7 +5,7 @@ use sqlx::{PgConnection, types::Json};
 
 use super::{Locked, Messages};
 use crate::{
-    model::lifecycle::{Delivery, Facts, Open, Publish, Unsent},
+    model::lifecycle::{Delivery, Facts, Open, Publish, Turn, Unsent},
     store::{array_literal, column},
 };
 
@@ -43,10 +43,9 @@ fn unsent(facts: &Facts) -> Option<&Unsent> {
 }
 
 async fn trackers(db: &mut PgConnection, messages: &Messages) -> sqlx::Result<()> {
-    let changed = messages.values().filter(|message| message.needs_tracker_write());
-    let (places, facts): (Vec<_>, Vec<_>) =
-        changed.map(|message| (&*message.places.tracker, &message.facts)).unzip();
-    if places.is_empty() {
+    let changed = messages.iter().filter(|(_, message)| message.needs_tracker_write());
+    let (ids, facts): (Vec<_>, Vec<_>) = changed.map(|(id, message)| (*id, &message.facts)).unzip();
+    if ids.is_empty() {
         return Ok(());
     }
     let query = sqlx::query(
@@ -54,11 +53,11 @@ async fn trackers(db: &mut PgConnection, messages: &Messages) -> sqlx::Result<()
         SET changed_at = now(), status = given.status, published_at = given.published_at,
             publish_attempts = given.publish_attempts, last_error = given.last_error,
             tracked = given.tracked::text[], untracked = given.untracked::text[]
-        FROM unnest($1::text[], $2::text[], $3::timestamptz[], $4::integer[], $5::text[], $6::text[], $7::text[])
-            AS given (place, status, published_at, publish_attempts, last_error, tracked, untracked)
-        WHERE tracker.ctid = ANY (ARRAY[place::tid])",
+        FROM unnest($1::uuid[], $2::text[], $3::timestamptz[], $4::integer[], $5::text[], $6::text[], $7::text[])
+            AS given (id, status, published_at, publish_attempts, last_error, tracked, untracked)
+        WHERE tracker.id = ANY (ARRAY[given.id])",
     )
-    .bind(places)
+    .bind(ids)
     .bind(column(&facts, |facts| facts.status()))
     .bind(column(&facts, |facts| match facts.publish {
         Publish::Confirmed { at } => Some(at),
@@ -74,7 +73,7 @@ async fn trackers(db: &mut PgConnection, messages: &Messages) -> sqlx::Result<()
 async fn deliveries(db: &mut PgConnection, messages: &Messages) -> sqlx::Result<()> {
     let changed = messages.iter().flat_map(|(id, message)| {
         message.changed_deliveries().map(move |(name, delivery)| {
-            ((*id, name.as_str(), message.places.deliveries.get(name)), delivery)
+            ((*id, name.as_str(), message.stored.deliveries.contains_key(name)), delivery)
         })
     });
     let (keys, deliveries): (Vec<_>, Vec<_>) = changed.unzip();
@@ -86,18 +85,19 @@ async fn deliveries(db: &mut PgConnection, messages: &Messages) -> sqlx::Result<
             SELECT unnest($1::uuid[]) AS message_id, unnest($2::text[]) AS subscription, unnest($3::text[]) AS status,
                 unnest($4::integer[]) AS attempts, unnest($5::integer[]) AS rung,
                 unnest($6::timestamptz[]) AS lease_expires_at, unnest($7::timestamptz[]) AS retry_at,
-                unnest($8::timestamptz[]) AS consumed_at, unnest($9::jsonb[]) AS failures, unnest($10::text[]) AS place
+                unnest($8::timestamptz[]) AS consumed_at, unnest($9::jsonb[]) AS failures, unnest($10::boolean[]) AS is_stored
         ), added AS (
             INSERT INTO ackgate.deliveries (message_id, subscription, status, attempts, rung,
                 lease_expires_at, retry_at, consumed_at, failures)
             SELECT message_id, subscription, status, attempts, rung, lease_expires_at, retry_at, consumed_at, failures
-            FROM given WHERE place IS NULL
+            FROM given WHERE NOT is_stored
         )
         UPDATE ackgate.deliveries
         SET changed_at = now(), status = given.status, attempts = given.attempts, rung = given.rung,
             lease_expires_at = given.lease_expires_at, retry_at = given.retry_at,
             consumed_at = given.consumed_at, failures = given.failures
-        FROM given WHERE place IS NOT NULL AND deliveries.ctid = ANY (ARRAY[place::tid])",
+        FROM given WHERE is_stored AND deliveries.message_id = ANY (ARRAY[given.message_id])
+            AND deliveries.subscription = ANY (ARRAY[given.subscription])",
     )
     .bind(column(&keys, |(id, ..)| *id))
     .bind(column(&keys, |(_, name, _)| *name))
@@ -108,85 +108,101 @@ async fn deliveries(db: &mut PgConnection, messages: &Messages) -> sqlx::Result<
     .bind(column(&deliveries, |delivery| delivery.retry_at))
     .bind(column(&deliveries, |delivery| delivery.consumed_at))
     .bind(column(&deliveries, |delivery| Json(&delivery.failures)))
-.bind(column(&keys, |(.., place)| *place));
+.bind(column(&keys, |(.., is_stored)| *is_stored));
     query.execute(db).await.map(drop)
 }
 
 async fn open_deliveries(db: &mut PgConnection, messages: &Messages) -> sqlx::Result<()> {
-    let changed = messages.iter().flat_map(|(id, Locked { stored, facts, places, .. })| {
+    let changed = messages.iter().flat_map(|(id, Locked { stored, facts, .. })| {
         let changed = facts.open.iter().filter(|(name, open)| stored.open.get(*name) != Some(open));
         changed.map(|(name, open)| {
-            ((*id, name.as_str(), facts.event.priority, places.open.get(name)), open)
+            ((*id, name.as_str(), stored.open.contains_key(name)), (&facts.event, open))
         })
     });
-    let (keys, entries): (Vec<_>, Vec<&Open>) = changed.unzip();
+    let (keys, entries): (Vec<_>, Vec<(_, &Open)>) = changed.unzip();
     if keys.is_empty() {
         return Ok(());
     }
     let query = sqlx::query(
         "WITH given AS (
             SELECT unnest($1::uuid[]) AS message_id, unnest($2::text[]) AS subscription,
-                unnest($3::smallint[]) AS priority, unnest($4::text[]) AS place,
+                unnest($3::boolean[]) AS is_stored, unnest($4::smallint[]) AS priority,
                 unnest($5::timestamptz[]) AS open_since, unnest($6::timestamptz[]) AS sent_after,
-                unnest($7::timestamptz[]) AS expected_by, unnest($8::smallint[]) AS resends
+                unnest($7::timestamptz[]) AS expected_by, unnest($8::smallint[]) AS resends,
+                unnest($9::text[]) AS ordering_key, unnest($10::bigint[]) AS place,
+                unnest($11::bigint[]) AS sequence, unnest($12::timestamptz[]) AS stopped_at
         ), added AS (
             INSERT INTO ackgate.open_deliveries (message_id, subscription, priority, open_since, sent_after,
-                expected_by, resends)
-            SELECT message_id, subscription, least(priority, 10), open_since, sent_after, expected_by, resends
-            FROM given WHERE place IS NULL
+                expected_by, resends, ordering_key, place)
+            SELECT message_id, subscription, least(priority, 10), open_since, sent_after, expected_by, resends,
+                ordering_key, CASE WHEN ordering_key IS NOT NULL THEN coalesce(place, nextval('ackgate.ordering_numbers')) END
+            FROM given WHERE NOT is_stored
         )
         UPDATE ackgate.open_deliveries
         SET open_since = given.open_since, sent_after = given.sent_after, expected_by = given.expected_by,
-            resends = given.resends
-        FROM given WHERE place IS NOT NULL AND open_deliveries.ctid = ANY (ARRAY[place::tid])",
+            resends = given.resends, sequence = given.sequence, stopped_at = given.stopped_at,
+            place = CASE WHEN given.ordering_key IS NOT NULL THEN coalesce(given.place, nextval('ackgate.ordering_numbers')) END
+        FROM given WHERE is_stored AND open_deliveries.message_id = ANY (ARRAY[given.message_id])
+            AND open_deliveries.subscription = ANY (ARRAY[given.subscription])",
     )
     .bind(column(&keys, |(id, ..)| *id))
-    .bind(column(&keys, |(_, name, ..)| *name))
-    .bind(column(&keys, |(.., priority, _)| *priority))
-    .bind(column(&keys, |(.., place)| *place))
-    .bind(column(&entries, |open| open.since))
-    .bind(column(&entries, |open| open.sent_after))
-    .bind(column(&entries, |open| open.expected_by))
-    .bind(column(&entries, |open| open.resends));
+    .bind(column(&keys, |(_, name, _)| *name))
+    .bind(column(&keys, |(.., is_stored)| *is_stored))
+    .bind(column(&entries, |(event, _)| event.priority))
+    .bind(column(&entries, |(_, open)| open.since))
+    .bind(column(&entries, |(_, open)| open.sent_after))
+    .bind(column(&entries, |(_, open)| open.awaits_a_copy().then_some(open.expected_by)))
+    .bind(column(&entries, |(_, open)| open.resends))
+    .bind(column(&entries, |(event, open)| Some(&open.turn.and(event.ordering.as_ref())?.key)))
+    .bind(column(&entries, |(_, open)| match open.turn? {
+        Turn::Held { place } => place,
+        Turn::Head { .. } | Turn::Stopped { .. } => Some(0),
+    }))
+    .bind(column(&entries, |(_, open)| open.turn?.sequence()))
+    .bind(column(&entries, |(_, open)| match open.turn? {
+        Turn::Stopped { at, .. } => Some(at),
+        Turn::Held { .. } | Turn::Head { .. } => None,
+    }));
     query.execute(db).await.map(drop)
 }
 
 async fn ended_deliveries(db: &mut PgConnection, messages: &Messages) -> sqlx::Result<()> {
-    let ended = messages.values().flat_map(|Locked { facts, places, .. }| {
-        places
-            .open
-            .iter()
-            .filter(|(name, _)| !facts.open.contains_key(*name))
-            .map(|(_, place)| place)
+    let ended = messages.iter().flat_map(|(id, Locked { stored, facts, .. })| {
+        let names = stored.open.keys().filter(|name| !facts.open.contains_key(*name));
+        names.map(|name| (*id, name.as_str()))
     });
-    let places = Vec::from_iter(ended);
-    if places.is_empty() {
+    let (ids, names): (Vec<_>, Vec<_>) = ended.unzip();
+    if ids.is_empty() {
         return Ok(());
     }
-    let query =
-        sqlx::query("DELETE FROM ackgate.open_deliveries WHERE ctid = ANY ($1::text[]::tid[])");
-    query.bind(places).execute(db).await.map(drop)
+    let query = sqlx::query(
+        "DELETE FROM ackgate.open_deliveries USING unnest($1::uuid[], $2::text[]) AS given (id, name)
+        WHERE message_id = ANY (ARRAY[id]) AND subscription = ANY (ARRAY[name])",
+    );
+    query.bind(ids).bind(names).execute(db).await.map(drop)
 }
 
 /// A first publish whose row has changed is no longer fresh, so it moves to the lane for resends.
 async fn first_publishes(db: &mut PgConnection, messages: &Messages) -> sqlx::Result<()> {
     let changed = messages.iter().filter_map(|(id, message)| {
         let row = unsent(&message.facts).filter(|row| unsent(&message.stored) != Some(row))?;
-        Some((*id, row))
+        Some(((*id, message.facts.subscriptions.is_some()), row))
     });
-    let (ids, rows): (Vec<_>, Vec<_>) = changed.unzip();
-    if ids.is_empty() {
+    let (keys, rows): (Vec<_>, Vec<_>) = changed.unzip();
+    if keys.is_empty() {
         return Ok(());
     }
     let query = sqlx::query(
         "UPDATE ackgate.outbox
         SET resend = true, due_at = coalesce(given.due_at, 'infinity'), claimed_until = given.claimed_until,
-            unroutable_since = given.unroutable_since, setbacks = given.setbacks, maybe_sent = given.maybe_sent
-        FROM unnest($1::uuid[], $2::timestamptz[], $3::timestamptz[], $4::timestamptz[], $5::integer[], $6::boolean[])
-            AS given (id, due_at, claimed_until, unroutable_since, setbacks, maybe_sent)
+            unroutable_since = given.unroutable_since, setbacks = given.setbacks, maybe_sent = given.maybe_sent,
+            ordering_key = CASE WHEN NOT has_joined THEN ordering_key END
+        FROM unnest($1::uuid[], $2::boolean[], $3::timestamptz[], $4::timestamptz[], $5::timestamptz[], $6::integer[],
+            $7::boolean[]) AS given (id, has_joined, due_at, claimed_until, unroutable_since, setbacks, maybe_sent)
         WHERE message_id = ANY (ARRAY[id]) AND length(subscription) = 0",
     )
-    .bind(ids)
+    .bind(column(&keys, |(id, _)| *id))
+    .bind(column(&keys, |(_, has_joined)| *has_joined))
     .bind(column(&rows, |row| row.due_at))
     .bind(column(&rows, |row| row.claimed_until))
     .bind(column(&rows, |row| row.unroutable_since))
@@ -221,23 +237,24 @@ async fn new_copies(db: &mut PgConnection, messages: &Messages) -> sqlx::Result<
     let wanted = messages.iter().flat_map(|(id, Locked { copies, facts, payload_bytes, .. })| {
         let wanted =
             copies.values().filter(|copy| facts.unsent_copies.contains(&copy.subscription));
-        wanted.map(|copy| ((*id, *payload_bytes), copy))
+        wanted.map(|copy| ((*id, *payload_bytes, facts.turn(&copy.subscription)), copy))
     });
     let (keys, copies): (Vec<_>, Vec<_>) = wanted.unzip();
     if keys.is_empty() {
         return Ok(());
     }
     let query = sqlx::query(
-        "INSERT INTO ackgate.outbox (message_id, subscription, exchange, attempt, due_at, resend, payload_bytes)
-        SELECT id, name, exchange, attempt, now() + make_interval(secs => after), true, bytes
-        FROM unnest($1::uuid[], $2::integer[], $3::text[], $4::text[], $5::integer[], $6::float8[])
-            AS given (id, bytes, name, exchange, attempt, after)",
+        "INSERT INTO ackgate.outbox (message_id, subscription, exchange, attempt, due_at, resend, payload_bytes, sequence)
+        SELECT id, name, exchange, attempt, now() + make_interval(secs => after), true, bytes, sequence
+        FROM unnest($1::uuid[], $2::integer[], $3::text[], $4::text[], $5::integer[], $6::float8[], $7::bigint[])
+            AS given (id, bytes, name, exchange, attempt, after, sequence)",
     )
-    .bind(column(&keys, |(id, _)| *id))
-    .bind(column(&keys, |(_, bytes)| *bytes))
+    .bind(column(&keys, |(id, ..)| *id))
+    .bind(column(&keys, |(_, bytes, _)| *bytes))
     .bind(column(&copies, |copy| copy.subscription.as_str()))
     .bind(column(&copies, |copy| copy.exchange.as_str()))
     .bind(column(&copies, |copy| copy.attempt))
-    .bind(column(&copies, |copy| copy.after.as_secs_f64()));
+    .bind(column(&copies, |copy| copy.after.as_secs_f64()))
+    .bind(column(&keys, |(.., turn)| turn.and_then(Turn::sequence)));
     query.execute(db).await.map(drop)
 }

@@ -134,8 +134,8 @@ async fn no_story_gives_a_wrong_status_or_strands_an_outbox_row() {
             story.insert(0, simulation::Step::Publish(None, [true; 3]));
         }
         let id = Uuid::now_v7();
-        let mut new = [NewMessage { id, source: &source, event: &event }];
-        store.insert_messages(&mut new, &mut [], Start::Outbox { claim: None }).await.unwrap();
+        let new = [NewMessage { id, source: &source, event: &event }];
+        store.insert_messages(&new, &mut [], Start::Outbox { claim: None }).await.unwrap();
         let mut keeper = InPostgres { store: &store, id, claimed: None, plain_confirms: 0 };
         println!("{story:?}");
 

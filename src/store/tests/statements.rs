@@ -9,7 +9,10 @@ use sqlx::{AssertSqlSafe, Executor, SqlSafeStr, Statement};
 use syn::{Expr, ExprCall, ExprLit, Lit, visit::Visit};
 
 use super::new_store;
-use crate::model::{Filter, Reader, Source, Status};
+use crate::{
+    model::{Filter, Reader, Source, Status},
+    store::search::Direction,
+};
 
 /// Beyond this, nobody can match the binds to their places.
 const MOST_BINDS: usize = 17;
@@ -64,7 +67,7 @@ async fn every_form_of_the_search_fits_the_schema() {
     let store = new_store().await;
     let statuses = [None, Some(Status::Dead), Some(Status::Pending), Some(Status::Consumed)];
     for (status, given) in
-        statuses.into_iter().flat_map(|status| (0..128).map(move |bits| (status, bits)))
+        statuses.into_iter().flat_map(|status| (0..256).map(move |bits| (status, bits)))
     {
         let has = |bit: u8| given & (1 << bit) != 0;
         let text = |bit| has(bit).then(|| "a".to_owned());
@@ -79,10 +82,13 @@ async fn every_form_of_the_search_fits_the_schema() {
             reader: has(5)
                 .then(|| Reader { source: Source::anonymous(), subscriptions: Vec::new() }),
             routing_key: text(6),
+            ordering_key: text(7),
             since: time,
             until: time,
         };
 
-        assert!(store.search(&filter, None, 1).await.unwrap().ids.is_empty());
+        assert!(
+            store.search(&filter, Direction::NewestFirst, None, 1).await.unwrap().ids.is_empty()
+        );
     }
 }

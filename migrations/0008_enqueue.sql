@@ -1,0 +1,109 @@
+-- A function cannot gain arguments, and an overload would make calls by name ambiguous. The old one
+-- stays under another name, for the calls under way and for any view or function that is bound to it.
+ALTER FUNCTION ackgate.enqueue RENAME TO enqueue_format_1;
+
+CREATE FUNCTION ackgate.enqueue(
+    routing_key     text,
+    payload         json,
+    exchange        text DEFAULT NULL,
+    headers         json DEFAULT NULL,
+    correlation_id  text DEFAULT NULL,
+    priority        integer DEFAULT NULL,
+    idempotency_key text DEFAULT NULL,
+    deliver_at      timestamptz DEFAULT NULL,
+    delay_seconds   double precision DEFAULT NULL,
+    ordering_key    text DEFAULT NULL
+) RETURNS uuid
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+#variable_conflict use_column
+DECLARE
+    rules     CONSTANT ackgate.event_rules := (SELECT r FROM ackgate.event_rules AS r);
+    target    CONSTANT text := coalesce(exchange, rules.exchange);
+    body      CONSTANT bytea := convert_to(payload::text, 'UTF8');
+    -- PHP writes an empty map as [].
+    fields    CONSTANT jsonb := nullif(nullif(headers::jsonb, 'null'), '[]');
+    -- Not now(), which is when the caller's transaction began.
+    moment    CONSTANT timestamptz := clock_timestamp();
+    micros    CONSTANT bigint := extract(epoch FROM moment) * 1000000;
+    -- A UUIDv7: the milliseconds, the version and the microseconds, over a random one's other digits.
+    new_id    CONSTANT uuid := lpad(to_hex(micros / 1000), 12, '0') || '7' || lpad(to_hex(micros % 1000 * 4), 3, '0')
+        || substr(replace(gen_random_uuid()::text, '-', ''), 17);
+    number    CONSTANT bigint := CASE WHEN ordering_key IS NOT NULL THEN nextval('ackgate.ordering_numbers') END;
+    due       timestamptz;
+    first_use ackgate.events;
+BEGIN
+    IF rules.exchange IS NULL THEN
+        RAISE object_not_in_prerequisite_state USING MESSAGE = 'start the gateway once, so that its settings are known';
+    END IF;
+    PERFORM ackgate.check_name('routing_key', coalesce(routing_key, '')),
+        ackgate.check_name('correlation_id', correlation_id),
+        ackgate.check_name('idempotency_key', idempotency_key),
+        ackgate.check_name('ordering_key', ordering_key),
+        ackgate.refuse_if(ordering_key IS NOT NULL AND (deliver_at IS NOT NULL OR delay_seconds IS NOT NULL),
+            'ordering_key', 'cannot go with `deliver_at` or `delay_seconds`'),
+        ackgate.refuse_if(ordering_key IS NOT NULL AND target = '', 'ordering_key',
+            'cannot go with the default exchange'),
+        ackgate.refuse_if(body IS NULL, 'payload', 'is NULL; JSON''s null is ''null'''),
+        ackgate.refuse_if(length(body) > rules.max_payload, 'payload',
+            format('is %s bytes; `max_payload` is %s', length(body), rules.max_payload)),
+        ackgate.refuse_if(ackgate.nests_too_deep(payload::text), 'payload', 'is nested more than 100 levels deep'),
+        ackgate.refuse_if(target <> ALL (rules.exchange || rules.other_exchanges), 'exchange',
+            'is neither `exchange` nor among `other_exchanges` in the settings'),
+        ackgate.check_headers(fields),
+        ackgate.refuse_if(priority NOT BETWEEN 0 AND 10, 'priority', 'must be 0 to 10'),
+        ackgate.refuse_if(deliver_at IS NOT NULL AND delay_seconds IS NOT NULL, 'deliver_at',
+            'cannot go with `delay_seconds`'),
+        ackgate.refuse_if(deliver_at NOT BETWEEN '0001-01-01Z' AND '9999-12-31Z', 'deliver_at',
+            'must be in the years 1 to 9999'),
+        ackgate.refuse_if(delay_seconds NOT BETWEEN 0 AND 316224000, 'delay_seconds',
+            'must be between 0 and ten years');
+    due := coalesce(deliver_at, moment + make_interval(secs => nullif(delay_seconds, 0)));
+
+    -- Goes round only if retention takes the first use of the key between the two statements.
+    LOOP
+        INSERT INTO ackgate.events (id, accepted_at, deliver_at, priority, source, exchange, routing_key,
+            idempotency_key, correlation_id, headers, payload, ordering_key, ordering_number)
+        VALUES (new_id, moment, due, coalesce(priority, 4), 'sql', target, routing_key,
+            idempotency_key, correlation_id, fields, body, ordering_key, number)
+        ON CONFLICT (idempotency_key, source) WHERE idempotency_key IS NOT NULL DO NOTHING;
+        EXIT WHEN FOUND;
+
+        SELECT * INTO first_use FROM ackgate.events
+        WHERE idempotency_key = enqueue.idempotency_key AND source = 'sql';
+        IF FOUND THEN
+            PERFORM ackgate.refuse_if(
+                (first_use.exchange, first_use.routing_key, first_use.payload) <> (target, routing_key, body),
+                'idempotency_key', 'this key was already used with another exchange, routing key or payload');
+            RETURN first_use.id;
+        END IF;
+    END LOOP;
+    INSERT INTO ackgate.tracker (id, changed_at) VALUES (new_id, moment);
+    INSERT INTO ackgate.outbox (message_id, due_at, payload_bytes, ordering_key, ordering_number)
+    VALUES (new_id, greatest(due, moment), length(body), ordering_key, number);
+    IF ordering_key IS NOT NULL THEN
+        INSERT INTO ackgate.keyed_messages (ordering_key, message_id) VALUES (ordering_key, new_id);
+    END IF;
+    PERFORM nextval('ackgate.enqueued');
+    RETURN new_id;
+END $$;
+
+-- The new function gets the old one's owner and grants, and no others.
+DO $$
+DECLARE
+    old   CONSTANT pg_proc := (SELECT p FROM pg_proc AS p WHERE oid = 'ackgate.enqueue_format_1'::regproc);
+    entry record;
+BEGIN
+    EXECUTE format('ALTER FUNCTION ackgate.enqueue OWNER TO %s', old.proowner::regrole);
+    FOR entry IN
+        SELECT oid = old.oid AS is_old, is_grantable,
+            CASE grantee WHEN 0 THEN 'PUBLIC' ELSE grantee::regrole::text END AS role
+        FROM pg_proc, aclexplode(coalesce(proacl, acldefault('f', proowner)))
+        WHERE oid IN (old.oid, 'ackgate.enqueue'::regproc) AND grantee <> proowner ORDER BY is_old
+    LOOP
+        EXECUTE format(CASE
+            WHEN NOT entry.is_old THEN 'REVOKE EXECUTE ON FUNCTION ackgate.enqueue FROM %s'
+            WHEN entry.is_grantable THEN 'GRANT EXECUTE ON FUNCTION ackgate.enqueue TO %s WITH GRANT OPTION'
+            ELSE 'GRANT EXECUTE ON FUNCTION ackgate.enqueue TO %s'
+        END, entry.role);
+    END LOOP;
+END $$;
