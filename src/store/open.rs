@@ -31,9 +31,9 @@ impl Store {
     ) -> Result<Vec<(Uuid, DateTime<Utc>)>> {
         let query = sqlx::query_as(
             "SELECT message_id, before
-            FROM unnest($2::timestamptz[]) WITH ORDINALITY AS given (before, place), LATERAL (
+            FROM unnest($2::timestamptz[]) WITH ORDINALITY AS given (before, position), LATERAL (
                 SELECT message_id FROM ackgate.open_deliveries
-                WHERE subscription = $1 AND priority = place - 1 AND expected_by < before
+                WHERE subscription = $1 AND priority = position - 1 AND expected_by < before
                     AND expected_by < 'infinity' AND message_id <> ALL ($3)
                 ORDER BY expected_by LIMIT $4
             ) AS overdue LIMIT $4",

@@ -11,13 +11,16 @@ pub async fn strike(fault: Fault, system: &System, hold: u64) {
     let world = &system.world;
     let queues = Vec::from_iter(system.consumers.iter().map(|each| each.name.as_str()));
     system.consumers.iter().for_each(|each| each.set_away(true));
-    for queue in &queues {
+    // An ordered queue may stay empty for a while, if an earlier fault took the heads of its lines.
+    let unordered = &queues[..3];
+    for queue in unordered {
         until("messages pile up", async || world.depth(queue).await > Some(10)).await;
     }
     match fault {
         Fault::Purge => {
             for queue in &queues {
-                until("some are purged", async || world.purge(queue).await > 0).await;
+                let is_struck = async || world.purge(queue).await > 0 || !unordered.contains(queue);
+                until("some are purged", is_struck).await;
             }
         }
         Fault::RecreateQueue => {
@@ -36,7 +39,9 @@ pub async fn strike(fault: Fault, system: &System, hold: u64) {
                 "max-length": 3, "overflow": "drop-head", "message-ttl": 300,
                 "dead-letter-exchange": "nowhere", "dead-letter-routing-key": "other",
             });
-            world.set_policy("^(amqp|pull|push|ackgate\\.(wait|rejected).*)$", policy).await;
+            world
+                .set_policy("^(amqp|pull|push|ordered-.*|ackgate\\.(wait|rejected).*)$", policy)
+                .await;
         }
         Fault::LoseDisk => {
             let definitions = tempfile::NamedTempFile::with_suffix(".json").unwrap();
