@@ -7,6 +7,7 @@ ALTER TABLE ackgate.events ADD ordering_key text COLLATE "C", ADD ordering_numbe
 -- Finds a key's messages. Building such an index on `events` would lock that table for long.
 CREATE TABLE ackgate.keyed_messages (
     message_id   uuid NOT NULL,
+    number       bigint NOT NULL,
     ordering_key text COLLATE "C" NOT NULL,
     PRIMARY KEY (ordering_key, message_id)
 );
@@ -19,13 +20,6 @@ ALTER TABLE ackgate.outbox
     ADD sequence bigint;
 CREATE INDEX outbox_by_ordering_key ON ackgate.outbox (ordering_key, ordering_number)
     WHERE ordering_key IS NOT NULL;
-
-CREATE OR REPLACE VIEW ackgate.messages AS
-SELECT id, accepted_at, deliver_at, priority, source, exchange, routing_key, idempotency_key,
-       correlation_id, headers, published_at, publish_attempts, tracked, untracked, last_error,
-       CASE WHEN status = 'pending' AND deliver_at > now() THEN 'scheduled' ELSE status END AS status,
-       ordering_key
-FROM ackgate.tracker JOIN ackgate.events USING (id);
 
 -- `held` is not stored: it is a queued delivery that is not at the head of its line.
 CREATE OR REPLACE VIEW ackgate.delivery_states AS

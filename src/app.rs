@@ -17,12 +17,12 @@ use crate::{
     consume::{
         amqp::Readers,
         pull::Puller,
-        push::Pusher,
+        push::PusherStarter,
         reports::{QueueProgress, Reports},
     },
     http,
     maintain::{healing::Healer, indexing::Indexer, leases::LeaseExpiry, retention::Retention},
-    model::access::Access,
+    model::access::OpenAccess,
     observe::{
         states::{StateClock, States},
         stats::StatsReader,
@@ -32,7 +32,7 @@ use crate::{
     publish::Relay,
     runtime::{health::Jobs, stage::Stage},
     store::Store,
-    subscriptions::{self, Keeper, Topology},
+    subscriptions::{self, Keeper, Reloader, SettingsFile, Topology},
 };
 
 /// In the order of stopping, with the seconds that each may take: each stage hands its last work
@@ -40,8 +40,8 @@ use crate::{
 const STAGES: [(&str, u64); 4] = [("requests", 4), ("writes", 1), ("relay", 3), ("last", 1)];
 
 pub async fn serve(
-    config: Config,
-    access: Access,
+    (file, config): (SettingsFile, Config),
+    open_access: OpenAccess,
     store: Store,
     brokers: Vec<Address>,
     listener: TcpListener,
@@ -60,6 +60,8 @@ pub async fn serve(
 
     let exchange = config.rules.exchange.clone();
     let topology = Arc::new(Topology::default());
+    let (reloader, config) = Reloader::new(file, config, store.clone(), topology.clone());
+    requests.run(reloader);
     last.run(Keeper::new(topology.clone(), store.clone(), exchange.clone(), brokers));
     last.run(TotalsWriter::new(store.clone()));
 
@@ -73,20 +75,16 @@ pub async fn serve(
     writes.run(recorder);
 
     let (puller, closer) =
-        Puller::new(store.clone(), topology.clone(), reports.clone(), config.largest_payload());
+        Puller::new(store.clone(), topology.clone(), reports.clone(), config.clone());
     requests.run(closer);
     requests.run(Readers::new(store.clone(), topology.clone(), reports.clone(), jobs.clone()));
-    let mut pushers = Vec::new();
-    for endpoint in config.endpoints {
-        let (pusher, job) = Pusher::new(puller.clone(), endpoint)?;
-        pushers.push(pusher);
-        requests.run(job);
-    }
+    let (pushers, starter) = PusherStarter::new(puller.clone(), config.clone(), jobs.clone());
+    requests.run(starter);
 
     requests.run(LeaseExpiry::new(store.clone(), reports.clone()));
     requests.run(Healer::new(store.clone(), topology.clone(), progress));
     requests.run(Indexer(store.clone()));
-    requests.run(Retention::new(store.clone(), relay, config.retention));
+    requests.run(Retention::new(store.clone(), relay, config.clone()));
     let (waiters, poller) = Waiters::new(store.clone(), requests.stop.clone());
     requests.run(poller);
 
@@ -95,9 +93,8 @@ pub async fn serve(
 
     let draining = CancellationToken::new();
     let router = http::router(http::Services {
-        rules: config.rules,
-        access: Arc::new(access),
-        webhooks: config.webhooks,
+        config: config.clone(),
+        open_access,
         budgets: Default::default(),
         stats: StatsReader::new(store.clone(), topology, states, jobs),
         store,
@@ -109,7 +106,7 @@ pub async fn serve(
         stop: requests.stop.clone(),
     });
     tracing::info!(address = %listener.local_addr()?, version = env!("CARGO_PKG_VERSION"), "listening");
-    requests.spawn(http::serve(listener, router, config.idle_timeout, requests.stop.clone()));
+    requests.spawn(http::serve(listener, router, config, requests.stop.clone()));
 
     let any_crash = select_all(stages.iter_mut().map(|stage| Box::pin(stage.crashed())));
     let mut signalled =

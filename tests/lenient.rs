@@ -83,9 +83,9 @@ async fn a_list_offers_only_its_own_filters_and_the_log_says_who_changed_what() 
     let gateway = world.gateway(PULLED).await;
 
     let answer = gateway.get("/messages?state=dead").await;
-    gateway.post("/replays", json!({"correlation_id": "cart-7"})).await.ok();
+    gateway.post("/replays", json!({"routing_key": "order.a"})).await.ok();
 
     let detail = answer.problem(422, "invalid")["detail"].as_str().unwrap();
     assert!(detail.contains("status") && !detail.contains("message_ids"), "{detail}");
-    gateway.until_logged(r#""by":"anonymous","selector":"{\"correlation_id\":\"cart-7\"}""#).await;
+    gateway.until_logged(r#""by":"anonymous","selector":"{\"routing_key\":\"order.a\"}""#).await;
 }

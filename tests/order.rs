@@ -74,8 +74,7 @@ async fn a_held_message_names_the_one_ahead_and_holds_up_nothing_else() {
     assert_eq!(held["ordering_key"], "42");
     let delivery = gateway.message(&line[1]).await["deliveries"][1].take();
     assert_eq!((&delivery["status"], &delivery["held_by"]), (&json!("held"), &json!(line[0])));
-    let status =
-        world.launch("").env("ACKGATE_URL", &gateway.url).output(&["status", &line[1]]).await;
+    let status = gateway.command().output(&["status", &line[1]]).await;
     assert!(status.contains(&format!("waits for {}", line[0])), "{status}");
     assert_eq!(world.drain_ids("audit").await, line);
     let other_key = gateway.post_raw("/topics/order.a?ordering_key=%C3%A9", &[], "1").await.id();

@@ -38,6 +38,7 @@ async fn a_dead_letter_stops_its_key_until_a_replay_or_a_discard() {
         format!("/subscriptions/orders/blocked?cursor={}", page["next_cursor"].as_str().unwrap());
     let page = gateway.get(&next).await.ok();
     assert_eq!(json!([page["keys"][0]["ordering_key"], page["next_cursor"]]), json!(["b&c", null]));
+    assert!(gateway.command().output(&["blocked", "orders"]).await.ends_with("  1  b&c\n"));
     gateway.until_stats(|stats| stats["subscriptions"][0]["blocked_keys"] == 2).await;
     assert_eq!(gateway.metric("blocked_keys{subscription=\"orders\"}").await, Some(2.0));
 

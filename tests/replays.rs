@@ -7,7 +7,7 @@ use crate::{
     support::{Gateway, World},
 };
 
-async fn matched(gateway: &Gateway, route: &str, selector: Value) -> u64 {
+pub async fn matched(gateway: &Gateway, route: &str, selector: Value) -> u64 {
     gateway.post(route, selector).await.ok()["matched"].as_u64().unwrap()
 }
 

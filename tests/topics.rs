@@ -1,5 +1,6 @@
 //! The gateway's idea of which patterns a routing key matches is the broker's.
 
+#[allow(dead_code)]
 #[path = "../src/model/topic.rs"]
 mod topic;
 

@@ -4,6 +4,7 @@ mod baselines;
 mod client;
 mod consuming;
 mod healing;
+mod history;
 mod load;
 mod ordering;
 mod pacing;
@@ -57,6 +58,10 @@ pub enum Case {
     Refill,
     /// Consumers that are slow, stopped or busy with urgent messages, each 100,000 behind
     Behind,
+    /// A million of five million stored messages to a new subscription
+    Backfill,
+    /// Single POSTs beside a search of five million payloads
+    Search,
     /// RabbitMQ's own HTTP API for publishing
     Management,
     /// HTTP, publish, await the confirm, 202; no database
@@ -109,11 +114,13 @@ impl Case {
             Self::Waiters | Self::Scheduled | Self::Stored | Self::Pull | Self::Push => {
                 Some(Self::Single)
             }
-            Self::Batch | Self::SmallBacklog | Self::LargeBacklog | Self::Refill => {
-                Some(Self::BrokerLimit)
-            }
+            Self::Batch
+            | Self::SmallBacklog
+            | Self::LargeBacklog
+            | Self::Refill
+            | Self::Backfill => Some(Self::BrokerLimit),
             Self::Single | Self::Keyed | Self::Management => Some(Self::Bridge),
-            Self::RoundTrips | Self::LongLines => None,
+            Self::RoundTrips | Self::LongLines | Self::Search => None,
             Self::Ordered => Some(Self::Pull),
             Self::Blocked => Some(Self::Ordered),
             Self::OneKey => Some(Self::RoundTrips),
@@ -122,14 +129,22 @@ impl Case {
         }
     }
 
-    /// The database of a case that takes too long to fill for each round.
-    async fn stock(self) -> Option<World> {
-        let world = matches!(self, Self::Scheduled | Self::Stored).then(World::new)?.await;
+    /// Whose database this case uses, if that takes too long to fill for each round.
+    fn stock_of(self) -> Option<Self> {
+        match self {
+            Self::Scheduled => Some(self),
+            Self::Stored | Self::Backfill | Self::Search => Some(Self::Stored),
+            _ => None,
+        }
+    }
+
+    async fn stock(self) -> World {
+        let world = World::new().await;
         match self {
             Self::Scheduled => stock::unsent(&world, 1_000_000, "at + '30 days'").await,
             _ => stock::finished(&world).await,
         }
-        Some(world)
+        world
     }
 
     async fn measure(self, world: &World, options: &Options) -> Sample {
@@ -155,6 +170,8 @@ impl Case {
                 consuming::arrival(world, &gateway.url, single.paced()).await
             }
             Self::Refill => healing::refill(world).await,
+            Self::Backfill => history::backfill(world).await,
+            Self::Search => history::beside_a_search(world, single).await,
             Self::Behind => healing::behind(world).await,
             Self::Limited => pacing::limited_endpoints().await,
             Self::Steady => consuming::steady(world, single).await,
@@ -183,15 +200,17 @@ async fn main() {
     cases.dedup();
     let mut report = Report::default();
     let mut stocks = std::collections::BTreeMap::new();
-    for &case in &cases {
-        stocks.extend(case.stock().await.map(|world| (case, world)));
+    for case in
+        std::collections::BTreeSet::from_iter(cases.iter().filter_map(|case| case.stock_of()))
+    {
+        stocks.insert(case, case.stock().await);
     }
     for round in 1..=options.rounds {
         for &case in &cases {
             let fresh = World::new().await;
             let world = World {
                 amqp_url: fresh.amqp_url.clone(),
-                ..stocks.get(&case).unwrap_or(&fresh).clone()
+                ..case.stock_of().map_or(&fresh, |case| &stocks[&case]).clone()
             };
             let sample = case.measure(&world, &options).await;
             eprintln!("round {round}: {case:?}: {sample}");

@@ -5,7 +5,8 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, ensure};
 use clap::Args;
 use reqwest::{Method, RequestBuilder, StatusCode, header};
-use serde::{Deserialize, de::DeserializeOwned};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use serde_json::Value;
 use url::Url;
 
 /// How long a gateway that is away or unwell is tried again.
@@ -56,6 +57,36 @@ impl Client {
     pub fn request(&self, method: Method, path: &str) -> RequestBuilder {
         let request = self.http.request(method, format!("{}{path}", self.url));
         self.key.iter().fold(request, |request, key| request.bearer_auth(key))
+    }
+}
+
+/// The pages of a list, one after another.
+pub struct Pages<'a> {
+    /// `None` after the last page.
+    request: Option<RequestBuilder>,
+    /// The field that holds a page's items.
+    list: &'a str,
+    cursor: Option<String>,
+    /// Whether to wait out a short outage.
+    pub is_patient: bool,
+}
+
+impl<'a> Pages<'a> {
+    pub fn new(client: &Client, route: &str, query: &impl Serialize, list: &'a str) -> Self {
+        let request = Some(client.request(Method::GET, route).query(query));
+        Self { request, list, cursor: None, is_patient: false }
+    }
+
+    pub async fn next(&mut self, limit: usize) -> anyhow::Result<Option<Vec<Value>>> {
+        let Some(request) = &self.request else { return Ok(None) };
+        let request = request.try_clone().context("the request is not valid")?;
+        let request =
+            request.query(&[("limit", limit.min(200))]).query(&[("cursor", &self.cursor)]);
+        let mut page: Value =
+            if self.is_patient { call_patiently(request).await? } else { call(request).await? };
+        self.cursor = page["next_cursor"].as_str().map(str::to_owned);
+        self.request.take_if(|_| self.cursor.is_none());
+        Ok(Some(serde_json::from_value(page[self.list].take())?))
     }
 }
 

@@ -1,11 +1,16 @@
 //! The command line.
 
+mod audit;
+mod bulk;
+mod cancel;
 mod check;
 mod client;
 mod healthcheck;
 mod key;
+mod list;
+mod pause;
 mod prune;
-mod replay;
+mod selector;
 mod send;
 mod serve;
 mod status;
@@ -14,10 +19,10 @@ use std::{io::Write, path::PathBuf, process::ExitCode};
 
 use anstream::println;
 use clap::{Args, Parser, Subcommand};
+use serde_json::Value;
 
 use crate::{
     broker::{Address, topology::Editor},
-    config::{Config, Secrets},
     http,
     store::Store,
 };
@@ -38,10 +43,29 @@ enum Command {
     Send(send::Options),
     /// Show what became of a message
     Status(status::Options),
-    /// Send dead, failed or unroutable messages again
-    Replay(replay::Replay),
+    /// List messages, newest first
+    List(list::List),
+    /// Print messages as they are accepted
+    Tail(list::Tail),
+    /// Cancel messages that cannot have reached a queue
+    Cancel(cancel::Options),
+    /// Send dead, failed or unroutable messages again, or consumed ones
+    Replay(bulk::Replay),
     /// Give messages up
-    Discard(replay::Change),
+    Discard(bulk::Destroy),
+    /// Remove messages' payloads, headers, keys and failure texts for good
+    #[command(alias = "erasures")]
+    Erase(bulk::Destroy),
+    /// Give a subscription the stored messages that it never had
+    Backfill(bulk::Backfill),
+    /// Stop a subscription from handing messages out
+    Pause(pause::Options),
+    /// Let a paused subscription go on
+    Resume(pause::Options),
+    /// List the ordering keys that dead letters have stopped
+    Blocked(list::Blocked),
+    /// Show who replayed, discarded, cancelled, erased, paused, resumed or backfilled what
+    Audit(audit::Options),
     /// Look for ways in which this set-up could lose messages
     Check(check::Options),
     /// Make an API key and print its settings
@@ -83,12 +107,8 @@ struct Setup {
 }
 
 impl Setup {
-    fn load(&self, secrets: Secrets) -> anyhow::Result<(Config, Store, Vec<Address>)> {
-        Ok((
-            Config::load(self.config.as_deref(), secrets)?,
-            self.database.store()?,
-            Address::parse_list(&self.amqp_url)?,
-        ))
+    fn servers(&self) -> anyhow::Result<(Store, Vec<Address>)> {
+        Ok((self.database.store()?, Address::parse_list(&self.amqp_url)?))
     }
 }
 
@@ -111,9 +131,32 @@ fn printable(text: &str) -> String {
         .collect()
 }
 
+/// Prints an item of an answer as one line: these fields, or all of it as JSON.
+fn print_row(item: &Value, fields: &[&str], as_json: bool) -> std::io::Result<()> {
+    let text = |field: &&str| match &item[field] {
+        Value::Null => "-".to_owned(),
+        Value::String(text) => text.clone(),
+        other => other.to_string(),
+    };
+    let line = match as_json {
+        // JSON lets DEL and the C1 controls through, and a terminal would obey those.
+        true => String::from_iter(item.to_string().chars().map(|each| match each.is_control() {
+            true => format!("\\u{:04x}", u32::from(each)),
+            false => each.into(),
+        })),
+        false => printable(&Vec::from_iter(fields.iter().map(text)).join("  ")),
+    };
+    writeln!(std::io::stdout(), "{line}")
+}
+
 /// Runs the command that the process's arguments name.
 pub fn run() -> ExitCode {
     let command = Cli::parse().command;
+    let is_listing = matches!(
+        command,
+        Command::List(_) | Command::Tail(_) | Command::Blocked(_) | Command::Audit(_)
+    );
+    let is_broken_pipe = |error: &std::io::Error| error.kind() == std::io::ErrorKind::BrokenPipe;
     let result = tokio::runtime::Runtime::new().map_err(anyhow::Error::from).and_then(|runtime| {
         let result = runtime.block_on(command.run());
         // Dropping it would wait for name look-ups, which have no deadline.
@@ -122,6 +165,10 @@ pub fn run() -> ExitCode {
     });
     match result {
         Ok(()) => ExitCode::SUCCESS,
+        // As in `ackgate tail | head`.
+        Err(error) if is_listing && error.downcast_ref().is_some_and(is_broken_pipe) => {
+            ExitCode::SUCCESS
+        }
         Err(error) => {
             eprintln!("error: {}", printable(&format!("{error:#}")));
             ExitCode::FAILURE
@@ -137,6 +184,15 @@ impl Command {
             Self::Status(options) => options.run().await,
             Self::Replay(options) => options.run().await,
             Self::Discard(options) => options.discard().await,
+            Self::List(options) => options.run().await,
+            Self::Tail(options) => options.run().await,
+            Self::Cancel(options) => options.run().await,
+            Self::Erase(options) => options.erase().await,
+            Self::Backfill(options) => options.run().await,
+            Self::Pause(options) => options.run("pause").await,
+            Self::Resume(options) => options.run("resume").await,
+            Self::Blocked(options) => options.run().await,
+            Self::Audit(options) => options.run().await,
             Self::Check(options) => options.run().await,
             Self::Key(options) => options.run(),
             Self::Migrate(database) => {

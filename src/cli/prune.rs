@@ -6,7 +6,7 @@ use clap::Args;
 
 use super::{Setup, connect};
 use crate::{
-    config::Secrets,
+    config::{Config, Inputs, Secrets},
     maintain::prune::{discard_deliveries, messages_in, parts_to_remove, remove, without},
     subscriptions::unused::{self, UnusedPart},
 };
@@ -29,7 +29,8 @@ impl Options {
             !self.setup.config.as_ref().is_none_or(is_blank),
             "name settings that are not empty with --config; without any, every subscription would go"
         );
-        let (config, store, brokers) = self.setup.load(Secrets::Skip)?;
+        let config = Config::load(&Inputs::new(self.setup.config.as_deref(), Secrets::Skip))?;
+        let (store, brokers) = self.setup.servers()?;
         let all_unused =
             unused::find(&store.catalog_with_half_pruned().await?, &config.subscriptions);
         if all_unused.is_empty() {

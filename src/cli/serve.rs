@@ -9,8 +9,8 @@ use tokio::net::{TcpListener, TcpSocket, lookup_host};
 use super::Setup;
 use crate::{
     app,
-    config::Secrets,
-    model::access::Access,
+    model::access::OpenAccess,
+    subscriptions::SettingsFile,
     telemetry::{
         logs::{self, LogFormat},
         traces,
@@ -31,6 +31,9 @@ pub struct Options {
     /// Listen beyond loopback even though the settings have no API keys
     #[arg(long, env = "ACKGATE_ALLOW_ANONYMOUS", value_parser = clap::builder::BoolishValueParser::new())]
     allow_anonymous: bool,
+    /// Reload when the settings file, or a file that it names, changes. SIGHUP always reloads
+    #[arg(long, env = "ACKGATE_WATCH", value_parser = clap::builder::BoolishValueParser::new())]
+    watch: bool,
     /// Leave migrations to `ackgate migrate`
     #[arg(long)]
     no_migrate: bool,
@@ -45,7 +48,13 @@ pub struct Options {
 impl Options {
     pub async fn run(self) -> anyhow::Result<()> {
         logs::start(self.log_format);
-        let (mut config, store, brokers) = self.setup.load(Secrets::Read)?;
+        ensure!(
+            !self.watch || self.setup.config.is_some(),
+            "--watch needs a settings file; name one with --config"
+        );
+        let mut file = SettingsFile::new(self.setup.config.clone(), self.watch)?;
+        let config = file.load()?;
+        let (store, brokers) = self.setup.servers()?;
         // The usual soft limit of 1,024 is a tenth of the connections that are allowed.
         rlimit::increase_nofile_limit(u64::MAX).context("cannot raise the limit on open files")?;
         let listener = listen(&self.listen)
@@ -58,12 +67,13 @@ impl Options {
             "with no API keys, anyone who reaches {} could send and read everything; add a key (`ackgate key`), or pass --allow-anonymous",
             self.listen
         );
-        let access = Access::new(std::mem::take(&mut config.keys), self.allow_anonymous);
+        let access = OpenAccess::new(self.allow_anonymous);
         if !self.no_migrate {
             store.migrate().await?;
         }
         let traces = traces::start()?;
-        let result = app::serve(config, access, store, brokers, listener, self.drain_delay).await;
+        let result =
+            app::serve((file, config), access, store, brokers, listener, self.drain_delay).await;
         if let Some(traces) = traces {
             let _ = traces.shutdown_with_timeout(Duration::from_millis(500));
         }

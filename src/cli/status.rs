@@ -67,6 +67,7 @@ fn describe(message: &Value) {
         "accepted_at",
         "deliver_at",
         "published_at",
+        "erased_at",
         "last_error",
     ] {
         if !message[field].is_null() {

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, time::Duration};
 use reqwest::header::{HeaderMap, HeaderName, HeaderValue};
 use url::Url;
 
-use super::{Mistake, OneOrMore, Secrets, require, secrets};
+use super::{Inputs, Mistake, OneOrMore, require};
 use crate::model::signature::Secret;
 
 /// Headers that frame the request, or that the gateway sets for each message.
@@ -31,6 +31,7 @@ const NEVER_FORWARDED: [&str; 3] = ["host", "content-type", "proxy-*"];
 
 /// Never recorded in Postgres, since it holds secrets: an instance pushes only for the
 /// subscriptions in its own file.
+#[derive(Clone, PartialEq)]
 pub struct Endpoint {
     pub subscription: String,
     pub url: Url,
@@ -71,22 +72,20 @@ pub(super) fn rate_limit(given: Option<f64>) -> Result<Option<f64>, Mistake> {
 
 type Table = BTreeMap<String, String>;
 
-pub(super) fn headers(
-    fixed: Option<&Table>,
-    from_env: Option<&Table>,
-    secrets: Secrets,
-) -> Result<HeaderMap, Mistake> {
+/// Takes the tables of the three settings, in the order in which it names them.
+pub(super) fn headers(tables: [&Option<Table>; 3], inputs: &Inputs) -> Result<HeaderMap, Mistake> {
     let mut headers = HeaderMap::new();
-    for (setting, table) in [("headers", fixed), ("headers_env", from_env)] {
-        for (name, text) in table.into_iter().flatten() {
+    for (setting, table) in ["headers", "headers_env", "headers_file"].into_iter().zip(tables) {
+        for (name, text) in table.iter().flatten() {
             let refuse = |reason: &str| Mistake::new(setting, format!("{name:?} {reason}"));
             let header = HeaderName::try_from(name.trim())
                 .map_err(|_| refuse("is no valid name of a header"))?;
-            let value = match (setting, secrets) {
-                ("headers", _) => header_value(text.trim()).map_err(refuse)?,
-                (_, Secrets::Read) => secrets::variable(setting, text, header_value)?,
-                (_, Secrets::Skip) => HeaderValue::from_static(""),
+            let value = match setting {
+                "headers" => Some(header_value(text.trim()).map_err(refuse)?),
+                "headers_env" => inputs.variable(setting, text, header_value)?,
+                _ => inputs.secret_file(setting, text, header_value)?,
             };
+            let value = value.unwrap_or(HeaderValue::from_static(""));
             if is_among(&OWN_HEADERS, header.as_str()) {
                 return Err(refuse("is set by the gateway"));
             }

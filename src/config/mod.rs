@@ -1,27 +1,32 @@
-//! The settings file. Every mistake in it stops the start, with its file, line and name.
+//! The settings file. Every mistake in it stops the start or the reload, with its file, line and name.
 
 mod endpoint;
+mod inputs;
 mod key;
-mod secrets;
 mod subscription;
 mod webhook;
 
-use std::{collections::BTreeMap, path::Path, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use anyhow::{Context, anyhow};
 use bytesize::ByteSize;
 pub use endpoint::Endpoint;
-pub use secrets::Secrets;
+pub use inputs::{Contents, Inputs, Secrets};
 use serde::Deserialize;
 use toml::de::{DeTable, DeValue};
 
 use crate::model::{
-    EventRules, access::Keys, check_name, limits, subscription::Subscription, webhook::Webhook,
+    EventRules, access::Keys, check_name, limits, subscription::Subscription, topic,
+    webhook::Webhook,
 };
+
+/// The settings that are in force, which a reload replaces.
+pub type LiveConfig = tokio::sync::watch::Receiver<Arc<Config>>;
 
 pub struct Config {
     pub rules: EventRules,
     pub retention: Duration,
+    pub audit_retention: Duration,
     pub idle_timeout: Duration,
     pub subscriptions: Vec<Subscription>,
     pub endpoints: Vec<Endpoint>,
@@ -37,6 +42,8 @@ struct File {
     #[serde(with = "humantime_serde")]
     retention: Duration,
     #[serde(with = "humantime_serde")]
+    audit_retention: Duration,
+    #[serde(with = "humantime_serde")]
     idle_timeout: Duration,
     max_payload: ByteSize,
     subscriptions: BTreeMap<String, subscription::Section>,
@@ -50,6 +57,7 @@ impl Default for File {
             exchange: "events".into(),
             other_exchanges: Vec::new(),
             retention: Duration::from_secs(7 * 24 * 3600),
+            audit_retention: Duration::from_secs(400 * 24 * 3600),
             // Above the 60 s for which most load balancers keep an idle connection.
             idle_timeout: Duration::from_secs(75),
             max_payload: ByteSize::mib(1),
@@ -116,14 +124,15 @@ impl Config {
         of_webhooks.fold(self.rules.max_payload, usize::max)
     }
 
-    pub fn load(path: Option<&Path>, secrets: Secrets) -> anyhow::Result<Self> {
-        let Some(path) = path else { return Self::parse("", "", secrets) };
-        let text = std::fs::read_to_string(path)
+    pub fn load(inputs: &Inputs) -> anyhow::Result<Self> {
+        let Some(path) = &inputs.settings_file else { return Self::parse("", "", inputs) };
+        let text = inputs
+            .read(path)
             .with_context(|| format!("cannot read the settings in {}", path.display()))?;
-        Self::parse(&text, &path.display().to_string(), secrets)
+        Self::parse(&text, &path.display().to_string(), inputs)
     }
 
-    fn parse(text: &str, file_name: &str, secrets: Secrets) -> anyhow::Result<Self> {
+    fn parse(text: &str, file_name: &str, inputs: &Inputs) -> anyhow::Result<Self> {
         // The toml crate's own report quotes the line, which may hold a misplaced secret.
         let report = |offset: Option<usize>, what: String| {
             let before = &text.as_bytes()[..offset.unwrap_or(0)];
@@ -135,24 +144,24 @@ impl Config {
         let file: File = serde_path_to_error::deserialize(document).map_err(|error| {
             report(start(error.inner()), format!("{}: {}", error.path(), error.inner().message()))
         })?;
-        file.resolve(secrets).map_err(|mistake| {
+        file.resolve(inputs).map_err(|mistake| {
             report(mistake.offset(text), format!("{}: {}", mistake.path.join("."), mistake.reason))
         })
     }
 }
 
 impl File {
-    fn resolve(self, secrets: Secrets) -> Result<Config, Mistake> {
+    fn resolve(self, inputs: &Inputs) -> Result<Config, Mistake> {
         check_exchange("exchange", &self.exchange)?;
         for name in self.other_exchanges.iter().filter(|name| !name.is_empty()) {
             check_exchange("other_exchanges", name)?;
         }
-        let retention = Duration::from_secs(1)..=limits::DELAY;
-        require(
-            retention.contains(&self.retention),
-            "retention",
-            "must be between 1s and 10years",
-        )?;
+        for (setting, period) in
+            [("retention", self.retention), ("audit_retention", self.audit_retention)]
+        {
+            let is_usable = (Duration::from_secs(1)..=limits::DELAY).contains(&period);
+            require(is_usable, setting, "must be between 1s and 10years")?;
+        }
         let idle_timeout = Duration::from_secs(1)..=Duration::from_secs(24 * 3600);
         require(
             idle_timeout.contains(&self.idle_timeout),
@@ -168,7 +177,7 @@ impl File {
         for (name, section) in &self.subscriptions {
             let locate = |mistake: Mistake| mistake.within("subscriptions", name);
             subscriptions.push(section.resolve(name, &rules, &subscriptions).map_err(locate)?);
-            endpoints.extend(section.endpoint(name, secrets).map_err(locate)?);
+            endpoints.extend(section.endpoint(name, inputs).map_err(locate)?);
         }
         let mut keys = Keys::new();
         let mut webhooks = Vec::new();
@@ -180,13 +189,14 @@ impl File {
         for (name, section) in &self.webhooks {
             webhooks.push(
                 section
-                    .resolve(name, &rules, secrets)
+                    .resolve(name, &rules, inputs)
                     .map_err(|mistake| mistake.within("webhooks", name))?,
             );
         }
         Ok(Config {
             rules,
             retention: self.retention,
+            audit_retention: self.audit_retention,
             idle_timeout: self.idle_timeout,
             subscriptions,
             endpoints,
@@ -230,12 +240,7 @@ fn check_section_name(name: &str) -> Result<(), Mistake> {
 fn check_patterns(setting: &str, patterns: &[String]) -> Result<(), Mistake> {
     for pattern in patterns {
         check_name(setting, pattern).map_err(|invalid| Mistake::new(setting, invalid.reason))?;
-        // The broker would take `order*` literally, and silently match nothing.
-        if pattern.split('.').any(|word| word.len() > 1 && word.contains(['*', '#'])) {
-            let reason =
-                format!("in {pattern:?}, `*` and `#` must be whole words, as in \"order.*\"");
-            return Err(Mistake::new(setting, reason));
-        }
+        topic::check(pattern).map_err(|reason| Mistake::new(setting, reason))?;
     }
     Ok(())
 }

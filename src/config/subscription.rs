@@ -7,7 +7,7 @@ use serde::Deserialize;
 use url::Url;
 
 use super::{
-    Endpoint, Mistake, OneOrMore, Secrets, check_patterns, check_section_name, endpoint, require,
+    Endpoint, Inputs, Mistake, OneOrMore, check_patterns, check_section_name, endpoint, require,
 };
 use crate::model::{
     EventRules, check_name, lenient, limits,
@@ -45,11 +45,13 @@ pub struct Section {
     lease: Option<Serde<Duration>>,
     url: Option<String>,
     secret_env: Option<OneOrMore>,
+    secret_file: Option<OneOrMore>,
     timeout: Option<Serde<Duration>>,
     concurrency: Option<usize>,
     rate_limit: Option<f64>,
     headers: Option<BTreeMap<String, String>>,
     headers_env: Option<BTreeMap<String, String>>,
+    headers_file: Option<BTreeMap<String, String>>,
     forward_headers: Option<OneOrMore>,
 }
 
@@ -86,6 +88,7 @@ impl Section {
             mode: self.mode()?,
             dead_letter_queue: self.dead_letter_queue,
             receipt_timeout: self.receipt_timeout()?,
+            pause: None,
             ordered: self.ordered,
             on_dead: self.on_dead.unwrap_or_default(),
             bindings: self.bindings(rules)?.collect(),
@@ -99,27 +102,30 @@ impl Section {
     pub(super) fn endpoint(
         &self,
         name: &str,
-        secrets: Secrets,
+        inputs: &Inputs,
     ) -> Result<Option<Endpoint>, Mistake> {
         if self.mode != ModeName::Push {
             return Ok(None);
         }
         let url = self.url.as_deref().and_then(|url| Url::parse(url).ok());
         let url = url.filter(|url| matches!(url.scheme(), "http" | "https"));
-        let names = self
-            .secret_env
-            .as_ref()
-            .ok_or_else(|| Mistake::new("secret_env", "push needs a secret to sign with"));
         let concurrency = self.concurrency.unwrap_or(50);
         require((1..=1000).contains(&concurrency), "concurrency", "must be 1 to 1000")?;
         Ok(Some(Endpoint {
             subscription: name.to_owned(),
             url: url.ok_or_else(|| Mistake::new("url", "push needs an http:// or https:// URL"))?,
-            secrets: secrets.read(names?.as_slice(), Secret::standard)?,
+            secrets: inputs.secrets(
+                self.secret_env.as_ref(),
+                self.secret_file.as_ref(),
+                Secret::standard,
+            )?,
             timeout: working_time("timeout", self.timeout.as_deref())?,
             concurrency,
             rate_limit: endpoint::rate_limit(self.rate_limit)?,
-            headers: endpoint::headers(self.headers.as_ref(), self.headers_env.as_ref(), secrets)?,
+            headers: endpoint::headers(
+                [&self.headers, &self.headers_env, &self.headers_file],
+                inputs,
+            )?,
             forward_headers: endpoint::forward_headers(self.forward_headers.as_ref())?,
         }))
     }
@@ -153,6 +159,8 @@ impl Section {
             ("lease", self.lease.is_some(), pull),
             ("url", self.url.is_some(), push),
             ("secret_env", self.secret_env.is_some(), push),
+            ("secret_file", self.secret_file.is_some(), push),
+            ("headers_file", self.headers_file.is_some(), push),
             ("timeout", self.timeout.is_some(), push),
             ("concurrency", self.concurrency.is_some(), push),
             ("rate_limit", self.rate_limit.is_some(), push),

@@ -4,7 +4,7 @@ use bytesize::ByteSize;
 use serde::Deserialize;
 
 use super::{
-    Mistake, OneOrMore, Secrets, check_patterns, check_section_name, payload_limit, require,
+    Inputs, Mistake, OneOrMore, check_patterns, check_section_name, payload_limit, require,
 };
 use crate::model::{
     EventRules, lenient,
@@ -17,7 +17,8 @@ use crate::model::{
 pub struct Section {
     #[serde(deserialize_with = "lenient::word")]
     provider: Provider,
-    secret_env: OneOrMore,
+    secret_env: Option<OneOrMore>,
+    secret_file: Option<OneOrMore>,
     events: Option<Vec<String>>,
     max_payload: Option<ByteSize>,
     ordering_key: Option<String>,
@@ -28,7 +29,7 @@ impl Section {
         &self,
         name: &str,
         rules: &EventRules,
-        secrets: Secrets,
+        inputs: &Inputs,
     ) -> Result<Webhook, Mistake> {
         check_section_name(name)?;
         let events = self.events.clone().unwrap_or_else(|| vec!["#".to_owned()]);
@@ -40,7 +41,7 @@ impl Section {
         Ok(Webhook {
             name: name.to_owned(),
             provider: self.provider,
-            secrets: secrets.read(self.secret_env.as_slice(), parse)?,
+            secrets: inputs.secrets(self.secret_env.as_ref(), self.secret_file.as_ref(), parse)?,
             events,
             ordering_key: path("ordering_key", self.ordering_key.as_deref())?,
             rules: EventRules { max_payload, ..rules.clone() },

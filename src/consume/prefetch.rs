@@ -134,7 +134,8 @@ impl Puller {
         else {
             return Ok(Taken::default());
         };
-        let wanted = prefetch.size_for_demand().min(WORST_PREFETCH_BYTES / self.max_payload);
+        let largest = self.config.borrow().largest_payload();
+        let wanted = prefetch.size_for_demand().min(WORST_PREFETCH_BYTES / largest);
         self.retire(slot.take_if(|window| {
             window.size < wanted || window.size > 2 * prefetch.size_for_payloads()
         }));

@@ -7,7 +7,10 @@ use std::{sync::Arc, time::Duration};
 
 use chrono::{DateTime, Utc};
 use parking_lot::Mutex;
-use tokio::{sync::OwnedSemaphorePermit, time::Instant};
+use tokio::{
+    sync::OwnedSemaphorePermit,
+    time::{Instant, sleep_until},
+};
 use tokio_util::sync::CancellationToken;
 use uuid::Uuid;
 
@@ -18,6 +21,7 @@ use super::{
 };
 use crate::{
     broker::{self, Incoming},
+    config::LiveConfig,
     model::{
         Event,
         lifecycle::{Applied, DeliveryChange, Outcome, Report},
@@ -35,6 +39,7 @@ use crate::{
 const PULL_BYTES: usize = 4 * MIB;
 /// How long the broker takes to top up a prefetch window once it is acked.
 const TOP_UP: Duration = Duration::from_millis(50);
+const PAUSE_CHECK: Duration = Duration::from_millis(200);
 
 pub struct Pull {
     pub max: usize,
@@ -61,7 +66,7 @@ pub struct Puller {
     pub(super) store: Store,
     pub(super) topology: Arc<Topology>,
     pub(super) reports: Arc<Reports>,
-    pub(super) max_payload: usize,
+    pub(super) config: LiveConfig,
     pub(super) prefetches: Prefetches,
     /// Windows whose messages have yet to be handed back.
     pub(super) retired: Mutex<Vec<Window>>,
@@ -72,10 +77,10 @@ impl Puller {
         store: Store,
         topology: Arc<Topology>,
         reports: Arc<Reports>,
-        max_payload: usize,
+        config: LiveConfig,
     ) -> (Arc<Self>, IdleCloser) {
         let (prefetches, retired) = Default::default();
-        let puller = Arc::new(Self { store, topology, reports, max_payload, prefetches, retired });
+        let puller = Arc::new(Self { store, topology, reports, config, prefetches, retired });
         (puller.clone(), IdleCloser(puller))
     }
 
@@ -94,6 +99,15 @@ impl Puller {
         };
         let mut leased: Vec<Leased> = Vec::new();
         loop {
+            // The state machine is what enforces a pause. This only spares it the work.
+            if self.store.catalog().get(&subscription.name).is_some_and(|now| now.pause().is_some())
+            {
+                if !leased.is_empty() || Instant::now() >= take.deadline || stop.is_cancelled() {
+                    return Ok(leased);
+                }
+                sleep_until(take.deadline.min(Instant::now() + PAUSE_CHECK)).await;
+                continue;
+            }
             let round = async {
                 let Some(taken) =
                     stop.run_until_cancelled(self.take(subscription, &take)).await.transpose()?

@@ -7,25 +7,22 @@ use axum::{
     http::{HeaderMap, StatusCode, header, request::Parts, uri::Authority},
 };
 
-use super::{Problem, extract::header_text};
+use super::{Api, Problem, extract::header_text};
 use crate::model::{
     Event,
-    access::{self, Access, Rights},
+    access::{self, Rights},
 };
 
 /// Gives the request its [`Caller`].
-pub fn authenticate(access: &Access, request: &mut Request) -> Result<(), Problem> {
-    let rights = match access {
-        Access::Keys(keys) => {
-            let key = bearer_key(request.headers())
-                .ok_or_else(|| unauthorized("send an API key as `Authorization: Bearer <key>`"))?;
-            keys.get(&access::digest(key))
-                .ok_or_else(|| unauthorized("this API key is not known"))?
-        }
-        Access::Open { rights, is_local_only } => {
-            refuse_other_sites(request.headers(), *is_local_only)?;
-            rights
-        }
+pub fn authenticate(api: &Api, request: &mut Request) -> Result<(), Problem> {
+    let keys = &api.config().keys;
+    let rights = if keys.is_empty() {
+        refuse_other_sites(request.headers(), api.open_access.is_local_only)?;
+        &api.open_access.rights
+    } else {
+        let key = bearer_key(request.headers())
+            .ok_or_else(|| unauthorized("send an API key as `Authorization: Bearer <key>`"))?;
+        keys.get(&access::digest(key)).ok_or_else(|| unauthorized("this API key is not known"))?
     };
     request.extensions_mut().insert(Caller(rights.clone()));
     Ok(())

@@ -51,10 +51,10 @@ async fn send_event(
     Query(wait): Query<Wait>,
     request: Request,
 ) -> Result<Accepted, Problem> {
-    let (request, body) = request.into_parts();
-    let limit = api.rules.max_payload + limits::ENVELOPE_BYTES;
+    let ((request, body), config) = (request.into_parts(), api.config());
+    let limit = config.rules.max_payload + limits::ENVELOPE_BYTES;
     let (body, memory) = body::read(&request.headers, body, limit, &api.budgets.requests).await?;
-    let event = envelope::read_one(&body, &api.rules)?;
+    let event = envelope::read_one(&body, &config.rules)?;
     // Or a waiter would keep it in memory, outside the budget.
     drop(body);
     accept_one(&api, &caller, &request.headers, &wait, event, memory).await
@@ -80,10 +80,10 @@ async fn send_batch(
     _: Query<NoParameters>,
     request: Request,
 ) -> Result<Response, Problem> {
-    let (request, body) = request.into_parts();
+    let ((request, body), config) = (request.into_parts(), api.config());
     let (body, mut memory) =
         body::read(&request.headers, body, limits::BATCH_BYTES, &api.budgets.requests).await?;
-    let events = batch::read(&body, &api.rules)?;
+    let events = batch::read(&body, &config.rules)?;
     memory.grow(size_of_val(&events[..]))?;
     let batch_key = idempotency_key(&request.headers)?;
     caller.admit(&events, true)?;
@@ -135,8 +135,8 @@ async fn send_to_topic(
     Query(given): Query<TopicParameters>,
     request: Request,
 ) -> Result<Accepted, Problem> {
-    let (request, body) = request.into_parts();
-    let limit = api.rules.max_payload + '\u{feff}'.len_utf8();
+    let ((request, body), config) = (request.into_parts(), api.config());
+    let limit = config.rules.max_payload + '\u{feff}'.len_utf8();
     let (body, memory) = body::read(&request.headers, body, limit, &api.budgets.requests).await?;
     let envelope = Envelope {
         exchange: given.exchange,
@@ -148,7 +148,7 @@ async fn send_to_topic(
         delay_seconds: given.delay_seconds,
         ..Envelope::bare(routing_key)
     };
-    let event = envelope.around(&body, &api.rules)?;
+    let event = envelope.around(&body, &config.rules)?;
     let wait = Wait { wait: given.wait, timeout: given.timeout };
     drop(body);
     accept_one(&api, &caller, &request.headers, &wait, event, memory).await

@@ -23,14 +23,14 @@ use crate::telemetry::metrics::METRICS;
 /// Wraps the routes, outermost layer first. Each stack is added in one go, because axum boxes
 /// every request's future once for each call of `layer`.
 pub fn apply(public: Router<Api>, keyed: Router<Api>, api: &Api) -> Router<Api> {
-    let (access, draining) = (api.access.clone(), api.draining.clone());
+    let (api, draining) = (api.clone(), api.draining.clone());
     // A client that is told to hang up cannot send a request just as the connection is closed.
     let close_while_draining =
         SetResponseHeaderLayer::overriding(header::CONNECTION, move |_: &Response| {
             draining.is_cancelled().then_some(HeaderValue::from_static("close"))
         });
     let require_key = ValidateRequestHeaderLayer::custom(move |request: &mut Request| {
-        auth::authenticate(&access, request).map_err(IntoResponse::into_response)
+        auth::authenticate(&api, request).map_err(IntoResponse::into_response)
     });
     let outermost = ServiceBuilder::new().layer(close_while_draining);
     let for_public = outermost.clone().layer_fn(CountRequests);

@@ -38,7 +38,7 @@ async fn list_messages(
 ) -> Result<Response, Problem> {
     let paging = ["limit", "cursor"].into_iter().filter_map(|name| conditions.remove_entry(name));
     let paging: Paging = json::with_field_names(serde_json::Map::from_iter(paging))?;
-    // The parser's own error would offer `message_ids`, which only replays and discards take.
+    // The parser's own error would offer `message_ids`, which only bulk calls take.
     let filters = Vec::from_iter(Filter::into_params(|| None).into_iter().map(|each| each.name));
     if let Some(unknown) = conditions.keys().find(|name| !filters.contains(name)) {
         let reason = format!("is no filter of a list; those are {}", filters.join(", "));

@@ -1,6 +1,7 @@
 //! Following a message.
 
-use axum::{Json, extract::State, response::Response};
+use axum::{Json, extract::State, http::StatusCode, response::Response};
+use serde_json::json;
 use utoipa_axum::routes;
 use uuid::Uuid;
 
@@ -10,9 +11,12 @@ use super::{
     extract::{MessageId, NoParameters, Query},
     waiting::Wait,
 };
-use crate::model::{
-    Message, Status,
-    lifecycle::{Change, PublishChange},
+use crate::{
+    maintain::audit::Audit,
+    model::{
+        Message, Status,
+        lifecycle::{Change, PublishChange},
+    },
 };
 
 pub fn routes() -> Routes {
@@ -66,7 +70,13 @@ async fn get_payload(
     MessageId(id): MessageId,
     _: Query<NoParameters>,
 ) -> Result<Response, Problem> {
-    read(&api, &caller, id).await?;
+    if read(&api, &caller, id).await?.erased_at.is_some() {
+        return Err(Problem::new(
+            StatusCode::GONE,
+            "erased",
+            "an operator has erased this message",
+        ));
+    }
     let payload = api.store.payload(id).await?.ok_or_else(no_such_message)?;
     answer::within_budget(&api, payload)
 }
@@ -87,7 +97,14 @@ async fn cancel_message(
     if !caller.0.may_cancel(&read(&api, &caller, id).await?) {
         return Err(Problem::forbidden("only its sender or an operator may cancel a message"));
     }
-    api.store.apply(&[(id, Change::Publish(PublishChange::Cancelled))]).await?.remove(0)?;
+    let outcome =
+        api.store.apply(&[(id, Change::Publish(PublishChange::Cancelled))]).await?.remove(0)?;
+    // Any sender may ask, so a cancel that changes nothing must not be able to fill the audit log.
+    if outcome.applied().is_some() {
+        Audit::new(&api.store, &caller.0.source, "cancel", json!({"message_ids": [id]}))
+            .count(1)
+            .await?;
+    }
     let message = read(&api, &caller, id).await?;
     if message.status.known() != Some(Status::Cancelled) {
         return Err(Problem::conflict(
@@ -95,6 +112,5 @@ async fn cancel_message(
             "the message may have reached a queue, or has already ended",
         ));
     }
-    tracing::info!(message_id = %id, by = caller.0.source.as_str(), "a message was cancelled");
     Ok(Json(message))
 }

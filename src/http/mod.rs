@@ -1,9 +1,11 @@
 //! The HTTP API. The only place that names axum.
 
 mod answer;
+mod audit;
 mod auth;
 mod blocked;
 mod body;
+mod bulk;
 mod console;
 mod events;
 mod extract;
@@ -12,10 +14,10 @@ mod leases;
 mod listing;
 mod messages;
 mod metrics;
+mod pausing;
 mod probes;
 mod problem;
 mod pulling;
-mod replays;
 mod server;
 mod spec;
 mod stats;
@@ -31,12 +33,13 @@ pub use server::serve;
 use tokio_util::sync::CancellationToken;
 use utoipa::OpenApi;
 use utoipa_axum::router::OpenApiRouter;
-use utoipa_swagger_ui::{Config, SwaggerUi};
+use utoipa_swagger_ui::SwaggerUi;
 
 use crate::{
     accept::Intake,
+    config::{Config, LiveConfig},
     consume::{pull::Puller, reports::Reports},
-    model::{EventRules, access::Access, webhook::Webhook},
+    model::access::OpenAccess,
     observe::{stats::StatsReader, waiting::Waiters},
     runtime::budget::Budget,
     store::Store,
@@ -44,9 +47,8 @@ use crate::{
 
 /// What the handlers work with.
 pub struct Services {
-    pub rules: EventRules,
-    pub access: Arc<Access>,
-    pub webhooks: Vec<Webhook>,
+    pub config: LiveConfig,
+    pub open_access: OpenAccess,
     pub waiters: Waiters,
     pub stats: StatsReader,
     pub budgets: Budgets,
@@ -58,6 +60,13 @@ pub struct Services {
     pub draining: CancellationToken,
     /// Ends long polls when the gateway begins to stop.
     pub stop: CancellationToken,
+}
+
+impl Services {
+    /// The settings that are in force now.
+    fn config(&self) -> Arc<Config> {
+        self.config.borrow().clone()
+    }
 }
 
 /// Apart, so that neither slow readers nor strangers can shut out senders.
@@ -81,7 +90,9 @@ fn routes() -> (Router<Api>, Router<Api>, utoipa::openapi::OpenApi) {
         .merge(pulling::routes())
         .merge(leases::routes())
         .merge(blocked::routes())
-        .merge(replays::routes())
+        .merge(bulk::routes())
+        .merge(pausing::routes())
+        .merge(audit::routes())
         .merge(stats::routes())
         .merge(metrics::routes())
         .split_for_parts();
@@ -104,7 +115,7 @@ pub fn router(services: Services) -> Router {
     // Swagger UI would otherwise send the spec's address to an online validator.
     let docs = SwaggerUi::new("/docs")
         .url("/openapi.json", spec)
-        .config(Config::default().validator_url("none"));
+        .config(utoipa_swagger_ui::Config::default().validator_url("none"));
     let public = public
         .merge(docs)
         .merge(console::routes())

@@ -12,7 +12,10 @@ use hyper_util::{
 use tokio::{net::TcpListener, sync::Semaphore};
 use tokio_util::sync::CancellationToken;
 
-use crate::model::limits::{self, KIB};
+use crate::{
+    config::LiveConfig,
+    model::limits::{self, KIB},
+};
 
 /// Further clients wait in the kernel's queue until one of these ends.
 const MAX_CONNECTIONS: usize = 10_000;
@@ -23,12 +26,11 @@ const CONNECTION_BUFFER: usize = 32 * KIB;
 pub async fn serve(
     listener: TcpListener,
     router: Router,
-    idle_timeout: Duration,
+    config: LiveConfig,
     stop: CancellationToken,
 ) {
     let mut http = http1::Builder::new();
-    // hyper counts the wait for a request and the reading of its headers as one.
-    http.timer(TokioTimer::new()).header_read_timeout(idle_timeout).max_buf_size(CONNECTION_BUFFER);
+    http.timer(TokioTimer::new()).max_buf_size(CONNECTION_BUFFER);
     let slots = Arc::new(Semaphore::new(MAX_CONNECTIONS));
     let connections = GracefulShutdown::new();
     let accept = || async { (slots.clone().acquire_owned().await, listener.accept().await) };
@@ -46,6 +48,8 @@ pub async fn serve(
         // hyper has no deadline for writing, and an answer that nobody reads holds memory.
         #[cfg(target_os = "linux")]
         let _ = socket2::SockRef::from(&stream).set_tcp_user_timeout(Some(limits::BODY_DEADLINE));
+        // hyper counts the wait for a request and the reading of its headers as one.
+        http.header_read_timeout(config.borrow().idle_timeout);
         let service = TowerToHyperService::new(router.clone());
         let connection = connections.watch(http.serve_connection(TokioIo::new(stream), service));
         tokio::spawn(async move {

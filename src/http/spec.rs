@@ -90,6 +90,7 @@ pub fn add_problems(spec: &mut openapi::OpenApi) {
             (has_input, "400", "Not UTF-8, or not well formed"),
             (path.contains('{'), "404", "Not found"),
             (path.starts_with("/subscriptions"), "409", "The wrong mode, or a stale attempt"),
+            (path.ends_with("/payload"), "410", "The message is erased"),
             (has_body, "408", "The body came too slowly"),
             (has_body, "413", "Too large"),
             (has_body, "415", "Not JSON, or compressed with something other than gzip"),

@@ -49,7 +49,8 @@ async fn receive_webhook(
     Segment(name): Segment,
     request: Request,
 ) -> Result<Response, Problem> {
-    let webhook = api.webhooks.iter().find(|webhook| webhook.name == name);
+    let config = api.config();
+    let webhook = config.webhooks.iter().find(|webhook| webhook.name == name);
     let webhook = webhook.ok_or_else(|| Problem::not_found("no such webhook"))?;
     receive(&api, webhook, request).await.inspect_err(|problem| {
         METRICS.webhooks_refused.with_label_values(&[&*name, problem.code]).inc();

@@ -88,6 +88,10 @@ impl Healer {
             // A series that begins at 1 would hide the first recovery from `increase`.
             METRICS.recovered.with_label_values(&[name]);
             self.vanished_at.extend(queue.vanished_at.map(|at| (name.clone(), at)));
+            if subscription.pause().is_some() {
+                all_progress.remove(name);
+                continue;
+            }
             let Some(found) = queue.found else { continue };
             let progress = all_progress.entry(name.clone()).or_default();
             let empty_at = (found.messages == 0).then_some(declared.checked_at);

@@ -1,9 +1,11 @@
 //! What happens to messages off their usual way: leases run out, lost copies are sent again,
-//! operators replay and discard, and retention deletes.
+//! operators replay, discard, backfill and erase, and retention deletes.
 
+pub mod action;
+pub mod audit;
+pub mod bulk;
 pub mod healing;
 pub mod indexing;
 pub mod leases;
 pub mod prune;
-pub mod replay;
 pub mod retention;

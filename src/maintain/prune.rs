@@ -1,6 +1,6 @@
 //! Removes a subscription, a topic or a delay from Postgres and from the broker.
 
-use super::replay::{Action, OperatorCall};
+use super::{action::Action, bulk::BulkCall};
 use crate::{
     broker::topology::{self, Editor, Part},
     model::{Filter, Status, subscription::Subscription},
@@ -24,7 +24,15 @@ pub async fn discard_deliveries(
             subscription: Some(of.name.clone()),
             ..Filter::default()
         };
-        count += OperatorCall { store, action: Action::Discard, dry_run }.run(&filter).await?;
+        let call = BulkCall {
+            store,
+            action: Action::Discard,
+            filter,
+            dry_run,
+            per_second: None,
+            audit: None,
+        };
+        count += call.run(None, None).await?.matched;
     }
     Ok(count)
 }

@@ -8,6 +8,7 @@ use std::{
 use uuid::Uuid;
 
 use crate::{
+    config::LiveConfig,
     publish::Relay,
     runtime::job::{Job, Run},
     store::{self, Store},
@@ -24,7 +25,7 @@ const REST: u32 = 9;
 pub struct Retention {
     store: Store,
     relay: Arc<Relay>,
-    period: Duration,
+    config: LiveConfig,
     cursor: Uuid,
     /// Shrinks when a page takes long, as one of large payloads does, or fails.
     page: u64,
@@ -48,11 +49,11 @@ impl Job for Retention {
 }
 
 impl Retention {
-    pub fn new(store: Store, relay: Arc<Relay>, period: Duration) -> Self {
+    pub fn new(store: Store, relay: Arc<Relay>, config: LiveConfig) -> Self {
         Self {
             store,
             relay,
-            period,
+            config,
             cursor: Uuid::nil(),
             page: LARGEST_PAGE,
             lap_started: Instant::now(),
@@ -63,8 +64,11 @@ impl Retention {
     /// Looks at one page, and says how long to rest.
     async fn delete_page(&mut self, run: &Run) -> store::Result<Duration> {
         let started = Instant::now();
-        let published = self.relay.published();
-        let page = match self.store.delete_past_retention(self.cursor, self.period, self.page).await
+        let (published, config) = (self.relay.published(), self.config.borrow().clone());
+        let page = match self
+            .store
+            .delete_past_retention(self.cursor, config.retention, self.page)
+            .await
         {
             // Someone's foreign key, say, forbids deleting this one message.
             Err(error) if error.may_be_one_rows_fault() && self.page == 1 => {
@@ -78,12 +82,13 @@ impl Retention {
         self.cursor = page.last_id.unwrap_or(self.cursor);
         if !page.is_full {
             self.kept_pace_to = published;
-            if self.lap_started.elapsed() > self.period.min(LONGEST_LAP) {
+            if self.lap_started.elapsed() > config.retention.min(LONGEST_LAP) {
                 (self.cursor, self.lap_started) = (Uuid::nil(), Instant::now());
             }
         }
         let has_more_keys =
-            self.store.delete_old_batch_keys(self.period, self.page).await? == self.page;
+            self.store.delete_old_batch_keys(config.retention, self.page).await? == self.page;
+        self.store.delete_old_audit_entries(config.audit_retention, LARGEST_PAGE).await?;
         Ok(if !page.is_full && !has_more_keys {
             IDLE
         } else if self.kept_pace_to + self.page <= published {

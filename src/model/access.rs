@@ -14,20 +14,14 @@ pub fn digest(key: &str) -> [u8; 32] {
     Sha256::digest(key).into()
 }
 
-pub enum Access {
-    Keys(Keys),
-    /// No keys are set, so whoever can connect may do anything.
-    Open {
-        rights: Arc<Rights>,
-        is_local_only: bool,
-    },
+/// What holds while the settings have no keys: whoever can connect may do anything.
+pub struct OpenAccess {
+    pub rights: Arc<Rights>,
+    pub is_local_only: bool,
 }
 
-impl Access {
-    pub fn new(keys: Keys, allows_anonymous: bool) -> Self {
-        if !keys.is_empty() {
-            return Self::Keys(keys);
-        }
+impl OpenAccess {
+    pub fn new(allows_anonymous: bool) -> Self {
         let rights = Rights {
             source: Source::anonymous(),
             publish: vec!["#".to_owned()],
@@ -36,7 +30,7 @@ impl Access {
             is_monitor: true,
             rate_limit: None,
         };
-        Self::Open { rights: Arc::new(rights), is_local_only: !allows_anonymous }
+        Self { rights: Arc::new(rights), is_local_only: !allows_anonymous }
     }
 }
 

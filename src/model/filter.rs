@@ -1,11 +1,13 @@
-//! Which messages a listing, a replay or a discard is about.
+//! Which messages a list or a bulk call is about.
+
+use std::sync::Arc;
 
 use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 use uuid::Uuid;
 
-use super::{Invalid, Source, Status, lenient};
+use super::{Invalid, Source, Status, check_name, lenient, subscription::Subscription, topic};
 
 /// A message must meet every condition that is given.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, ToSchema, IntoParams)]
@@ -20,6 +22,12 @@ pub struct Filter {
     pub subscription: Option<String>,
     /// The exact key, not a pattern.
     pub routing_key: Option<String>,
+    /// A pattern for the routing key, such as `order.*`.
+    pub topic: Option<String>,
+    /// `customer.id=42` is a value at a dotted path, which looks through arrays. A bare `42` is any
+    /// value in the payload. Both match a number or a string.
+    #[serde(default, deserialize_with = "lenient::id")]
+    pub payload: Option<String>,
     #[serde(default, deserialize_with = "lenient::id")]
     pub correlation_id: Option<String>,
     #[serde(default, deserialize_with = "lenient::id")]
@@ -36,6 +44,11 @@ pub struct Filter {
     pub error: Option<String>,
     #[serde(skip)]
     pub reader: Option<Reader>,
+    #[serde(skip)]
+    pub skips_erased: bool,
+    /// Only the published messages that match this subscription's topics, and that it never had.
+    #[serde(skip)]
+    pub missed_by: Option<Arc<Subscription>>,
 }
 
 /// Someone who sees only what they sent, and what is for their subscriptions.
@@ -46,9 +59,18 @@ pub struct Reader {
 }
 
 impl Filter {
+    /// The conditions whose values may quote a message, and so must not outlive its erasure.
+    pub const QUOTING: [&str; 5] =
+        ["payload", "correlation_id", "idempotency_key", "ordering_key", "error"];
+
     /// An empty text is usually an unset variable, and as `error` it would match everything.
     pub fn check(&self) -> Result<(), Invalid> {
+        if let Some(pattern) = &self.topic {
+            check_name("topic", pattern)?;
+            topic::check(pattern).map_err(|reason| Invalid::field("topic", reason))?;
+        }
         let texts = [
+            ("payload", &self.payload),
             ("subscription", &self.subscription),
             ("routing_key", &self.routing_key),
             ("correlation_id", &self.correlation_id),
@@ -56,7 +78,7 @@ impl Filter {
             ("ordering_key", &self.ordering_key),
             ("error", &self.error),
         ];
-        let is_unusable = |text: &String| text.is_empty() || text.contains('\0');
+        let is_unusable = |text: &String| text.trim().is_empty() || text.contains('\0');
         match texts.iter().find(|(_, text)| text.as_ref().is_some_and(is_unusable)) {
             Some((field, _)) => Err(Invalid::field(field, "must not be empty or contain a NUL")),
             None => Ok(()),

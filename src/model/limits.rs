@@ -47,3 +47,8 @@ pub fn shortened(text: &str, bytes: usize) -> String {
     }
     format!("{}…", &text[..text.floor_char_boundary(bytes)])
 }
+
+/// Someone's free text as Postgres takes it: cut short, and without a NUL.
+pub fn storable(text: &str) -> String {
+    shortened(text, ERROR_BYTES).replace('\0', "\u{fffd}")
+}

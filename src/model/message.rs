@@ -61,6 +61,8 @@ pub struct Message {
     pub deliver_at: Option<DateTime<Utc>>,
     /// When the broker's confirm was recorded.
     pub published_at: Option<DateTime<Utc>>,
+    /// When its payload, headers, keys and failure texts were removed.
+    pub erased_at: Option<DateTime<Utc>>,
     pub publish_attempts: i32,
     /// Why the last try to publish did not succeed.
     pub last_error: Option<String>,

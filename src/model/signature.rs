@@ -8,9 +8,9 @@ use base64::{
 use hmac::{Hmac, KeyInit, Mac};
 use sha2::Sha256;
 
-/// A key, ready for use. It has no way to be printed.
-#[derive(Clone)]
-pub struct Secret(Hmac<Sha256>);
+/// A key. It has no way to be printed.
+#[derive(Clone, PartialEq)]
+pub struct Secret(Vec<u8>);
 
 impl Secret {
     /// As Standard Webhooks has it: base64, usually after `whsec_`.
@@ -33,15 +33,14 @@ impl Secret {
     }
 
     fn new(key: &[u8]) -> Result<Self, &'static str> {
-        Hmac::new_from_slice(key)
-            .ok()
-            .filter(|_| !key.is_empty())
-            .map(Self)
-            .ok_or("holds an empty key")
+        (!key.is_empty()).then(|| Self(key.to_vec())).ok_or("holds an empty key")
     }
 
     pub fn mac(&self, prefix: &str, body: &[u8]) -> Hmac<Sha256> {
-        self.0.clone().chain_update(prefix).chain_update(body)
+        Hmac::new_from_slice(&self.0)
+            .expect("HMAC takes any key")
+            .chain_update(prefix)
+            .chain_update(body)
     }
 }
 

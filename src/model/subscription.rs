@@ -45,6 +45,16 @@ pub struct Subscription {
     pub bindings: BTreeSet<Binding>,
     #[serde(skip)]
     pub delays: BTreeSet<Duration>,
+    /// An operator's doing, and no setting, so it is stored apart too.
+    #[serde(skip)]
+    pub pause: Option<Pause>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Pause {
+    /// The operator's key.
+    pub by: String,
+    pub reason: Option<String>,
 }
 
 /// What a dead letter does to the messages behind it in its line.
@@ -97,6 +107,11 @@ impl Subscription {
     /// Whether the gateway hears of its successes, and not only of its failures.
     pub fn is_tracked(&self) -> bool {
         !matches!(self.mode, Mode::Amqp { receipts: false, .. })
+    }
+
+    /// The pause, if it has any effect. AMQP consumers read their queue whatever we say.
+    pub fn pause(&self) -> Option<&Pause> {
+        self.pause.as_ref().filter(|_| !matches!(self.mode, Mode::Amqp { .. }))
     }
 
     pub fn matches(&self, exchange: &str, routing_key: &str) -> bool {

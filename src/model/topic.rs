@@ -27,6 +27,14 @@ pub fn matches(pattern: &str, routing_key: &str) -> bool {
     }
 }
 
+/// The broker would take `order*` literally, and silently match nothing.
+pub fn check(pattern: &str) -> Result<(), String> {
+    match words(pattern).any(|word| word.len() > 1 && word.contains(['*', '#'])) {
+        true => Err(format!("in {pattern:?}, `*` and `#` must be whole words, as in \"order.*\"")),
+        false => Ok(()),
+    }
+}
+
 /// A regular expression for Postgres, which matches a dot and the key if the pattern matches the key.
 pub fn regex(pattern: &str) -> String {
     let escaped = |letter: char| match letter.is_ascii_punctuation() {

@@ -8,7 +8,7 @@ use serde::Serialize;
 use utoipa::ToSchema;
 
 use crate::{
-    consume::push::Pusher,
+    consume::push::Pushers,
     model::subscription::{Mode, Subscription},
     runtime::job::{Job, Run},
     store::Store,
@@ -34,7 +34,7 @@ pub struct Condition {
 pub struct States {
     store: Store,
     topology: Arc<Topology>,
-    pushers: Vec<Arc<Pusher>>,
+    pushers: Pushers,
     last_seen: Mutex<HashMap<String, Condition>>,
 }
 
@@ -47,13 +47,16 @@ impl Job for StateClock {
     }
 
     async fn pass(&mut self, _: &Run) -> anyhow::Result<Duration> {
+        // This is also how a pause on another instance gets known within a second.
+        let read = self.0.store.current_catalog().await;
         self.0.now();
+        read?;
         Ok(Duration::from_secs(1))
     }
 }
 
 impl States {
-    pub fn new(store: Store, topology: Arc<Topology>, pushers: Vec<Arc<Pusher>>) -> Self {
+    pub fn new(store: Store, topology: Arc<Topology>, pushers: Pushers) -> Self {
         Self { store, topology, pushers, last_seen: Mutex::default() }
     }
 
@@ -81,10 +84,14 @@ impl States {
         subscription: &Subscription,
         queue: Option<&QueueState>,
     ) -> (SubscriptionState, Option<String>) {
+        if let Some(pause) = subscription.pause() {
+            let reason = pause.reason.as_deref().unwrap_or("paused by an operator");
+            return (SubscriptionState::Paused, Some(reason.to_owned()));
+        }
         let Some(queue) = queue else { return (SubscriptionState::Unknown, None) };
-        let pusher = self.pushers.iter().find(|pusher| pusher.subscription() == subscription.name);
+        let pusher = self.pushers.get(&subscription.name);
         let is_read = queue.found.is_some_and(|found| found.consumers > 0);
-        let unserved = match (subscription.mode, pusher) {
+        let unserved = match (subscription.mode, &pusher) {
             (Mode::Push, None) if !is_read => Some(
                 "its mode is push, but this instance's settings have no URL for it, and no other instance is pushing"
                     .to_owned(),

@@ -15,7 +15,7 @@ use crate::{
         self, Store,
         counts::{Counts, DeadLetterGroup},
     },
-    subscriptions::Topology,
+    subscriptions::{SETTINGS_JOB, Topology},
 };
 
 const FRESH_FOR: Duration = Duration::from_secs(1);
@@ -40,6 +40,8 @@ pub struct Stats {
     pub subscriptions: Vec<SubscriptionStats>,
     /// This instance's background jobs.
     pub jobs: Vec<JobState>,
+    /// Why this instance's last reload changed nothing. Null once one has succeeded.
+    pub settings_error: Option<String>,
 }
 
 #[derive(Serialize, ToSchema)]
@@ -66,6 +68,8 @@ pub struct SubscriptionStats {
     pub state: SubscriptionState,
     /// Why it is not `ok`.
     pub detail: Option<String>,
+    /// The key of the operator who has paused it.
+    pub paused_by: Option<String>,
     /// When this instance saw the state change, or else when it started.
     pub state_since: DateTime<Utc>,
     /// Messages ready in the queue a few seconds ago. Null while the broker is down.
@@ -93,10 +97,13 @@ impl StatsReader {
 
     pub async fn stats(&self) -> store::Result<Stats> {
         let counts = self.counts().await?;
+        let jobs = self.jobs();
+        let settings_job = jobs.iter().find(|job| job.name == SETTINGS_JOB && !job.ok);
         Ok(Stats {
             broker: self.broker(),
             subscriptions: self.subscriptions(&counts),
-            jobs: self.jobs(),
+            settings_error: settings_job.and_then(|job| job.last_error.clone()),
+            jobs,
             counts,
         })
     }
@@ -157,6 +164,7 @@ impl StatsReader {
                 queue: subscription.map(|each| each.queue.clone()).unwrap_or_default(),
                 state,
                 detail,
+                paused_by: subscription.and_then(|each| Some(each.pause()?.by.clone())),
                 state_since: since,
                 depth: found.map(|found| found.messages),
                 consumers: found.map(|found| found.consumers),

@@ -9,7 +9,7 @@ use uuid::Uuid;
 use super::{Result, Store, column};
 use crate::model::{
     Catalog, EventRules, UnreadableSubscription,
-    subscription::{Binding, Subscription},
+    subscription::{Binding, Pause, Subscription},
 };
 
 #[derive(serde::Deserialize)]
@@ -18,6 +18,7 @@ struct Row {
     settings: Value,
     bindings: BTreeSet<Binding>,
     delays_ms: Vec<u64>,
+    pause: Option<Pause>,
 }
 
 fn delays_ms(subscription: &Subscription) -> Vec<i64> {
@@ -29,16 +30,16 @@ async fn read(db: &mut PgConnection, with_half_pruned: bool) -> sqlx::Result<Cat
     let query = sqlx::query_as(
         "SELECT version, (
             SELECT coalesce(jsonb_agg(row ORDER BY name), '[]') FROM (
-                SELECT name, settings, bindings, delays_ms FROM ackgate.subscriptions WHERE $1 OR NOT is_pruned) AS row)
+                SELECT name, settings, bindings, delays_ms, pause FROM ackgate.subscriptions WHERE $1 OR NOT is_pruned) AS row)
         FROM ackgate.catalog_version",
     );
     let (version, Json::<Vec<Row>>(rows)) = query.bind(with_half_pruned).fetch_one(db).await?;
     let mut catalog = Catalog { version, ..Catalog::default() };
-    for Row { name, settings, bindings, delays_ms } in rows {
+    for Row { name, settings, bindings, delays_ms, pause } in rows {
         let delays = delays_ms.into_iter().map(Duration::from_millis).collect();
         match serde_json::from_value(settings) {
             Ok(known) => {
-                catalog.subscriptions.push(Subscription { bindings, delays, ..known }.into())
+                catalog.subscriptions.push(Subscription { bindings, delays, pause, ..known }.into())
             }
             Err(error) => {
                 let reason = format!("only a newer version can read its settings: {error}");
@@ -138,6 +139,15 @@ impl Store {
         .bind(delays_ms(subscription))
         .bind(forgotten);
         self.run(async |db| query.execute(db).await.map(drop)).await
+    }
+
+    /// False if the subscription was just so already.
+    pub async fn set_pause(&self, name: &str, pause: Option<&Pause>) -> Result<bool> {
+        let query = sqlx::query(
+            "UPDATE ackgate.subscriptions SET pause = $2 WHERE name = $1 AND pause IS DISTINCT FROM $2",
+        );
+        let query = query.bind(name).bind(pause.map(Json));
+        Ok(self.run(async |db| query.execute(db).await).await?.rows_affected() > 0)
     }
 
     pub async fn mark_pruned(&self, name: &str) -> Result<()> {

@@ -88,7 +88,7 @@ impl Store {
                     'blocked_keys', (SELECT count(*) FROM (
                         SELECT FROM ackgate.open_deliveries WHERE stopped_at IS NOT NULL AND subscription = name LIMIT $1) AS r),
                     'oldest_open_seconds', (
-                        SELECT extract(epoch FROM now() - open_since) FROM ackgate.open_deliveries
+                        SELECT greatest(extract(epoch FROM now() - open_since), 0) FROM ackgate.open_deliveries
                         WHERE subscription = name AND open_since < 'infinity' AND stopped_at IS NULL
                         ORDER BY open_since LIMIT 1)
                     )), '{}') FROM ackgate.subscriptions) AS subscriptions,

@@ -115,8 +115,8 @@ async fn insert(
             FROM given
             RETURNING id, deliver_at, length(payload) AS payload_bytes, ordering_key, ordering_number
         ), keyed AS (
-            INSERT INTO ackgate.keyed_messages (ordering_key, message_id)
-            SELECT ordering_key, id FROM stored WHERE ordering_key IS NOT NULL
+            INSERT INTO ackgate.keyed_messages (ordering_key, message_id, number)
+            SELECT ordering_key, id, ordering_number FROM stored WHERE ordering_key IS NOT NULL
         ), tracked AS (
             INSERT INTO ackgate.tracker (id, status, published_at, tracked, untracked)
             SELECT id, CASE WHEN $15::text[] IS NULL THEN 'pending' ELSE 'published' END,
@@ -204,7 +204,8 @@ impl Store {
         ids: &[Uuid],
     ) -> Result<HashMap<Uuid, (String, [u8; 32])>> {
         let query = sqlx::query_as(
-            "SELECT id, routing_key, sha256(payload) FROM ackgate.events WHERE id = ANY ($1)",
+            "SELECT id, routing_key, coalesce(erased_payload_digest, sha256(payload))
+            FROM ackgate.events WHERE id = ANY ($1)",
         );
         let rows: Vec<(_, _, _)> = self.run(async |db| query.bind(ids).fetch_all(db).await).await?;
         Ok(rows.into_iter().map(|(id, key, digest)| (id, (key, digest))).collect())
@@ -226,11 +227,15 @@ impl Store {
             FROM unnest($1::text[], $2::text[], $3::boolean[])
                 WITH ORDINALITY AS given (key, source, covers_batch, position),
             LATERAL (
-                SELECT sha256(convert_to(exchange, 'UTF8') || '\\x00'::bytea
-                        || convert_to(routing_key, 'UTF8') || '\\x00'::bytea || payload) AS fingerprint,
+                SELECT ackgate.digest(exchange, routing_key, payload) AS fingerprint,
                     ARRAY[id] AS message_ids, ARRAY(SELECT status FROM ackgate.messages WHERE id = e.id) AS statuses
                 FROM ackgate.events AS e
                 WHERE NOT covers_batch AND idempotency_key = key AND source = given.source
+                UNION ALL
+                SELECT fingerprint, ARRAY[message_id], ARRAY(SELECT status FROM ackgate.messages WHERE id = message_id)
+                FROM ackgate.erased_keys
+                WHERE (SELECT true FROM ackgate.erased_keys ORDER BY message_id LIMIT 1)
+                    AND NOT covers_batch AND key_digest = ackgate.digest(given.source, key, '')
                 UNION ALL
                 SELECT fingerprint, message_ids, ARRAY(
                     -- Retention may have taken some of the batch; those had run their course.

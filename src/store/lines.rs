@@ -5,7 +5,11 @@ use serde::Serialize;
 use utoipa::ToSchema;
 use uuid::Uuid;
 
-use super::{Result, Store, counts::COUNT_LIMIT};
+use super::{
+    Result, Store,
+    counts::COUNT_LIMIT,
+    search::{CLOCK_SKEW, id_at},
+};
 use crate::model::lifecycle::Change;
 
 const PAGE: i64 = 500;
@@ -40,6 +44,25 @@ impl Store {
             ORDER BY ordering_key LIMIT $3",
         );
         let query = query.bind(subscription).bind(after).bind(limit as i64).bind(COUNT_LIMIT);
+        self.run(async |db| query.fetch_all(db).await).await
+    }
+
+    /// The messages whose ids come after all of `ids`, though they come before one of them in the
+    /// order of its key. Ids follow their instances' clocks, so the two orders can differ a little.
+    pub async fn earlier_in_their_keys(&self, ids: &[Uuid]) -> Result<Vec<Uuid>> {
+        let Some(last) = ids.iter().max() else { return Ok(Vec::new()) };
+        let last_at =
+            DateTime::from_timestamp_millis((last.as_u128() >> 80) as i64).unwrap_or_default();
+        let query = sqlx::query_scalar(
+            "SELECT message_id FROM (
+                SELECT ordering_key AS key, max(ordering_number) AS highest FROM ackgate.events
+                WHERE id = ANY ($1) AND ordering_key IS NOT NULL GROUP BY 1
+            ) AS keys, LATERAL (
+                SELECT message_id FROM ackgate.keyed_messages
+                WHERE ordering_key = key AND message_id > $2 AND message_id < $3 AND number < highest OFFSET 0
+            ) AS earlier",
+        );
+        let query = query.bind(ids).bind(last).bind(id_at(last_at + CLOCK_SKEW));
         self.run(async |db| query.fetch_all(db).await).await
     }
 

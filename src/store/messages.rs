@@ -11,7 +11,7 @@ impl Store {
         let query = sqlx::query_as(
             "SELECT id, status, source, exchange, routing_key, priority, correlation_id, idempotency_key,
                 coalesce(headers, '{}') AS headers, accepted_at, deliver_at, published_at,
-                publish_attempts, last_error, ordering_key,
+                publish_attempts, last_error, ordering_key, erased_at,
                 (SELECT coalesce(jsonb_agg(d ORDER BY subscription), '[]') FROM (
                     SELECT *, CASE WHEN status = 'held' THEN coalesce(
                         (SELECT message_id FROM ackgate.open_deliveries
@@ -35,8 +35,11 @@ impl Store {
         self.run(async |db| query.bind(ids).fetch_all(db).await).await
     }
 
+    /// `None` if the message is gone or erased.
     pub async fn payload(&self, id: Uuid) -> Result<Option<Vec<u8>>> {
-        let query = sqlx::query_scalar("SELECT payload FROM ackgate.events WHERE id = $1");
+        let query = sqlx::query_scalar(
+            "SELECT payload FROM ackgate.events WHERE id = $1 AND erased_payload_digest IS NULL",
+        );
         self.run(async |db| query.bind(id).fetch_optional(db).await).await
     }
 }

@@ -1,6 +1,7 @@
 //! Postgres. The only place with SQL.
 
 mod apply;
+pub mod audit;
 mod catalog;
 mod connections;
 mod connector;
@@ -15,6 +16,7 @@ mod messages;
 mod migrations;
 pub mod open;
 pub mod outbox;
+mod payload_search;
 pub mod push_turns;
 mod retention;
 pub mod search;
@@ -27,6 +29,7 @@ use anyhow::Context;
 pub use connections::DEADLINE;
 use database_url::DatabaseUrl;
 use parking_lot::Mutex;
+use tokio::{sync::Notify, time::Instant};
 
 use crate::{model::Catalog, runtime::batch};
 
@@ -34,7 +37,9 @@ use crate::{model::Catalog, runtime::batch};
 pub struct Store {
     connections: Arc<connections::Connections>,
     catalog: Arc<Mutex<Arc<Catalog>>>,
-    new_copies: Arc<tokio::sync::Notify>,
+    new_copies: Arc<Notify>,
+    /// Held for one page of a search by payload. It says when the next may begin.
+    payload_search_turn: Arc<tokio::sync::Mutex<Instant>>,
 }
 
 #[derive(Debug, Clone, thiserror::Error)]
@@ -92,6 +97,7 @@ impl Store {
             connections: Arc::new(connections::Connections::new(url)?),
             catalog: Arc::default(),
             new_copies: Arc::default(),
+            payload_search_turn: Arc::new(Instant::now().into()),
         })
     }
 }

@@ -41,7 +41,10 @@ impl Store {
             ), trackers AS (
                 DELETE FROM ackgate.tracker WHERE ctid = ANY (ARRAY(SELECT ctid FROM finished))
             ), events AS (
-                DELETE FROM ackgate.events WHERE id = ANY (ARRAY(SELECT id FROM finished)) RETURNING id, ordering_key
+                DELETE FROM ackgate.events WHERE id = ANY (ARRAY(SELECT id FROM finished)) RETURNING id, ordering_key, erased_payload_digest
+            ), erased AS (
+                DELETE FROM ackgate.erased_keys
+                WHERE message_id = ANY (ARRAY(SELECT id FROM events WHERE erased_payload_digest IS NOT NULL))
             ), keyed AS (
                 DELETE FROM ackgate.keyed_messages WHERE ctid = ANY (ARRAY(
                     SELECT (SELECT ctid FROM ackgate.keyed_messages WHERE ordering_key = events.ordering_key AND message_id = id)

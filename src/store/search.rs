@@ -3,16 +3,27 @@
 //! A page walks the narrowest index that fits the filter, and stops after a fixed number of
 //! entries whether or not it has found enough.
 
+use std::time::Duration;
+
 use chrono::{DateTime, TimeDelta, Utc};
 use sqlx::{Postgres, QueryBuilder};
+use tokio::time::{Instant, sleep_until};
 use uuid::Uuid;
 
 use super::{Result, Store};
-use crate::model::{DeliveryStatus, Filter, Status};
+use crate::model::{
+    DeliveryStatus, Filter, PayloadPattern, Status, subscription::Subscription, topic,
+};
 
 const ENTRIES_PER_PAGE: i64 = 10_000;
 /// An id holds the clock of the instance that made it, and `accepted_at` the database's.
-const CLOCK_SKEW: TimeDelta = TimeDelta::minutes(1);
+pub(super) const CLOCK_SKEW: TimeDelta = TimeDelta::minutes(1);
+const PAYLOAD_CANDIDATES: usize = 1000;
+/// Searches by payload rest this many times as long as they work, so senders keep most of Postgres.
+const PAYLOAD_REST: u32 = 2;
+const LONGEST_REST: Duration = Duration::from_secs(1);
+/// A larger payload is stored apart or compressed, and is read only within a budget.
+const SMALL_PAYLOAD_BYTES: usize = 2000;
 
 type Sql = QueryBuilder<Postgres>;
 
@@ -29,12 +40,33 @@ pub enum Direction {
 }
 
 /// The least id that a message accepted at this time could have.
-fn id_at(time: DateTime<Utc>) -> Uuid {
+pub(super) fn id_at(time: DateTime<Utc>) -> Uuid {
     Uuid::from_u128((time.timestamp_millis().clamp(0, (1 << 48) - 1) as u128) << 80)
 }
 
 impl Store {
     pub async fn search(
+        &self,
+        filter: &Filter,
+        direction: Direction,
+        cursor: Option<Uuid>,
+        limit: usize,
+    ) -> Result<Page> {
+        let Some(pattern) = filter.payload.as_deref().map(PayloadPattern::new) else {
+            return self.candidates(filter, direction, cursor, limit).await;
+        };
+        let mut not_before = self.payload_search_turn.lock().await;
+        sleep_until(*not_before).await;
+        let started = Instant::now();
+        let candidates =
+            self.candidates(filter, direction, cursor, limit.max(PAYLOAD_CANDIDATES)).await?;
+        let page = self.judge_payloads(candidates, &pattern, limit).await;
+        *not_before = Instant::now() + (started.elapsed() * PAYLOAD_REST).min(LONGEST_REST);
+        page
+    }
+
+    /// The messages that match, except that their payloads only may.
+    async fn candidates(
         &self,
         filter: &Filter,
         direction: Direction,
@@ -146,6 +178,22 @@ fn push_conditions(sql: &mut Sql, filter: &Filter) {
             sql.push(format_args!(" AND {column} = ")).push_bind(text);
         }
     }
+    if let Some(pattern) = &filter.topic {
+        sql.push(" AND '.' || routing_key ~ ").push_bind(topic::regex(pattern));
+    }
+    if let Some(pattern) = filter.payload.as_deref().map(PayloadPattern::new) {
+        sql.push(format_args!(" AND (SELECT length(payload) > {SMALL_PAYLOAD_BYTES}"));
+        for clue in [pattern.clue(), PayloadPattern::ESCAPE] {
+            sql.push(" OR position(").push_bind(clue.as_bytes()).push(" IN payload) > 0");
+        }
+        sql.push(" FROM ackgate.events WHERE id = entries.id)");
+    }
+    if filter.skips_erased {
+        sql.push(" AND erased_at IS NULL");
+    }
+    if let Some(subscription) = &filter.missed_by {
+        push_missed_by(sql, subscription);
+    }
     if let Some(reader) = &filter.reader {
         sql.push(" AND (source = ").push_bind(reader.source.as_str());
         sql.push(" OR (tracked || untracked) && ").push_bind(&reader.subscriptions).push(")");
@@ -182,6 +230,17 @@ fn push_conditions(sql: &mut Sql, filter: &Filter) {
         push_delivery_error(sql, error, filter);
         sql.push(" OFFSET 0))");
     }
+}
+
+fn push_missed_by(sql: &mut Sql, subscription: &Subscription) {
+    sql.push(" AND published_at IS NOT NULL AND ").push_bind(&subscription.name);
+    sql.push(" <> ALL (tracked || untracked) AND (exchange = '' AND routing_key = ")
+        .push_bind(&subscription.queue);
+    for binding in &subscription.bindings {
+        sql.push(" OR exchange = ").push_bind(&binding.exchange);
+        sql.push(" AND '.' || routing_key ~ ").push_bind(topic::regex(&binding.topic));
+    }
+    sql.push(")");
 }
 
 /// Looks only in the errors that the reader may see, or searching would give the others away.

@@ -3,9 +3,11 @@
 mod keeper;
 mod reconcile;
 mod record;
+mod reload;
 mod topology;
 pub mod unused;
 
 pub use keeper::{CHECK_EVERY, Keeper};
 pub use record::record;
+pub use reload::{Reloader, SETTINGS_JOB, SettingsFile};
 pub use topology::{Bindings, Declared, QueueState, Topology};

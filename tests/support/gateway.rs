@@ -1,8 +1,7 @@
-//! The real binary, and an HTTP client for it.
+//! A running gateway, and an HTTP client for it.
 
 use std::{
-    io::{BufRead, BufReader},
-    process::{Child, Command, ExitStatus, Output, Stdio},
+    process::{Child, ExitStatus},
     sync::{Arc, Mutex},
     time::Duration,
 };
@@ -18,7 +17,7 @@ use reqwest::{Body, Method, RequestBuilder, header::HeaderMap};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use super::{PATIENCE, eventually, until};
+use super::{Launch, PATIENCE, eventually, until};
 
 pub const PUSH_SECRET: &str = "whsec_b25seSBmb3IgdGVzdHMgb2YgcHVzaCBzaWduaW5n";
 
@@ -28,110 +27,13 @@ pub fn client() -> reqwest::Client {
     builder.no_proxy().tls_certs_only([]).timeout(PATIENCE).build().unwrap()
 }
 
-/// An `ackgate` process that has yet to start.
-pub struct Launch {
-    command: Command,
-    folder: TempDir,
-}
-
-impl Launch {
-    /// `ACKGATE_BINARY` names another build to test or measure, such as an earlier one.
-    pub fn new(settings: &str) -> Self {
-        let program = std::env::var("ACKGATE_BINARY");
-        Self::of(program.as_deref().unwrap_or(env!("CARGO_BIN_EXE_ackgate")), settings)
-    }
-
-    pub fn of(program: &str, settings: &str) -> Self {
-        let folder = TempDir::new().unwrap();
-        let settings_file = folder.path().join("ackgate.toml");
-        std::fs::write(&settings_file, settings).unwrap();
-        let mut command = Command::new(program);
-        command
-            .env_clear()
-            .env("ACKGATE_CONFIG", &settings_file)
-            .env("PUSH_SECRET", PUSH_SECRET)
-            .env("ACKGATE_LISTEN", "127.0.0.1:0");
-        Self { command, folder }
-    }
-
-    pub fn env(mut self, name: &str, value: impl AsRef<str>) -> Self {
-        self.command.env(name, value.as_ref());
-        self
-    }
-
-    pub fn input(mut self, text: String) -> Self {
-        let path = self.folder.path().join("input");
-        std::fs::write(&path, text).unwrap();
-        self.command.stdin(std::fs::File::open(path).unwrap());
-        self
-    }
-
-    /// Runs a subcommand to its end.
-    pub async fn run(mut self, arguments: &[&str]) -> Output {
-        self.command.args(arguments);
-        let output = tokio::process::Command::from(self.command).kill_on_drop(true).output();
-        tokio::time::timeout(PATIENCE, output).await.unwrap().unwrap()
-    }
-
-    /// As in `ackgate … | head`, once `head` has ended.
-    pub async fn run_unread(mut self, arguments: &[&str]) -> ExitStatus {
-        let (_, unread) = std::io::pipe().unwrap();
-        self.command.args(arguments).stdout(unread).stderr(Stdio::null());
-        let status = tokio::process::Command::from(self.command).kill_on_drop(true).status();
-        tokio::time::timeout(PATIENCE, status).await.unwrap().unwrap()
-    }
-
-    /// What a subcommand prints as it succeeds.
-    pub async fn output(self, arguments: &[&str]) -> String {
-        let output = self.run(arguments).await;
-        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-        String::from_utf8(output.stdout).unwrap()
-    }
-
-    /// What a subcommand says as it fails.
-    pub async fn error(self, arguments: &[&str]) -> String {
-        let output = self.run(arguments).await;
-        assert!(!output.status.success(), "{arguments:?} succeeded");
-        String::from_utf8(output.stderr).unwrap()
-    }
-
-    pub async fn listening(mut self) -> Gateway {
-        let mut process = self.command.arg("serve").stderr(Stdio::piped()).spawn().unwrap();
-        let log = Arc::new(Mutex::new(String::new()));
-        let lines = BufReader::new(process.stderr.take().unwrap()).lines();
-        let written = log.clone();
-        std::thread::spawn(move || {
-            lines.map_while(Result::ok).for_each(|line| *written.lock().unwrap() += &(line + "\n"))
-        });
-        let mut gateway =
-            Gateway { process, log, url: String::new(), client: client(), _folder: self.folder };
-        gateway.url = eventually("the gateway listens", async || {
-            assert!(gateway.process.try_wait().unwrap().is_none(), "the gateway exited");
-            let entries = gateway
-                .log()
-                .lines()
-                .filter_map(|line| serde_json::from_str(line).ok())
-                .collect::<Vec<Value>>();
-            let entry = entries.iter().find(|entry| entry["message"] == "listening")?;
-            Some(format!("http://{}", entry["address"].as_str()?))
-        })
-        .await;
-        gateway
-    }
-
-    pub async fn connected(self) -> Gateway {
-        let gateway = self.listening().await;
-        gateway.until_logged("connected to the broker").await;
-        gateway
-    }
-}
-
 pub struct Gateway {
     pub url: String,
-    process: Child,
-    log: Arc<Mutex<String>>,
-    client: reqwest::Client,
-    _folder: TempDir,
+    pub(super) process: Child,
+    pub(super) log: Arc<Mutex<String>>,
+    pub(super) client: reqwest::Client,
+    /// Has the settings, as `ackgate.toml`.
+    pub folder: TempDir,
 }
 
 #[derive(Debug)]
@@ -307,6 +209,23 @@ impl Gateway {
 
     pub async fn until_logged(&self, text: &str) {
         until(&format!("the log says {text:?}"), async || self.log().contains(text)).await;
+    }
+
+    /// Another run of the binary, as a client of this gateway.
+    pub fn command(&self) -> Launch {
+        Launch::new("").env("ACKGATE_URL", &self.url)
+    }
+
+    pub async fn reload(&self, settings: &str) {
+        let reloads = || self.log().matches("reloaded the settings").count();
+        let before = reloads();
+        self.hang_up_with(settings);
+        until("the settings are reloaded", async || reloads() > before).await;
+    }
+
+    pub fn hang_up_with(&self, settings: &str) {
+        std::fs::write(self.folder.path().join("ackgate.toml"), settings).unwrap();
+        self.signal(Signal::SIGHUP);
     }
 
     pub fn signal(&self, signal: Signal) {

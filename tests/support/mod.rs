@@ -3,6 +3,7 @@
 mod consumers;
 mod endpoint;
 mod gateway;
+mod launch;
 mod program;
 mod proxy;
 mod servers;
@@ -12,7 +13,8 @@ use std::time::{Duration, Instant};
 
 pub use consumers::{Attempt, Consumer, MODES, Mode, Reply};
 pub use endpoint::Endpoint;
-pub use gateway::{Answer, Gateway, Launch, PUSH_SECRET, client};
+pub use gateway::{Answer, Gateway, PUSH_SECRET, client};
+pub use launch::Launch;
 pub use program::Program;
 pub use proxy::Proxy;
 pub use servers::Server;

@@ -122,6 +122,9 @@ impl EndpointHealth {
         if kind == Kind::TooManyRequests {
             self.pace.note_refused(now);
         } else if self.outage.is_none() {
+            // The answer's body may quote a message, and a log cannot be erased.
+            let error =
+                if error.starts_with("HTTP ") { &error[.."HTTP 503".len()] } else { &error };
             tracing::warn!(subscription, error, "the endpoint is down; push is paused");
             self.outage = Some((now + FIRST_PAUSE, FIRST_PAUSE));
         }

@@ -6,15 +6,17 @@ mod health;
 mod job;
 mod load;
 mod pace;
+mod pushers;
 mod request;
 
 use std::{sync::Arc, time::Duration};
 
 use answer::{Answer, Kind};
 use health::EndpointHealth;
-pub use job::PushJob;
+use job::PushJob;
 use load::Load;
 use parking_lot::Mutex;
+pub use pushers::{PusherStarter, Pushers};
 use tokio::{
     sync::{Semaphore, watch},
     time::{Instant, sleep, sleep_until, timeout_at},
@@ -45,6 +47,8 @@ pub struct Pusher {
     slots: Semaphore,
     load: watch::Sender<Load>,
     health: Mutex<EndpointHealth>,
+    /// The whole gateway's stop, which alone cuts a request short.
+    shutdown: CancellationToken,
 }
 
 /// When a leased message may be sent.
@@ -57,19 +61,23 @@ struct Turn {
 }
 
 impl Pusher {
-    pub fn new(puller: Arc<Puller>, endpoint: Endpoint) -> reqwest::Result<(Arc<Self>, PushJob)> {
-        let pusher = Arc::new(Self {
+    fn new(
+        puller: Arc<Puller>,
+        endpoint: Endpoint,
+        shutdown: CancellationToken,
+    ) -> reqwest::Result<Arc<Self>> {
+        Ok(Arc::new(Self {
             puller,
             client: request::client(&endpoint)?,
             slots: Semaphore::new(endpoint.concurrency),
             load: watch::Sender::default(),
             endpoint,
             health: Mutex::default(),
-        });
-        Ok((pusher.clone(), PushJob::new(pusher)))
+            shutdown,
+        }))
     }
 
-    pub fn subscription(&self) -> &str {
+    fn subscription(&self) -> &str {
         &self.endpoint.subscription
     }
 
@@ -78,10 +86,13 @@ impl Pusher {
         self.health.lock().pause()
     }
 
-    /// `None` if another instance has changed the mode, or the subscription is pruned.
+    /// `None` if another instance has changed the mode, or the subscription is pruned or paused.
     fn recorded(&self) -> Option<Arc<Subscription>> {
         let catalog = self.puller.store.catalog();
-        catalog.get(self.subscription()).filter(|each| each.mode == Mode::Push).cloned()
+        catalog
+            .get(self.subscription())
+            .filter(|each| each.mode == Mode::Push && each.pause().is_none())
+            .cloned()
     }
 
     /// `None` if the message is better handed back than sent.
@@ -110,7 +121,7 @@ impl Pusher {
         let (mut span, memory) = (message.span.take(), message.memory.take());
         let answer = tokio::select! {
             answer = self.send_in_turn(message, turn, &stop) => answer,
-            () = async { stop.cancelled().await; sleep(FINISH_WITHIN).await } => None,
+            () = async { self.shutdown.cancelled().await; sleep(FINISH_WITHIN).await } => None,
         };
         if let (Some(span), Some(answer)) =
             (&mut span, answer.as_ref().filter(|each| each.kind != Kind::Success))
@@ -131,7 +142,7 @@ impl Pusher {
         self.load.send_modify(Load::finish_one);
         let report = || vec![(message_id, Report::from_queue(name, change.clone()))];
         // Nothing new is leased while Postgres is away, so these do not pile up.
-        while self.puller.reports.record(report()).await.is_err() && !stop.is_cancelled() {
+        while self.puller.reports.record(report()).await.is_err() && !self.shutdown.is_cancelled() {
             sleep(PAUSE_AFTER_ERROR).await;
         }
     }

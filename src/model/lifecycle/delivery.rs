@@ -4,7 +4,9 @@ use std::time::Duration;
 
 use chrono::{DateTime, Utc};
 
-use super::{Applied, Context, Facts, NewCopy, Outcome, Publish, Turn};
+use super::{
+    Applied, Context, DeliveryChange, Facts, NewCopy, Outcome, Publish, Report, Retry, Turn,
+};
 use crate::model::{
     DeliveryStatus, Event, Failure,
     healing::HandOut,
@@ -26,116 +28,6 @@ pub struct Delivery {
     pub retry_at: Option<DateTime<Utc>>,
     pub consumed_at: Option<DateTime<Utc>>,
     pub failures: Vec<Failure>,
-}
-
-/// Says that something has happened to a message in one subscription.
-#[derive(Debug, Clone, PartialEq)]
-pub struct Report {
-    pub subscription: String,
-    pub change: DeliveryChange,
-    /// The report proves that the subscription has the message, which then lists it in any case.
-    pub proves_receipt: bool,
-}
-
-/// Where `attempt` is absent, the current attempt is meant.
-#[derive(Debug, Clone, PartialEq)]
-pub enum DeliveryChange {
-    /// The gateway has read a copy from the queue, and would hand it out.
-    Arrived {
-        attempt: i32,
-        lease: Duration,
-    },
-    Extended {
-        attempt: i32,
-        lease: Duration,
-    },
-    Consumed {
-        attempt: Option<i32>,
-    },
-    /// The holder of the lease failed.
-    Nacked {
-        attempt: i32,
-        error: String,
-        retry: Retry,
-    },
-    /// An AMQP consumer failed.
-    Rejected {
-        attempt: Option<i32>,
-        error: String,
-        retry: bool,
-    },
-    /// The gateway has taken a copy from the queue, but nobody is there to have it.
-    HandedBack {
-        attempt: i32,
-    },
-    /// The broker took a copy out of the queue, over a TTL or a length limit.
-    Dropped {
-        attempt: i32,
-        error: String,
-    },
-    /// The lease ends through no fault of the consumer's, so the attempt is given back.
-    Released {
-        attempt: i32,
-        after: Duration,
-    },
-    /// The lease was seen to have run out. If that is excused, it counts as a release.
-    LeaseRanOut {
-        is_excused: bool,
-    },
-    /// A dead delivery starts again, on a fresh ladder.
-    Replayed {
-        after: Duration,
-    },
-    /// An operator wants the awaited copy sent again.
-    SentAgain {
-        after: Duration,
-    },
-    Discarded,
-}
-
-/// When a failed delivery is tried again, if its ladder has a delay left.
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub enum Retry {
-    Never,
-    /// After the ladder's delay, or after this time if that is longer.
-    ByLadder {
-        at_least: Duration,
-    },
-    /// After this time, in place of the ladder's delay.
-    After(Duration),
-}
-
-impl Retry {
-    pub fn by_ladder_if(is_wanted: bool) -> Self {
-        if is_wanted { Self::ByLadder { at_least: Duration::ZERO } } else { Self::Never }
-    }
-}
-
-impl DeliveryChange {
-    /// Whether this can happen only to the head of a line. A stray copy must start nothing.
-    fn needs_the_turn(&self) -> bool {
-        !matches!(self, Self::Consumed { .. } | Self::Replayed { .. } | Self::Discarded)
-    }
-
-    /// Whether the copy that this change sends is for a new attempt, rather than the same one again.
-    fn begins_another_attempt(&self) -> bool {
-        use DeliveryChange::{LeaseRanOut, Nacked, Rejected, Replayed};
-        matches!(
-            self,
-            Nacked { .. } | Rejected { .. } | LeaseRanOut { is_excused: false } | Replayed { .. }
-        )
-    }
-}
-
-impl Report {
-    pub fn new(subscription: &str, change: DeliveryChange) -> Self {
-        Self { subscription: subscription.to_owned(), change, proves_receipt: false }
-    }
-
-    /// A report that comes from a copy in the subscription's own queue.
-    pub fn from_queue(subscription: &str, change: DeliveryChange) -> Self {
-        Self { proves_receipt: true, ..Self::new(subscription, change) }
-    }
 }
 
 impl NewCopy {
@@ -173,7 +65,8 @@ impl Facts {
         let mut delivery = (self.deliveries.get(name).cloned())
             .unwrap_or_else(|| Delivery::new(self.delivery_status(name, was_tracked)));
         let is_hand_out = subscription.is_some_and(|each| delivery.is_hand_out(report, each.mode));
-        let since_due = (now - self.event.due_at).to_std().unwrap_or_default();
+        let open_since = self.open.get(name).map_or(self.event.due_at, |open| open.since);
+        let since_due = (now - open_since).to_std().unwrap_or_default();
         let priority = self.event.priority;
         let is_out_of_turn = change.needs_the_turn() && self.lacks_its_turn(name, catalog);
         let copy = match (change, subscription) {
@@ -209,8 +102,8 @@ impl Facts {
         self.index(self.first_sent_after(), context);
         if let (Some(open), Some(copy)) = (self.open.get_mut(name), applied.copies.first()) {
             open.expect(copy, change.begins_another_attempt(), now);
-            if matches!(change, DeliveryChange::Replayed { .. }) {
-                open.since = now;
+            if change.reopens() {
+                open.since = now + copy.after;
             }
         }
         Outcome::Applied(applied)
@@ -277,6 +170,9 @@ impl Delivery {
             Consumed { .. } => self.status != DeliveryStatus::Consumed,
             LeaseRanOut { .. } => self.lease_expires_at.is_some_and(|expiry| expiry <= now),
             Replayed { .. } => self.status == DeliveryStatus::Dead,
+            Reprocessed { consumed_before, .. } => {
+                self.consumed_at.is_some_and(|at| at < consumed_before)
+            }
             SentAgain { .. } => self.is_waiting(),
             Discarded => false,
         }
@@ -304,6 +200,9 @@ impl Step<'_> {
         use DeliveryChange::*;
         let current = self.delivery.current_attempt();
         match *change {
+            Arrived { .. } if self.subscription.pause().is_some() => {
+                Some(self.queue(Duration::ZERO))
+            }
             Arrived { attempt, lease } | Extended { attempt, lease } => {
                 self.delivery.enter(DeliveryStatus::Processing);
                 self.delivery.attempts = attempt;
@@ -333,8 +232,8 @@ impl Step<'_> {
             }
             Released { after, .. } => Some(self.release(after)),
             LeaseRanOut { is_excused: true } => Some(self.release(Duration::ZERO)),
-            Replayed { after } => {
-                self.delivery.rung = 0;
+            Replayed { after } | Reprocessed { after, .. } => {
+                (self.delivery.rung, self.delivery.consumed_at) = (0, None);
                 Some(self.queue(after))
             }
             SentAgain { after } => Some(self.queue(after)),
@@ -363,7 +262,8 @@ impl Step<'_> {
         if failures.len() >= limits::FAILURES {
             failures.remove(0);
         }
-        failures.push(Failure { attempt, at: self.now, error: storable(error) });
+        let error = if error.trim().is_empty() { "no reason was given" } else { error };
+        failures.push(Failure { attempt, at: self.now, error: limits::storable(error) });
         self.delivery.attempts = attempt;
         let next = NewCopy::to_queue(subscription, attempt + 1, Duration::ZERO);
         let of_ladder = subscription.retry.get(self.delivery.rung as usize).copied();
@@ -388,10 +288,4 @@ impl Step<'_> {
             false => NewCopy { after: delay, ..next },
         })
     }
-}
-
-/// A failure is recorded whatever its text: cut short, and without the NUL that Postgres refuses.
-fn storable(error: &str) -> String {
-    let error = if error.trim().is_empty() { "no reason was given" } else { error };
-    limits::shortened(error, limits::ERROR_BYTES).replace('\0', "\u{fffd}")
 }

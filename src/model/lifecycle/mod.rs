@@ -5,9 +5,11 @@
 //! `Store::apply` is the one function that runs this machine against Postgres.
 
 mod delivery;
+mod history;
 mod line;
 mod open;
 mod publish;
+mod report;
 #[cfg(test)]
 pub mod simulation;
 mod status;
@@ -18,10 +20,12 @@ use std::{
 };
 
 use chrono::{DateTime, Utc};
-pub use delivery::{Delivery, DeliveryChange, Report, Retry};
+pub use delivery::Delivery;
+pub use history::Backfill;
 pub use line::{Ordering, Turn, TurnCame};
 pub use open::{Missing, Open, SLACK};
 pub use publish::{CLAIM_FOR, Publish, PublishChange, Setback, SetbackCause, Unsent};
+pub use report::{DeliveryChange, Report, Retry};
 
 use super::{Catalog, DeliveryStatus, Matched, Status, healing::HandOut};
 
@@ -44,6 +48,7 @@ pub struct Facts {
     pub unsent_copies: BTreeSet<String>,
     /// The tracked deliveries that have not ended, or that stop a line, by subscription.
     pub open: BTreeMap<String, Open>,
+    pub erased_at: Option<DateTime<Utc>>,
 }
 
 /// The parts of the event that the machine reads. They never change.
@@ -64,6 +69,8 @@ pub enum Change {
     Delivery(Report),
     Missing(Missing),
     TurnCame(TurnCame),
+    Backfill(Backfill),
+    Erased,
     /// `Facts::open` may be out of date: the first release does not keep it, and settings change.
     Reindex,
 }
@@ -102,7 +109,7 @@ pub struct Applied {
     pub is_recovery: bool,
     /// The report was about the awaited copy, which has thus come out of its queue.
     pub hand_out: Option<HandOut>,
-    /// How long ago the message was due.
+    /// How long ago the message was due, or was replayed or backfilled.
     pub since_due: Duration,
     pub accepted_at: DateTime<Utc>,
     pub ordering_key: Option<String>,
@@ -125,6 +132,10 @@ impl Facts {
     pub fn apply(&mut self, change: &Change, context: Context) -> Outcome {
         let was_consumed = self.status() == Status::Consumed;
         let mut outcome = match change {
+            // An erased message must never go out again, nor gain a failure's text.
+            _ if self.erased_at.is_some() && !change.is_a_success() => Outcome::Ignored,
+            Change::Backfill(backfill) => self.backfill(backfill, context),
+            Change::Erased => self.erase(context),
             Change::Publish(change) => self.change_publish(change, context),
             Change::Delivery(report) => self.change_delivery(report, context),
             Change::Missing(missing) => self.heal(missing, context),
@@ -141,6 +152,17 @@ impl Facts {
             applied.is_now_consumed = !was_consumed && self.status() == Status::Consumed;
         }
         outcome
+    }
+}
+
+impl Change {
+    fn is_a_success(&self) -> bool {
+        matches!(self, Self::Delivery(Report { change: DeliveryChange::Consumed { .. }, .. }))
+    }
+
+    /// Whether it may change or end the first publish.
+    pub fn reaches_first_publish(&self) -> bool {
+        matches!(self, Self::Publish(_) | Self::Erased)
     }
 }
 

@@ -29,6 +29,7 @@ pub fn catalog() -> Catalog {
             dead_letter_queue: false,
             receipt_timeout: NOW,
             ordered: false,
+            pause: None,
             on_dead: Default::default(),
             bindings: [Binding { exchange: "events".to_owned(), topic: "#".to_owned() }].into(),
             delays: Default::default(),

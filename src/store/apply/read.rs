@@ -60,7 +60,7 @@ async fn lock_first_publishes(
     db: &mut PgConnection,
     changes: &[(Uuid, Change)],
 ) -> sqlx::Result<()> {
-    let of_publishes = changes.iter().filter(|(_, change)| matches!(change, Change::Publish(_)));
+    let of_publishes = changes.iter().filter(|(_, change)| change.reaches_first_publish());
     let ids = Vec::from_iter(of_publishes.map(|(id, _)| *id));
     if !ids.is_empty() {
         let query = sqlx::query(
@@ -86,14 +86,15 @@ async fn lock_trackers(
         last_error: Option<String>,
         tracked: Option<Vec<String>>,
         untracked: Option<Vec<String>>,
+        erased_at: Option<DateTime<Utc>>,
         now: DateTime<Utc>,
         catalog_version: Uuid,
     }
     let query = sqlx::query_as(
-        "SELECT id, status, published_at, publish_attempts, last_error, tracked, untracked,
+        "SELECT id, status, published_at, publish_attempts, last_error, tracked, untracked, erased_at,
             now(), (SELECT version FROM ackgate.catalog_version) AS catalog_version
         FROM (
-            SELECT id, status, published_at, publish_attempts, last_error, tracked, untracked
+            SELECT id, status, published_at, publish_attempts, last_error, tracked, untracked, erased_at
             FROM ackgate.tracker WHERE id = ANY ($1) ORDER BY id FOR NO KEY UPDATE
         ) AS locked",
     );
@@ -115,6 +116,7 @@ async fn lock_trackers(
             },
             publish_attempts: row.publish_attempts,
             last_error: row.last_error,
+            erased_at: row.erased_at,
             subscriptions: row.tracked.map(|tracked| Matched { tracked, untracked }),
             ..Facts::default()
         };

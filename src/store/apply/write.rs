@@ -16,7 +16,8 @@ pub(super) async fn all(db: &mut PgConnection, messages: &Messages) -> sqlx::Res
     ended_deliveries(db, messages).await?;
     first_publishes(db, messages).await?;
     finished_outbox_rows(db, messages).await?;
-    new_copies(db, messages).await
+    new_copies(db, messages).await?;
+    erasures(db, messages).await
 }
 
 impl Locked {
@@ -30,6 +31,7 @@ impl Locked {
     fn needs_tracker_write(&self) -> bool {
         self.facts.publish != self.stored.publish
             || self.facts.subscriptions != self.stored.subscriptions
+            || self.facts.erased_at != self.stored.erased_at
             || self.facts.status() != self.stored_status
             || self.changed_deliveries().any(|(_, delivery)| delivery.lease_expires_at.is_none())
     }
@@ -52,9 +54,9 @@ async fn trackers(db: &mut PgConnection, messages: &Messages) -> sqlx::Result<()
         "UPDATE ackgate.tracker
         SET changed_at = now(), status = given.status, published_at = given.published_at,
             publish_attempts = given.publish_attempts, last_error = given.last_error,
-            tracked = given.tracked::text[], untracked = given.untracked::text[]
-        FROM unnest($1::uuid[], $2::text[], $3::timestamptz[], $4::integer[], $5::text[], $6::text[], $7::text[])
-            AS given (id, status, published_at, publish_attempts, last_error, tracked, untracked)
+            tracked = given.tracked::text[], untracked = given.untracked::text[], erased_at = given.erased_at
+        FROM unnest($1::uuid[], $2::text[], $3::timestamptz[], $4::integer[], $5::text[], $6::text[], $7::text[],
+            $8::timestamptz[]) AS given (id, status, published_at, publish_attempts, last_error, tracked, untracked, erased_at)
         WHERE tracker.id = ANY (ARRAY[given.id])",
     )
     .bind(ids)
@@ -66,7 +68,8 @@ async fn trackers(db: &mut PgConnection, messages: &Messages) -> sqlx::Result<()
     .bind(column(&facts, |facts| facts.publish_attempts))
     .bind(column(&facts, |facts| facts.last_error.as_deref()))
     .bind(column(&facts, |facts| Some(array_literal(&facts.subscriptions.as_ref()?.tracked))))
-    .bind(column(&facts, |facts| Some(array_literal(&facts.subscriptions.as_ref()?.untracked))));
+    .bind(column(&facts, |facts| Some(array_literal(&facts.subscriptions.as_ref()?.untracked))))
+    .bind(column(&facts, |facts| facts.erased_at));
     query.execute(db).await.map(drop)
 }
 
@@ -119,7 +122,10 @@ async fn open_deliveries(db: &mut PgConnection, messages: &Messages) -> sqlx::Re
             ((*id, name.as_str(), stored.open.contains_key(name)), (&facts.event, open))
         })
     });
-    let (keys, entries): (Vec<_>, Vec<(_, &Open)>) = changed.unzip();
+    let mut changed = Vec::from_iter(changed);
+    // Those that join the end of one line together keep the order in which they were sent.
+    changed.sort_by_key(|(_, (event, _))| event.ordering.as_ref().map(|ordering| ordering.number));
+    let (keys, entries): (Vec<_>, Vec<(_, &Open)>) = changed.into_iter().unzip();
     if keys.is_empty() {
         return Ok(());
     }
@@ -257,4 +263,29 @@ async fn new_copies(db: &mut PgConnection, messages: &Messages) -> sqlx::Result<
     .bind(column(&copies, |copy| copy.after.as_secs_f64()))
     .bind(column(&keys, |(.., turn)| turn.and_then(Turn::sequence)));
     query.execute(db).await.map(drop)
+}
+
+/// Takes out all of an event that could identify someone, and keeps digests to know it again by.
+async fn erasures(db: &mut PgConnection, messages: &Messages) -> sqlx::Result<()> {
+    let erased = messages.iter().filter(|(_, each)| each.facts.erased_at != each.stored.erased_at);
+    let ids = Vec::from_iter(erased.map(|(id, _)| *id));
+    if ids.is_empty() {
+        return Ok(());
+    }
+    let query = sqlx::query(
+        "WITH idempotency_keys AS (
+            INSERT INTO ackgate.erased_keys (message_id, key_digest, fingerprint)
+            SELECT id, ackgate.digest(source, idempotency_key, ''), ackgate.digest(exchange, routing_key, payload)
+            FROM ackgate.events WHERE id = ANY ($1) AND length(idempotency_key) > 0
+        ), ordering_keys AS (
+            DELETE FROM ackgate.keyed_messages WHERE ctid = ANY (ARRAY(
+                SELECT (SELECT ctid FROM ackgate.keyed_messages WHERE ordering_key = events.ordering_key AND message_id = id)
+                FROM ackgate.events WHERE id = ANY ($1) AND ordering_key IS NOT NULL))
+        )
+        UPDATE ackgate.events
+        SET erased_payload_digest = sha256(payload), payload = '', headers = NULL, properties = NULL,
+            correlation_id = NULL, idempotency_key = NULL, ordering_key = NULL, traceparent = NULL
+        WHERE id = ANY ($1)",
+    );
+    query.bind(ids).execute(db).await.map(drop)
 }

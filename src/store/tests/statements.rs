@@ -10,7 +10,7 @@ use syn::{Expr, ExprCall, ExprLit, Lit, visit::Visit};
 
 use super::new_store;
 use crate::{
-    model::{Filter, Reader, Source, Status},
+    model::{Filter, Reader, Source, Status, lifecycle::simulation},
     store::search::Direction,
 };
 
@@ -83,6 +83,10 @@ async fn every_form_of_the_search_fits_the_schema() {
                 .then(|| Reader { source: Source::anonymous(), subscriptions: Vec::new() }),
             routing_key: text(6),
             ordering_key: text(7),
+            topic: text(6),
+            payload: text(7).filter(|_| has(0)),
+            skips_erased: has(1),
+            missed_by: has(2).then(|| simulation::catalog().subscriptions.remove(0)),
             since: time,
             until: time,
         };

@@ -30,7 +30,7 @@ DECLARE
         || substr(replace(gen_random_uuid()::text, '-', ''), 17);
     number    CONSTANT bigint := CASE WHEN ordering_key IS NOT NULL THEN nextval('ackgate.ordering_numbers') END;
     due       timestamptz;
-    first_use ackgate.events;
+    first_use record;
 BEGIN
     IF rules.exchange IS NULL THEN
         RAISE object_not_in_prerequisite_state USING MESSAGE = 'start the gateway once, so that its settings are known';
@@ -59,29 +59,32 @@ BEGIN
             'must be between 0 and ten years');
     due := coalesce(deliver_at, moment + make_interval(secs => nullif(delay_seconds, 0)));
 
-    -- Goes round only if retention takes the first use of the key between the two statements.
+    -- Goes round only if another transaction takes the key between the two statements.
     LOOP
+        IF idempotency_key IS NOT NULL THEN
+            SELECT id, ackgate.digest(exchange, routing_key, payload) AS fingerprint INTO first_use
+            FROM ackgate.events WHERE idempotency_key = enqueue.idempotency_key AND source = 'sql'
+            UNION ALL
+            SELECT message_id, fingerprint
+            FROM ackgate.erased_keys WHERE key_digest = ackgate.digest('sql', enqueue.idempotency_key, '');
+            IF FOUND THEN
+                PERFORM ackgate.refuse_if(first_use.fingerprint <> ackgate.digest(target, routing_key, body),
+                    'idempotency_key', 'this key was already used with another exchange, routing key or payload');
+                RETURN first_use.id;
+            END IF;
+        END IF;
         INSERT INTO ackgate.events (id, accepted_at, deliver_at, priority, source, exchange, routing_key,
             idempotency_key, correlation_id, headers, payload, ordering_key, ordering_number)
         VALUES (new_id, moment, due, coalesce(priority, 4), 'sql', target, routing_key,
             idempotency_key, correlation_id, fields, body, ordering_key, number)
         ON CONFLICT (idempotency_key, source) WHERE idempotency_key IS NOT NULL DO NOTHING;
         EXIT WHEN FOUND;
-
-        SELECT * INTO first_use FROM ackgate.events
-        WHERE idempotency_key = enqueue.idempotency_key AND source = 'sql';
-        IF FOUND THEN
-            PERFORM ackgate.refuse_if(
-                (first_use.exchange, first_use.routing_key, first_use.payload) <> (target, routing_key, body),
-                'idempotency_key', 'this key was already used with another exchange, routing key or payload');
-            RETURN first_use.id;
-        END IF;
     END LOOP;
     INSERT INTO ackgate.tracker (id, changed_at) VALUES (new_id, moment);
     INSERT INTO ackgate.outbox (message_id, due_at, payload_bytes, ordering_key, ordering_number)
     VALUES (new_id, greatest(due, moment), length(body), ordering_key, number);
     IF ordering_key IS NOT NULL THEN
-        INSERT INTO ackgate.keyed_messages (ordering_key, message_id) VALUES (ordering_key, new_id);
+        INSERT INTO ackgate.keyed_messages (ordering_key, message_id, number) VALUES (ordering_key, new_id, number);
     END IF;
     PERFORM nextval('ackgate.enqueued');
     RETURN new_id;

@@ -1,0 +1,228 @@
+//! The calls that change many messages: replays, discards, erasures and backfills.
+
+use std::time::Duration;
+
+use axum::{Json, extract::State};
+use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
+use chrono::{DateTime, Utc};
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value, json};
+use utoipa::{IntoParams, ToSchema};
+use utoipa_axum::routes;
+
+use super::{
+    Api, Problem, Routes,
+    auth::Operator,
+    extract::{Body, Query, Segment, seconds},
+    subscriptions,
+};
+use crate::{
+    maintain::{action::Action, audit::Audit, bulk::BulkCall},
+    model::{Filter, Invalid, json, lenient, time},
+};
+
+const LONGEST_STEP: Duration = Duration::from_secs(3600);
+
+pub fn routes() -> Routes {
+    Routes::new()
+        .routes(routes!(replay))
+        .routes(routes!(discard))
+        .routes(routes!(erase))
+        .routes(routes!(backfill))
+}
+
+#[derive(Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+struct Step {
+    /// Answer after about this long, with a `next_cursor` if more is left.
+    #[param(minimum = 0, maximum = 3600)]
+    step_seconds: Option<f64>,
+    /// A `next_cursor`, with the same body as gave it.
+    cursor: Option<String>,
+}
+
+#[derive(Deserialize, ToSchema)]
+#[schema(examples(json!({"subscription": "billing", "error": "timeout", "dry_run": true})))]
+struct Discard {
+    /// Count, but change nothing.
+    #[serde(default, deserialize_with = "lenient::flag")]
+    dry_run: Option<bool>,
+    #[serde(flatten)]
+    #[schema(value_type = Filter)]
+    filter: Map<String, Value>,
+}
+
+#[derive(Deserialize, ToSchema)]
+#[schema(examples(json!({"status": "dead", "subscription": "billing", "per_second": 100})))]
+struct Replay {
+    /// Count, but change nothing.
+    #[serde(default, deserialize_with = "lenient::flag")]
+    dry_run: Option<bool>,
+    /// Spread the messages out at this rate. The answer does not wait for that.
+    #[schema(minimum = 0.001)]
+    #[serde(default, deserialize_with = "lenient::number")]
+    per_second: Option<f64>,
+    #[serde(flatten)]
+    #[schema(value_type = Filter)]
+    filter: Map<String, Value>,
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+#[schema(examples(json!({"since": "2030-01-01T00:00:00Z", "per_second": 1000})))]
+struct Backfill {
+    /// Accepted at or after this time.
+    #[serde(default, deserialize_with = "time::optional")]
+    since: Option<DateTime<Utc>>,
+    /// Accepted before this time.
+    #[serde(default, deserialize_with = "time::optional")]
+    until: Option<DateTime<Utc>>,
+    /// Spread the messages out at this rate. The answer does not wait for that.
+    #[schema(minimum = 0.001)]
+    #[serde(default, deserialize_with = "lenient::number")]
+    per_second: Option<f64>,
+    /// Count, but change nothing.
+    #[serde(default, deserialize_with = "lenient::flag")]
+    dry_run: Option<bool>,
+}
+
+#[derive(Serialize, ToSchema)]
+struct MatchCount {
+    /// How many messages were changed, or in a dry run would be.
+    matched: u64,
+    /// Only with `step_seconds`, and while more is left.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    next_cursor: Option<String>,
+}
+
+/// Send messages again
+///
+/// Revives `failed` and `unroutable` messages, and `dead` deliveries on a fresh ladder. With
+/// `"status": "published"`, sends `queued` and `retrying` deliveries again. With `"consumed"` and a
+/// `subscription`, has that subscription handle the messages once more.
+#[utoipa::path(post, path = "/replays", tag = "operations", params(Step), request_body = Replay,
+    responses((status = 200, body = MatchCount, description = "The change is stored")),
+)]
+async fn replay(
+    State(api): State<Api>,
+    operator: Operator,
+    Query(step): Query<Step>,
+    Body(Replay { dry_run, per_second, filter }): Body<Replay>,
+) -> Result<Json<MatchCount>, Problem> {
+    let call = Call::selecting(&api, Action::Replay, filter).await?;
+    Call { dry_run, per_second, ..call }.run(&api, operator, step).await
+}
+
+/// Give messages up
+///
+/// Ends `failed` and `unroutable` messages and `dead` deliveries. Those that are `scheduled`,
+/// `pending` or `published` are ended only if `status` names them.
+#[utoipa::path(post, path = "/discards", tag = "operations", params(Step), request_body = Discard,
+    responses((status = 200, body = MatchCount, description = "The change is stored")),
+)]
+async fn discard(
+    State(api): State<Api>,
+    operator: Operator,
+    Query(step): Query<Step>,
+    Body(Discard { dry_run, filter }): Body<Discard>,
+) -> Result<Json<MatchCount>, Problem> {
+    let call = Call::selecting(&api, Action::Discard, filter).await?;
+    Call { dry_run, ..call }.run(&api, operator, step).await
+}
+
+/// Erase messages
+///
+/// Discards what is open, then removes the payload, the headers, the keys and the failure texts for
+/// good. Without `status`, it takes messages of every status.
+#[utoipa::path(post, path = "/erasures", tag = "operations", params(Step), request_body = Discard,
+    responses((status = 200, body = MatchCount, description = "They are erased")),
+)]
+async fn erase(
+    State(api): State<Api>,
+    operator: Operator,
+    Query(step): Query<Step>,
+    Body(Discard { dry_run, filter }): Body<Discard>,
+) -> Result<Json<MatchCount>, Problem> {
+    let call = Call::selecting(&api, Action::Erase, filter).await?;
+    Call { dry_run, ..call }.run(&api, operator, step).await
+}
+
+/// Give a subscription the past
+///
+/// Sends it the stored messages that match its topics and that it never had, oldest first. No other
+/// queue gets a copy, and a repeat matches none.
+#[utoipa::path(post, path = "/subscriptions/{name}/backfill", tag = "operations",
+    params(("name" = String, Path, example = "billing"), Step), request_body = Backfill,
+    responses((status = 200, body = MatchCount, description = "The change is stored")),
+)]
+async fn backfill(
+    State(api): State<Api>,
+    operator: Operator,
+    Segment(name): Segment,
+    Query(step): Query<Step>,
+    Body(Backfill { since, until, per_second, dry_run }): Body<Backfill>,
+) -> Result<Json<MatchCount>, Problem> {
+    api.store.current_catalog().await?;
+    let missed_by = Some(subscriptions::find(&api, &name).await?);
+    let filter = Filter { since, until, missed_by, ..Filter::default() };
+    let selector = json!({"subscription": name, "since": since, "until": until});
+    Call { action: Action::Backfill, filter, selector, dry_run, per_second }
+        .run(&api, operator, step)
+        .await
+}
+
+struct Call {
+    action: Action,
+    filter: Filter,
+    /// The filter as the audit log has it.
+    selector: Value,
+    dry_run: Option<bool>,
+    per_second: Option<f64>,
+}
+
+impl Call {
+    /// The filter is read in a second step, because serde cannot refuse unknown fields in a flattened
+    /// struct, and a misspelt condition would widen the selection.
+    async fn selecting(
+        api: &Api,
+        action: Action,
+        fields: Map<String, Value>,
+    ) -> Result<Self, Problem> {
+        let filter: Filter = json::with_field_names(fields)?;
+        action.check(&filter)?;
+        let catalog = api.store.current_catalog().await?;
+        if filter.subscription.as_ref().is_some_and(|name| catalog.get(name).is_none()) {
+            return Err(
+                Invalid::field("subscription", "there is no subscription of this name").into()
+            );
+        }
+        Ok(Self { action, selector: json!(filter), filter, dry_run: None, per_second: None })
+    }
+
+    async fn run(
+        self,
+        api: &Api,
+        Operator(rights): Operator,
+        step: Step,
+    ) -> Result<Json<MatchCount>, Problem> {
+        let Self { action, filter, selector, per_second, .. } = self;
+        if per_second.is_some_and(|rate| rate < 0.001) {
+            return Err(Invalid::field("per_second", "must be at least 0.001").into());
+        }
+        let read = |cursor: String| {
+            let bytes = BASE64_URL_SAFE_NO_PAD.decode(cursor).unwrap_or_default();
+            serde_json::from_slice(&bytes)
+                .map_err(|_| Invalid::field("cursor", "must be a `next_cursor` of this call"))
+        };
+        let from = step.cursor.map(read).transpose()?;
+        let step = seconds("step_seconds", step.step_seconds, LONGEST_STEP)?;
+        let (store, dry_run) = (&api.store, self.dry_run.unwrap_or(false));
+        let audit = (!dry_run).then(|| Audit::new(store, &rights.source, action.name(), selector));
+        let done =
+            BulkCall { store, action, filter, dry_run, per_second, audit }.run(from, step).await?;
+        let next_cursor =
+            done.next.map(|next| BASE64_URL_SAFE_NO_PAD.encode(json!(next).to_string()));
+        Ok(Json(MatchCount { matched: done.matched, next_cursor }))
+    }
+}

@@ -1,0 +1,173 @@
+//! Runs an operator's call on all the messages that a filter selects, a page at a time, so that
+//! memory does not grow with the count.
+//!
+//! Pages go in the order of the ids, so a message that dies again meanwhile is not met twice.
+
+use std::time::Duration;
+
+use chrono::{DateTime, Utc};
+use serde::{Deserialize, Serialize};
+use tokio::time::{Instant, sleep};
+use uuid::Uuid;
+
+use super::{action::Action, audit::Audit};
+use crate::{
+    model::{
+        Filter, Status,
+        lifecycle::{Change, Outcome},
+    },
+    store::{self, Store, search::Direction},
+};
+
+const PAGE: usize = 1000;
+/// Erasing reads each payload, so its transactions are kept shorter.
+const PAGE_OF_ERASURES: usize = 50;
+/// Sending the past waits while resends are this far behind, so that it holds up no one's retries.
+const RESENDS_BEHIND: Duration = Duration::from_millis(500);
+/// For each page, so that a call ends even while the broker is away.
+const LONGEST_WAIT: Duration = Duration::from_secs(1);
+
+pub struct BulkCall<'a> {
+    pub store: &'a Store,
+    pub action: Action,
+    pub filter: Filter,
+    pub dry_run: bool,
+    pub per_second: Option<f64>,
+    pub audit: Option<Audit<'a>>,
+}
+
+/// How far a call has got. A caller that takes it in steps hands this back.
+#[derive(Serialize, Deserialize)]
+pub struct Progress {
+    /// What is accepted later is left alone.
+    began_at: DateTime<Utc>,
+    pass: usize,
+    last_id: Option<Uuid>,
+    /// When the next copy should go out, under `per_second`.
+    next_due_at: DateTime<Utc>,
+}
+
+#[derive(Default)]
+pub struct Done {
+    /// The number of messages that were changed, or in a dry run would be.
+    pub matched: u64,
+    /// `None` if nothing is left.
+    pub next: Option<Progress>,
+}
+
+impl BulkCall<'_> {
+    /// Stops after the page on which `step` runs out. If Postgres refuses the change to one message,
+    /// the call fails once it has done the rest.
+    pub async fn run(
+        mut self,
+        from: Option<Progress>,
+        step: Option<Duration>,
+    ) -> store::Result<Done> {
+        let (started, now) = (Instant::now(), self.store.now().await?);
+        self.begin_audit(from.is_none()).await?;
+        let mut progress =
+            from.unwrap_or(Progress { began_at: now, pass: 0, last_id: None, next_due_at: now });
+        self.filter.until = Some(self.filter.until.unwrap_or(now).min(progress.began_at));
+        self.filter.skips_erased = true;
+        let gap =
+            self.per_second.map_or(Duration::ZERO, |rate| Duration::from_secs(1).div_f64(rate));
+        let (passes, mut done, mut refusal) =
+            (self.action.passes(&self.filter), Done::default(), None);
+        while let Some(&pass) = passes.get(progress.pass) {
+            let among = Filter { status: pass.among, ..self.filter.clone() };
+            let ids = self.next_page(&among, &mut progress).await?;
+            let next_delay = || {
+                let now = now + started.elapsed();
+                let due_at = progress.next_due_at.clamp(now, now + crate::model::limits::DELAY);
+                progress.next_due_at = due_at + gap;
+                (due_at - now).to_std().unwrap_or_default()
+            };
+            let changes = self
+                .action
+                .changes(self.store, (pass, &among), &ids, progress.began_at, next_delay)
+                .await?;
+            done.matched += self.apply(&changes, &mut refusal).await?;
+            if progress.pass < passes.len() && step.is_some_and(|step| started.elapsed() >= step) {
+                done.next = Some(progress);
+                break;
+            }
+        }
+        refusal.map_or(Ok(done), Err)
+    }
+
+    /// A later step gets an entry only once it changes something.
+    async fn begin_audit(&mut self, is_first_step: bool) -> store::Result<()> {
+        let Some(audit) = &mut self.audit else { return Ok(()) };
+        if self.action == Action::Erase {
+            audit.forget_quotes().await?;
+        }
+        if is_first_step {
+            audit.begin().await?;
+        }
+        Ok(())
+    }
+
+    async fn next_page(&self, among: &Filter, progress: &mut Progress) -> store::Result<Vec<Uuid>> {
+        let (store, direction) = (self.store, self.action.direction());
+        let size =
+            if self.action == Action::Erase && !self.dry_run { PAGE_OF_ERASURES } else { PAGE };
+        let mut page = store.search(among, direction, progress.last_id, size).await?;
+        progress.last_id = page.next;
+        progress.pass += usize::from(page.next.is_none());
+        let may_fill_lines = direction == Direction::OldestFirst
+            && store.catalog().subscriptions.iter().any(|each| each.ordered)
+            && among.status != Some(Status::Published);
+        if may_fill_lines && !self.dry_run && page.next.is_some() {
+            // These must join their lines no later than the page does.
+            let mut ids = store.earlier_in_their_keys(&page.ids).await?;
+            ids.retain(|id| among.message_ids.as_ref().is_none_or(|named| named.contains(id)));
+            for ids in ids.chunks(PAGE) {
+                let earlier = Filter { message_ids: Some(ids.to_vec()), ..among.clone() };
+                page.ids.extend(store.search(&earlier, direction, None, PAGE).await?.ids);
+            }
+        }
+        Ok(page.ids)
+    }
+
+    /// Gives the number of messages that the changes reached.
+    async fn apply(
+        &mut self,
+        changes: &[(Uuid, Change)],
+        refusal: &mut Option<store::Error>,
+    ) -> store::Result<u64> {
+        let mut changed: Vec<Uuid> = changes.iter().map(|(id, _)| *id).collect();
+        if !self.dry_run && !changes.is_empty() {
+            self.let_resends_catch_up().await?;
+            if let Some(audit) = &mut self.audit {
+                audit.begin().await?;
+            }
+            let mut outcomes = self.store.apply(changes).await?.into_iter();
+            changed.retain(|message_id| match outcomes.next() {
+                Some(Err(error)) => {
+                    tracing::error!(%message_id, %error, action = self.action.name(), "cannot change a message");
+                    *refusal = Some(error);
+                    false
+                }
+                outcome => matches!(outcome, Some(Ok(Outcome::Applied(_)))),
+            });
+        }
+        changed.dedup();
+        if let Some(audit) = self.audit.as_mut().filter(|_| !changed.is_empty()) {
+            audit.count(changed.len() as u64).await?;
+        }
+        Ok(changed.len() as u64)
+    }
+
+    async fn let_resends_catch_up(&self) -> store::Result<()> {
+        let sends_the_past = self.action == Action::Backfill
+            || self.action == Action::Replay && self.filter.status == Some(Status::Consumed);
+        let until = Instant::now() + LONGEST_WAIT;
+        while sends_the_past
+            && Instant::now() < until
+            && self.store.are_resends_behind_by(RESENDS_BEHIND).await?
+        {
+            sleep(LONGEST_WAIT / 20).await;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,46 @@
+//! The last step of a search by payload. Postgres cannot read every payload as JSON, so it only
+//! looks for a clue, and the gateway judges the payloads that have it.
+
+use uuid::Uuid;
+
+use super::{Result, Store, search::Page};
+use crate::model::{PayloadPattern, limits::MIB};
+
+/// How much one page reads. Its last payload may take it past this.
+const PAGE_BYTES: usize = 8 * MIB;
+
+impl Store {
+    /// Keeps up to `limit` of the candidates, and moves the cursor back to the last that it has judged.
+    pub(super) async fn judge_payloads(
+        &self,
+        candidates: Page,
+        pattern: &PayloadPattern<'_>,
+        limit: usize,
+    ) -> Result<Page> {
+        let query = sqlx::query_as(
+            "SELECT id, CASE WHEN position($2 IN payload) > 0 OR position($3 IN payload) > 0 THEN payload END
+            FROM (
+                SELECT id, payload, turn, sum(length(payload)) OVER (ORDER BY turn) - length(payload) AS bytes_before
+                FROM unnest($1::uuid[]) WITH ORDINALITY AS given (wanted, turn),
+                    LATERAL (SELECT id, payload FROM ackgate.events WHERE id = wanted OFFSET 0) AS events
+            ) AS sized WHERE bytes_before < $4 ORDER BY turn",
+        )
+        .bind(&candidates.ids)
+        .bind(pattern.clue().as_bytes())
+        .bind(PayloadPattern::ESCAPE.as_bytes())
+        .bind(PAGE_BYTES as i64);
+        let rows: Vec<(Uuid, Option<Vec<u8>>)> =
+            self.run(async |db| query.fetch_all(db).await).await?;
+        let (mut ids, mut last_judged) = (Vec::new(), None);
+        for (id, payload) in rows {
+            if ids.len() == limit {
+                break;
+            }
+            ids.extend(payload.filter(|payload| pattern.matches(payload)).map(|_| id));
+            last_judged = Some(id);
+            tokio::task::coop::consume_budget().await;
+        }
+        let next = last_judged.filter(|id| Some(id) != candidates.ids.last()).or(candidates.next);
+        Ok(Page { ids, next })
+    }
+}

@@ -1,0 +1,150 @@
+//! The job that applies the settings again while the gateway runs.
+
+use std::{path::PathBuf, sync::Arc, time::Duration};
+
+use anyhow::{bail, ensure};
+use tokio::{
+    signal::unix::{Signal, SignalKind, signal},
+    sync::watch,
+    time::sleep,
+};
+
+use super::{Topology, record};
+use crate::{
+    config::{Config, Contents, Inputs, LiveConfig, Secrets},
+    runtime::job::{Job, Run},
+    store::{self, Store},
+};
+
+pub const SETTINGS_JOB: &str = "settings";
+const LOOK_EVERY: Duration = Duration::from_millis(300);
+
+/// The settings file, and the signs that it should be read again.
+pub struct SettingsFile {
+    path: Option<PathBuf>,
+    hangup: Signal,
+    is_watched: bool,
+    /// The file and those that it names, as they were last loaded.
+    loaded: Contents,
+    last_look: Contents,
+}
+
+impl SettingsFile {
+    /// From here on a SIGHUP no longer ends the process.
+    pub fn new(path: Option<PathBuf>, is_watched: bool) -> std::io::Result<Self> {
+        let (hangup, (loaded, last_look)) = (signal(SignalKind::hangup())?, Default::default());
+        Ok(Self { path, hangup, is_watched, loaded, last_look })
+    }
+
+    pub fn load(&mut self) -> anyhow::Result<Config> {
+        let inputs = Inputs::new(self.path.as_deref(), Secrets::Read);
+        let config = Config::load(&inputs);
+        self.loaded = inputs.into_contents();
+        config
+    }
+
+    /// Waits for a moment at most. A change counts once two looks agree, so that a file is not read
+    /// while it is being written.
+    async fn is_due(&mut self) -> bool {
+        tokio::select! {
+            _ = self.hangup.recv() => return true,
+            () = sleep(LOOK_EVERY) => {}
+        }
+        self.is_watched && {
+            let before = std::mem::replace(&mut self.last_look, self.loaded.read_again());
+            self.last_look == before && before != self.loaded
+        }
+    }
+}
+
+enum State {
+    Applied,
+    Due,
+    /// It is tried again for as long as Postgres is away.
+    Loaded(Arc<Config>),
+    /// Until the next reload, with the reason.
+    Refused(String),
+}
+
+pub struct Reloader {
+    file: SettingsFile,
+    store: Store,
+    topology: Arc<Topology>,
+    in_force: watch::Sender<Arc<Config>>,
+    started_without_keys: bool,
+    state: State,
+}
+
+impl Job for Reloader {
+    const PAUSES_AFTER_ERRORS: bool = false;
+
+    fn name(&self) -> &'static str {
+        SETTINGS_JOB
+    }
+
+    async fn wait(&mut self, _: &Run) {
+        if self.file.is_due().await {
+            self.state = State::Due;
+        }
+    }
+
+    async fn pass(&mut self, _: &Run) -> anyhow::Result<Duration> {
+        if let Err(error) = self.apply().await {
+            if error.is::<store::Error>() {
+                return Err(error);
+            }
+            let error = format!("{error:#}");
+            tracing::error!(error, "refused the settings; the old ones stay in force");
+            self.state = State::Refused(error);
+        }
+        match &self.state {
+            State::Refused(error) => bail!("{error}"),
+            _ => Ok(Duration::ZERO),
+        }
+    }
+}
+
+impl Reloader {
+    pub fn new(
+        file: SettingsFile,
+        config: Config,
+        store: Store,
+        topology: Arc<Topology>,
+    ) -> (Self, LiveConfig) {
+        let started_without_keys = config.keys.is_empty();
+        let (in_force, live) = watch::channel(Arc::new(config));
+        (
+            Self { file, store, topology, in_force, started_without_keys, state: State::Applied },
+            live,
+        )
+    }
+
+    async fn apply(&mut self) -> anyhow::Result<()> {
+        if let State::Due = self.state {
+            let config = self.file.load()?;
+            self.check(&config)?;
+            self.state = State::Loaded(config.into());
+        }
+        if let State::Loaded(config) = &self.state {
+            record(config, &self.store).await?;
+            self.in_force.send_replace(config.clone());
+            self.topology.check_soon();
+            self.state = State::Applied;
+            tracing::info!("reloaded the settings");
+        }
+        Ok(())
+    }
+
+    fn check(&self, new: &Config) -> anyhow::Result<()> {
+        ensure!(
+            new.rules.exchange == self.in_force.borrow().rules.exchange,
+            "exchange: cannot change while the gateway runs; restart it"
+        );
+        // A template that has failed must not open the gateway to everyone.
+        ensure!(
+            !new.keys.is_empty() || self.started_without_keys,
+            "keys: the last one cannot be taken out while the gateway runs; restart it"
+        );
+        Ok(())
+    }
+}
