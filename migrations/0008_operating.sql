@@ -34,10 +34,4 @@ CREATE INDEX erased_keys_by_digest ON ackgate.erased_keys (key_digest);
 -- The parts are joined by NULs, which no text can hold.
 CREATE FUNCTION ackgate.digest(first text, second text, rest bytea) RETURNS bytea LANGUAGE sql STABLE
 RETURN sha256(convert_to(first, 'UTF8') || decode('00', 'hex') || convert_to(second, 'UTF8') || decode('00', 'hex') || rest);
-
-CREATE OR REPLACE VIEW ackgate.messages AS
-SELECT id, accepted_at, deliver_at, priority, source, exchange, routing_key, idempotency_key,
-       correlation_id, headers, published_at, publish_attempts, tracked, untracked, last_error,
-       CASE WHEN status = 'pending' AND deliver_at > now() THEN 'scheduled' ELSE status END AS status,
-       ordering_key, erased_at
-FROM ackgate.tracker JOIN ackgate.events USING (id);
+REVOKE EXECUTE ON FUNCTION ackgate.digest FROM PUBLIC;

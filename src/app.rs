@@ -21,7 +21,10 @@ use crate::{
         reports::{QueueProgress, Reports},
     },
     http,
-    maintain::{healing::Healer, indexing::Indexer, leases::LeaseExpiry, retention::Retention},
+    maintain::{
+        expiry::Expirer, healing::Healer, indexing::Indexer, leases::LeaseExpiry,
+        retention::Retention,
+    },
     model::access::OpenAccess,
     observe::{
         states::{StateClock, States},
@@ -83,6 +86,7 @@ pub async fn serve(
 
     requests.run(LeaseExpiry::new(store.clone(), reports.clone()));
     requests.run(Healer::new(store.clone(), topology.clone(), progress));
+    requests.run(Expirer(store.clone()));
     requests.run(Indexer(store.clone()));
     requests.run(Retention::new(store.clone(), relay, config.clone()));
     let (waiters, poller) = Waiters::new(store.clone(), requests.stop.clone());

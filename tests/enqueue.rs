@@ -11,13 +11,15 @@ use crate::{
 };
 
 /// Calls it with an envelope's fields as its arguments.
-async fn enqueue(db: &mut PgConnection, event: &Value) -> sqlx::Result<String> {
+pub async fn enqueue(db: &mut PgConnection, event: &Value) -> sqlx::Result<String> {
     let query = sqlx::query_scalar(
         "SELECT ackgate.enqueue(routing_key, $1::json -> 'payload', exchange => exchange, headers => headers,
             correlation_id => correlation_id, priority => priority, idempotency_key => idempotency_key,
-            deliver_at => deliver_at, delay_seconds => delay_seconds, ordering_key => ordering_key)::text
+            deliver_at => deliver_at, delay_seconds => delay_seconds, ordering_key => ordering_key,
+            properties => properties, expires_at => expires_at, ttl_seconds => ttl_seconds)::text
         FROM json_to_record($1::json) AS (routing_key text, exchange text, headers json, correlation_id text,
-            priority integer, idempotency_key text, deliver_at timestamptz, delay_seconds float8, ordering_key text)",
+            priority integer, idempotency_key text, deliver_at timestamptz, delay_seconds float8, ordering_key text,
+            properties json, expires_at timestamptz, ttl_seconds float8)",
     );
     query.bind(event.to_string()).fetch_one(db).await
 }
@@ -94,6 +96,26 @@ async fn it_refuses_what_http_refuses() {
 
     assert_eq!(world.count("ackgate.events").await, 0);
     gateway.until_status(&enqueue(&mut db, &good).await.unwrap(), "scheduled").await;
+}
+
+#[tokio::test]
+#[ignore = "needs the first release's binary: run scripts/test"]
+async fn grants_and_old_calls_outlast_the_upgrade() {
+    let world = World::new().await;
+    drop(crate::compatibility::launch_first_release(&world, ORDERS).connected().await);
+    let role = &world.name;
+    world.sql(&format!(
+        "CREATE ROLE {role}; GRANT USAGE ON SCHEMA ackgate TO {role}; GRANT EXECUTE ON FUNCTION ackgate.enqueue TO {role};
+        CREATE FUNCTION public.bound() RETURNS uuid RETURN ackgate.enqueue('order.a', '1')"
+    )).await;
+
+    let _gateway = world.gateway(ORDERS).await;
+
+    world.sql(&format!(
+        "SET ROLE {role}; SELECT bound(), ackgate.enqueue('order.a', '1', NULL, NULL, 'c', 4, 'k', NULL, NULL),
+            ackgate.enqueue(payload => '1', routing_key => 'order.a'), ackgate.enqueue('order.a', '1', ordering_key => 'a')"
+    )).await;
+    world.until_count("ackgate.tracker WHERE status = 'published'", 4).await;
 }
 
 #[tokio::test]

@@ -76,7 +76,7 @@ async fn of_several_hosts_the_primary_is_found_and_followed() {
     gateway.send("order.created").await;
 
     world.postgres.command("kill").await;
-    World { postgres: standby, ..world.clone() }.as_admin("SELECT pg_promote()").await;
+    World { postgres: standby.clone(), ..world.clone() }.as_admin("SELECT pg_promote()").await;
 
     crate::support::until("it is ready again", async || gateway.get("/readyz").await.status == 200)
         .await;

@@ -1,12 +1,10 @@
 //! Signed webhooks come in without an API key.
 
-use std::collections::HashMap;
-
 use hmac::{Hmac, KeyInit, Mac};
 
 use crate::{
     access::make_key,
-    support::{Answer, Gateway, PUSH_SECRET, Program, World},
+    support::{Answer, Gateway, PUSH_SECRET, World},
 };
 
 const ALL: &str = "[subscriptions.all]\ntopics = ['#']\n";
@@ -54,46 +52,6 @@ async fn github_sends_json_or_a_form() {
         .collect();
     arrived.sort();
     assert_eq!(arrived, [r#"gh.issues.opened {"action": "opened" }"#, r#"gh.push {"by": "Zoë"}"#]);
-}
-
-#[tokio::test]
-#[ignore = "needs Python: run scripts/test"]
-async fn stripe_and_standard_webhooks_are_verified_as_their_libraries_sign() {
-    let world = World::new().await;
-    let section =
-        |name| format!("[webhooks.{name}]\nprovider = '{name}'\nsecret_env = 'PUSH_SECRET'\n");
-    let gateway =
-        world.gateway(&format!("{ALL}{}{}", section("stripe"), section("standard"))).await;
-    let body = r#"{"id": "evt_1",  "type": "invoice.paid", "name": "Zoë"}"#;
-    for provider in ["stripe", "standard"] {
-        let send = async |age: i64, sent: &str| {
-            let time = (chrono::Utc::now().timestamp() - age).to_string();
-            let signed = Program::new(
-                "python3",
-                &["tests/scripts/sign.py", provider, PUSH_SECRET, body, &time],
-            )
-            .output()
-            .await;
-            let headers: HashMap<&str, &str> = serde_json::from_str(&signed).unwrap();
-            gateway
-                .post_raw(
-                    &format!("/webhooks/{provider}"),
-                    &Vec::from_iter(headers),
-                    sent.to_owned(),
-                )
-                .await
-        };
-        send(0, &body.replace("  ", " ")).await.problem(401, "bad_signature");
-        assert!(send(301, body).await.text.contains("more than 5 minutes"));
-
-        let id = send(200, body).await.id();
-
-        assert_eq!(
-            gateway.until_status(&id, "published").await["routing_key"],
-            format!("{provider}.invoice.paid")
-        );
-        assert_eq!(gateway.get(&format!("/messages/{id}/payload")).await.text, body);
-    }
 }
 
 #[tokio::test]

@@ -67,8 +67,7 @@ pub async fn beside_a_search(world: &World, load: Load) -> Sample {
         publishing::through(world, &gateway, load.clone()).await
     };
     let before = send().await;
-    let (sample, ()) =
-        tokio::join!(send(), search(&gateway));
+    let (sample, ()) = tokio::join!(send(), search(&gateway));
     let after = send().await;
     let alone = (before.events_per_second + after.events_per_second) / 2.0;
     println!(

@@ -101,6 +101,13 @@ impl Load {
         Self { connections: 8, events_per_request: 100, path, body, ..self }
     }
 
+    pub fn with_payload(self, payload: &serde_json::Value) -> Self {
+        Self {
+            body: json!({"routing_key": "order.created", "payload": payload}).to_string(),
+            ..self
+        }
+    }
+
     pub fn keyed(self) -> Self {
         Self { is_keyed: true, ..self }
     }

@@ -70,6 +70,9 @@ pub enum Case {
     Single,
     /// The same, each with a fresh idempotency key
     Keyed,
+    /// The same with 20 fields, without a schema and with one
+    Fields,
+    Schema,
     /// The same, beside 1,000 requests that wait
     Waiters,
     /// The same, beside a million scheduled messages
@@ -121,6 +124,8 @@ impl Case {
             | Self::Backfill => Some(Self::BrokerLimit),
             Self::Single | Self::Keyed | Self::Management => Some(Self::Bridge),
             Self::RoundTrips | Self::LongLines | Self::Search => None,
+            Self::Fields => None,
+            Self::Schema => Some(Self::Fields),
             Self::Ordered => Some(Self::Pull),
             Self::Blocked => Some(Self::Ordered),
             Self::OneKey => Some(Self::RoundTrips),
@@ -158,6 +163,8 @@ impl Case {
             Self::SmallBacklog => publishing::drain(world, 100_000).await,
             Self::LargeBacklog => publishing::drain(world, 1_000_000).await,
             Self::Single | Self::Scheduled => publishing::measure(world, single).await,
+            Self::Fields => publishing::with_fields(world, single, false).await,
+            Self::Schema => publishing::with_fields(world, single, true).await,
             Self::Keyed => publishing::measure(world, single.keyed()).await,
             Self::Paced => publishing::measure(world, single.paced()).await,
             Self::Management => baselines::management_api(world, options).await,

@@ -1,5 +1,6 @@
 //! Events that the gateway has accepted and the broker has confirmed.
 
+use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 use tokio::{task::JoinSet, time::Instant};
 
@@ -24,6 +25,30 @@ pub fn settings(more: &str) -> String {
 
 pub async fn measure(world: &World, load: Load) -> Sample {
     through(world, &world.gateway(&settings("")).await, load).await
+}
+
+/// Payloads of 20 fields, all required, in five kinds.
+pub async fn with_fields(world: &World, load: Load, has_schema: bool) -> Sample {
+    let kinds = [
+        (json!("customer-00042"), json!({"type": "string", "pattern": "^[a-z]+-[0-9]+$"})),
+        (json!("12 Long Street"), json!({"type": "string", "minLength": 1, "maxLength": 100})),
+        (json!(1299), json!({"type": "integer", "minimum": 0})),
+        (json!("paid"), json!({"enum": ["new", "paid", "shipped"]})),
+        (json!(["red", "large"]), json!({"type": "array", "items": {"type": "string"}})),
+    ];
+    let fields = || (0..20).map(|n| format!("field_{n}")).zip(kinds.iter().cloned().cycle());
+    let payload: Value = fields().map(|(name, (value, _))| (name, value)).collect();
+    let schema = json!({
+        "type": "object",
+        "properties": Value::from_iter(fields().map(|(name, (_, rule))| (name, rule))),
+        "required": Value::from_iter(fields().map(|(name, _)| name)),
+        "additionalProperties": false,
+    });
+    let section =
+        if has_schema { "[schemas.order]\ntopics = ['order.*']\nfile = 'order.json'" } else { "" };
+    let gateway =
+        world.launch(&settings(section)).file("order.json", &schema.to_string()).connected().await;
+    through(world, &gateway, load.with_payload(&payload)).await
 }
 
 pub async fn through(world: &World, gateway: &Gateway, load: Load) -> Sample {

@@ -148,8 +148,9 @@ impl Writer {
             let start = Start::Outbox { claim };
             match store.insert_messages(&plan.messages, &mut plan.batch_keys, start).await {
                 Ok(store::events::Inserted { now, catalog_version }) => {
-                    let due =
-                        plan.messages.iter().filter(|new| new.event.schedule == Schedule::Now);
+                    let due = plan.messages.iter().filter(|new| {
+                        new.event.schedule == Schedule::Now && new.event.expiry.is_none()
+                    });
                     let claimed = due.filter_map(|new| {
                         Some(Outgoing::first(new.id, new.event, now, now + claim?, catalog_version))
                     });

@@ -2,6 +2,7 @@
 
 mod idempotency;
 mod intake;
-mod webhook;
+pub mod schemas;
+pub mod webhook;
 
 pub use intake::{Answer, Intake, Submission};

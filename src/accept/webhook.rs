@@ -1,164 +1,175 @@
-//! Turning a provider's signed request into an event.
+//! Turning a provider's signed request into an event, by the provider's description.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use bytes::Bytes;
 use chrono::Utc;
-use serde::Deserialize;
-use serde_json::value::RawValue;
 use sha2::{Digest, Sha256};
 
 use crate::model::{
-    Event, Fault, Invalid, check_name,
+    Event, Fault, Headers, Invalid, as_key,
     envelope::Envelope,
     json, limits, signature, topic,
-    webhook::{Provider, Webhook},
+    webhook::{Description, Encoding, Place, Signing, Webhook},
 };
 
-/// What Stripe's and Standard Webhooks' own libraries allow. GitHub signs no time.
+/// What Stripe's, Slack's and Standard Webhooks' own libraries allow.
 const TOLERANCE_SECONDS: u64 = 300;
 /// Carries the provider's id to consumers.
 const ID_HEADER: &str = "webhook-id";
 
-/// Gives a request's header by its name.
-type Header<'a> = &'a dyn Fn(&str) -> Option<&'a str>;
-
-/// Raw, because what is a string to one provider may be anything to another.
-#[derive(Deserialize, Default)]
-struct Fields<'a> {
-    #[serde(borrow)]
-    id: Option<&'a RawValue>,
-    r#type: Option<&'a RawValue>,
-    action: Option<&'a RawValue>,
+/// What a genuine request turns out to be.
+pub enum Received {
+    Event(Box<Event>),
+    /// Its type is not among `events`.
+    Unwanted,
+    /// The provider checks the address, and wants this text back.
+    Challenge(String),
 }
 
-fn required<'a>(header: Header<'a>, name: &str) -> Result<&'a str, Invalid> {
-    // Svix, where Standard Webhooks came from, has a prefix of its own.
-    (header(name).or_else(|| header(&name.replace("webhook-", "svix-"))))
-        .ok_or_else(|| Invalid::new(Fault::BadSignature, "this header is missing").in_field(name))
+struct Request<'a> {
+    /// Gives a header by its name.
+    header: &'a dyn Fn(&str) -> Option<&'a str>,
+    signing: &'a Signing,
+    /// Empty until the request is known to be genuine.
+    json: &'a str,
 }
 
-/// Cut to `bytes`, with `_` for each control character.
-fn as_name(text: &str, bytes: usize) -> String {
-    text[..text.floor_char_boundary(bytes)].replace(char::is_control, "_")
-}
+impl<'a> Request<'a> {
+    fn header(&self, name: &str) -> Option<&'a str> {
+        // Svix, where Standard Webhooks came from, has a prefix of its own.
+        (self.header)(name)
+            .or_else(|| (self.header)(&format!("svix-{}", name.strip_prefix("webhook-")?)))
+    }
 
-/// The text itself or, if that is no valid key, its hash.
-fn as_key(text: String) -> String {
-    if check_name("", &text).is_ok() { text } else { hex::encode(Sha256::digest(&text)) }
-}
+    /// What follows the prefix, in each item of the signature's header that has it.
+    fn items<'b>(&'b self, prefix: &'b str) -> impl Iterator<Item = &'b str> {
+        let (text, separator) = (self.header(&self.signing.header), self.signing.separator);
+        let items = text.unwrap_or_default().split(move |letter| Some(letter) == separator);
+        items.filter_map(move |item| item.trim().strip_prefix(prefix))
+    }
 
-/// What a request's headers say of its signature.
-struct Signed<'a> {
-    /// Signed in front of the body.
-    prefix: String,
-    timestamp: Option<&'a str>,
-    signatures: Vec<Vec<u8>>,
-}
-
-impl<'a> Signed<'a> {
-    fn read(provider: Provider, header: Header<'a>) -> Result<Self, Invalid> {
-        Ok(match provider {
-            Provider::Github => {
-                let signature = required(header, "x-hub-signature-256")?.strip_prefix("sha256=");
-                let signatures = signature.into_iter().flat_map(hex::decode).collect();
-                Self { prefix: String::new(), timestamp: None, signatures }
-            }
-            Provider::Stripe => {
-                let items = required(header, "stripe-signature")?.split(',').map(str::trim);
-                let time =
-                    items.clone().find_map(|item| item.strip_prefix("t=")).unwrap_or_default();
-                let signatures =
-                    items.filter_map(|item| hex::decode(item.strip_prefix("v1=")?).ok());
-                Self {
-                    prefix: format!("{time}."),
-                    timestamp: Some(time),
-                    signatures: signatures.collect(),
-                }
-            }
-            Provider::Standard => {
-                let id = required(header, "webhook-id")?;
-                let time = required(header, "webhook-timestamp")?;
-                let items = required(header, "webhook-signature")?.split(' ');
-                let signatures =
-                    items.filter_map(|item| BASE64_STANDARD.decode(item.strip_prefix("v1,")?).ok());
-                Self {
-                    prefix: format!("{id}.{time}."),
-                    timestamp: Some(time),
-                    signatures: signatures.collect(),
-                }
-            }
-        })
+    fn first(&self, places: &[Place]) -> Option<String> {
+        let text = |place: &Place| match place {
+            Place::Header(name) => self.header(name).map(str::to_owned),
+            Place::Path(path) => json::text_at(self.json, path),
+            Place::Item(prefix) => self.items(prefix).next().map(str::to_owned),
+        };
+        places.iter().filter_map(text).find(|text| !text.is_empty())
     }
 }
 
 impl Webhook {
     /// Form encoding can make a payload three times as long.
     pub fn body_limit(&self) -> usize {
-        match self.provider {
-            Provider::Github => 3 * self.rules.max_payload + "payload=".len(),
-            _ => self.rules.max_payload,
+        match self.description.may_be_a_form {
+            true => 3 * self.rules.max_payload + "payload=".len(),
+            false => self.rules.max_payload,
         }
     }
 
-    /// `None` if the request is genuine, but of a type that is not wanted.
-    pub fn receive(&self, header: Header, body: &Bytes) -> Result<Option<Event>, Invalid> {
-        self.verify(header, body)?;
-        let payload = match self.provider {
-            Provider::Github if body.starts_with(b"payload=") => {
+    /// A provider gives up after a 4xx, so what it has signed is made to fit.
+    pub fn receive<'a>(
+        &self,
+        header: &dyn Fn(&str) -> Option<&'a str>,
+        body: &Bytes,
+    ) -> Result<Received, Invalid> {
+        let description = &self.description;
+        let request =
+            Request { header: &|name| header(name), signing: &description.signing, json: "" };
+        self.verify(&request, body)?;
+        let payload = match description.may_be_a_form && body.starts_with(b"payload=") {
+            true => {
                 let field = url::form_urlencoded::parse(body).next();
                 field.map(|(_, value)| value.into_owned()).unwrap_or_default().into()
             }
-            _ => body.clone(),
+            false => body.clone(),
         };
-        let json = json::text(&payload)?;
-        let fields: Fields = json::object(json).unwrap_or_default();
-        let text = |field: Option<&RawValue>| serde_json::from_str::<String>(field?.get()).ok();
-        let of_payload = || text(fields.r#type).unwrap_or_else(|| "unknown".to_owned());
-        let (id, event_type) = match self.provider {
-            Provider::Github => {
-                let action =
-                    text(fields.action).map(|action| format!(".{action}")).unwrap_or_default();
-                (
-                    required(header, "x-github-delivery")?.to_owned(),
-                    required(header, "x-github-event")?.to_owned() + &action,
-                )
-            }
-            Provider::Stripe => (
-                text(fields.id).ok_or_else(|| Invalid::field("id", "a Stripe event has one"))?,
-                of_payload(),
-            ),
-            Provider::Standard => (required(header, "webhook-id")?.to_owned(), of_payload()),
-        };
-        // A provider gives up after a 4xx, so what it has signed is made to fit.
-        let event_type = as_name(&event_type, limits::NAME_BYTES - self.name.len() - 1);
-        let id = as_key(id);
-        if !self.events.iter().any(|pattern| topic::matches(pattern, &event_type)) {
-            return Ok(None);
+        let request = Request { json: json::text(&payload)?, ..request };
+        let kind = self.kind(&request);
+        if description.has_challenge && kind == "url_verification" {
+            return Ok(Received::Challenge(
+                json::text_at(request.json, "challenge").unwrap_or_default(),
+            ));
         }
-        let ordering_key = self.ordering_key.as_ref().and_then(|path| json::text_at(json, path));
+        if !self.events.iter().any(|pattern| topic::matches(pattern, &kind)) {
+            return Ok(Received::Unwanted);
+        }
+        let id = request.first(&description.id).map(as_key);
+        let kept = description
+            .kept_headers
+            .iter()
+            .map(|name| (*name, request.header(name).map(|text| as_key(text.to_owned()))));
+        let headers = kept
+            .chain([(ID_HEADER, id.clone())])
+            .filter_map(|(name, text)| Some((name.to_owned(), text?.into())));
+        let ordering_key =
+            self.ordering_key.as_ref().and_then(|path| json::text_at(request.json, path));
         let envelope = Envelope {
-            headers: Some([(ID_HEADER.to_owned(), id.clone().into())].into_iter().collect()),
-            idempotency_key: Some(id),
+            headers: Some(Headers::from_iter(headers)),
+            idempotency_key: id.map(|id| match description.shares_ids {
+                true => hex::encode(
+                    Sha256::new_with_prefix(format!("{id}\0{kind}\0"))
+                        .chain_update(&payload)
+                        .finalize(),
+                ),
+                false => id,
+            }),
             ordering_key: ordering_key.filter(|key| !key.is_empty()).map(as_key),
-            ..Envelope::bare(format!("{}.{event_type}", self.name))
+            ..Envelope::bare(format!("{}.{kind}", self.name))
         };
-        envelope.around(&payload, &self.rules).map(Some)
+        Ok(Received::Event(envelope.around(&payload, &self.rules)?.into()))
     }
 
-    fn verify(&self, header: Header, body: &[u8]) -> Result<(), Invalid> {
-        let refuse = |reason| Err(Invalid::new(Fault::BadSignature, reason));
-        let Signed { prefix, timestamp, signatures } = Signed::read(self.provider, header)?;
-        if !signature::verify(&self.secrets, &prefix, body, &signatures) {
-            return refuse("the signature does not match the body and this webhook's secret");
+    /// The event's type as the rest of a routing key, with `_` for each control character.
+    fn kind(&self, request: &Request) -> String {
+        let Description { kind: places, action, .. } = &self.description;
+        let mut kind = request.first(places).unwrap_or_else(|| "unknown".to_owned());
+        if let [Place::Header(_)] = places[..] {
+            // Shopify's topics are such as `orders/create`.
+            kind = kind.replace('/', ".");
         }
-        let is_recent = |text: &str| {
-            text.parse()
-                .is_ok_and(|time| Utc::now().timestamp().abs_diff(time) <= TOLERANCE_SECONDS)
+        kind.extend(request.first(action.as_slice()).map(|action| format!(".{action}")));
+        let room = limits::NAME_BYTES - self.name.len() - 1;
+        kind[..kind.floor_char_boundary(room)].replace(char::is_control, "_")
+    }
+
+    fn verify(&self, request: &Request, body: &[u8]) -> Result<(), Invalid> {
+        let Description { signing, token_header, id, .. } = &self.description;
+        let refuse = |reason| Invalid::new(Fault::BadSignature, reason);
+        let token = token_header.and_then(|name| request.header(name));
+        if token.is_some_and(|token| self.secrets.iter().any(|secret| secret.is(token))) {
+            return Ok(());
+        }
+        if request.header(&signing.header).is_none() {
+            let reason = if token.is_some() {
+                "is not this webhook's secret"
+            } else {
+                "this header is missing"
+            };
+            return Err(refuse(reason).in_field(token_header.unwrap_or(&signing.header)));
+        }
+        let time = request.first(signing.time.as_slice()).unwrap_or_default();
+        let preamble = signing.preamble.replace("{time}", &time).replacen(
+            "{id}",
+            &request.first(id).unwrap_or_default(),
+            1,
+        );
+        let decode = |text: &str| match signing.encoding {
+            Encoding::Hex => hex::decode(text).ok(),
+            Encoding::Base64 => BASE64_STANDARD.decode(text).ok(),
         };
-        if timestamp.is_none_or(is_recent) {
-            Ok(())
-        } else {
-            refuse("the timestamp is more than 5 minutes from now")
+        let given = Vec::from_iter(request.items(&signing.prefix).filter_map(decode));
+        let mut expected =
+            self.secrets.iter().map(|secret| secret.sign(signing.algorithm, &preamble, body));
+        if !expected.any(|ours| given.iter().any(|theirs| signature::is_same(&ours, theirs))) {
+            return Err(refuse("the signature does not match the body and this webhook's secret"));
+        }
+        let is_recent = time
+            .parse()
+            .is_ok_and(|time| Utc::now().timestamp().abs_diff(time) <= TOLERANCE_SECONDS);
+        match signing.time.is_none() || is_recent {
+            true => Ok(()),
+            false => Err(refuse("the timestamp is more than 5 minutes from now")),
         }
     }
 }
@@ -166,7 +177,11 @@ impl Webhook {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::model::{EventRules, signature::Secret};
+    use crate::model::{
+        EventRules,
+        signature::{Algorithm, Secret},
+        webhook::Provider,
+    };
 
     #[test]
     fn fuzz_no_signature_header_passes_without_the_signature_in_it() {
@@ -175,18 +190,24 @@ mod tests {
         let rules =
             EventRules { exchange: "events".into(), other_exchanges: Vec::new(), max_payload: 500 };
         let body = Bytes::from_static(br#"{"id": "1", "type": "a"}"#);
-        let mac = |prefix: &str| hmac::Mac::finalize(secrets[0].mac(prefix, &body)).into_bytes();
-        let github = hex::encode(mac(""));
-        let stripe = hex::encode(mac(&format!("{now}.")));
-        let standard = BASE64_STANDARD.encode(mac(&format!("1.{now}.")));
-        for (provider, signature, genuine) in [
-            (Provider::Github, &github, format!("sha256={github}")),
-            (Provider::Stripe, &stripe, format!("t={now},v1=00,v1={stripe}")),
-            (Provider::Standard, &standard, format!("v1,AAAA v1,{standard}")),
+        let mac = |preamble: String| secrets[0].sign(Algorithm::Sha256, &preamble, &body);
+        for (provider, signature, form) in [
+            (Provider::Github, hex::encode(mac(String::new())), "sha256=SIG"),
+            (Provider::Stripe, hex::encode(mac(format!("{now}."))), "t=NOW,v1=00,v1=SIG"),
+            (
+                Provider::Standard,
+                BASE64_STANDARD.encode(mac(format!("1.{now}."))),
+                "v1,AAAA v1,SIG",
+            ),
+            (Provider::Shopify, BASE64_STANDARD.encode(mac(String::new())), "SIG"),
+            (Provider::Slack, hex::encode(mac(format!("v0:{now}:"))), "v0=SIG"),
+            (Provider::Paddle, hex::encode(mac(format!("{now}:"))), "ts=NOW;h1=00;h1=SIG"),
+            (Provider::Gitlab, "secret".to_owned(), "SIG"),
         ] {
+            let genuine = form.replace("NOW", &now).replace("SIG", &signature);
             let webhook = Webhook {
                 name: "w".to_owned(),
-                provider,
+                description: provider.description(),
                 secrets: secrets.clone(),
                 events: vec!["#".to_owned()],
                 ordering_key: None,
@@ -194,14 +215,12 @@ mod tests {
             };
             crate::model::fuzz::mutations_of(&[genuine.as_bytes()], |input| {
                 let given = String::from_utf8_lossy(input);
-                let header = |name: &str| {
-                    Some(if name.contains("signature") {
-                        &*given
-                    } else if name.contains("time") {
-                        &now
-                    } else {
-                        "1"
-                    })
+                let header = |name: &str| match name {
+                    _ if ["signature", "hmac", "token"].iter().any(|word| name.contains(word)) => {
+                        Some(&*given)
+                    }
+                    _ if name.contains("time") => Some(&*now),
+                    _ => Some("1"),
                 };
                 match webhook.receive(&header, &body) {
                     Ok(_) => assert!(given.to_lowercase().contains(&signature.to_lowercase())),

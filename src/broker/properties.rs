@@ -38,27 +38,33 @@ pub fn of(copy: &Outgoing) -> Result<BasicProperties> {
         Some(id) => properties.with_correlation_id(short(id)?),
         None => properties,
     };
+    // RabbitMQ 3.10 refuses a longer TTL.
+    let ttl = copy.time_to_live().and_then(|time| u32::try_from(time.as_millis() + 1).ok());
+    let properties = match ttl {
+        Some(milliseconds) => properties.with_expiration(milliseconds.to_string().into()),
+        None => properties,
+    };
     match &copy.properties {
-        Some(adopted) => restore(properties, adopted),
+        Some(own) => restore(properties, own),
         None => Ok(properties.with_content_type("application/json".into())),
     }
 }
 
-fn restore(mut properties: BasicProperties, adopted: &Properties) -> Result<BasicProperties> {
+fn restore(mut properties: BasicProperties, own: &Properties) -> Result<BasicProperties> {
     type Setter = fn(BasicProperties, ShortString) -> BasicProperties;
     let texts: [(&Option<String>, Setter); 5] = [
-        (&adopted.content_type, BasicProperties::with_content_type),
-        (&adopted.content_encoding, BasicProperties::with_content_encoding),
-        (&adopted.reply_to, BasicProperties::with_reply_to),
-        (&adopted.kind, BasicProperties::with_type),
-        (&adopted.app_id, BasicProperties::with_app_id),
+        (&own.content_type, BasicProperties::with_content_type),
+        (&own.content_encoding, BasicProperties::with_content_encoding),
+        (&own.reply_to, BasicProperties::with_reply_to),
+        (&own.kind, BasicProperties::with_type),
+        (&own.app_id, BasicProperties::with_app_id),
     ];
     for (text, set) in texts {
         if let Some(text) = text {
             properties = set(properties, short(text)?);
         }
     }
-    Ok(match adopted.timestamp {
+    Ok(match own.timestamp {
         Some(timestamp) => properties.with_timestamp(timestamp),
         None => properties,
     })

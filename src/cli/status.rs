@@ -66,6 +66,7 @@ fn describe(message: &Value) {
         "ordering_key",
         "accepted_at",
         "deliver_at",
+        "expires_at",
         "published_at",
         "erased_at",
         "last_error",

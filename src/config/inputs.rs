@@ -4,6 +4,7 @@
 use std::{
     collections::BTreeMap,
     path::{Path, PathBuf},
+    sync::Arc,
 };
 
 use parking_lot::Mutex;
@@ -30,25 +31,22 @@ impl Contents {
 }
 
 /// Reads for one loading of the settings, and remembers the files so that they can be watched.
+#[derive(Clone)]
 pub struct Inputs {
     pub(super) settings_file: Option<PathBuf>,
     secrets: Secrets,
-    contents: Mutex<Contents>,
+    contents: Arc<Mutex<Contents>>,
 }
 
 pub(super) type Parse<T> = fn(&str) -> Result<T, &'static str>;
 
 impl Inputs {
     pub fn new(settings_file: Option<&Path>, secrets: Secrets) -> Self {
-        Self {
-            settings_file: settings_file.map(Path::to_owned),
-            secrets,
-            contents: Mutex::default(),
-        }
+        Self { settings_file: settings_file.map(Path::to_owned), secrets, contents: Arc::default() }
     }
 
     pub fn into_contents(self) -> Contents {
-        self.contents.into_inner()
+        std::mem::take(&mut self.contents.lock())
     }
 
     pub(super) fn read(&self, path: &Path) -> std::io::Result<String> {

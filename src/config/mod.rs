@@ -3,6 +3,7 @@
 mod endpoint;
 mod inputs;
 mod key;
+mod schema;
 mod subscription;
 mod webhook;
 
@@ -12,6 +13,7 @@ use anyhow::{Context, anyhow};
 use bytesize::ByteSize;
 pub use endpoint::Endpoint;
 pub use inputs::{Contents, Inputs, Secrets};
+pub use schema::Schema;
 use serde::Deserialize;
 use toml::de::{DeTable, DeValue};
 
@@ -32,6 +34,7 @@ pub struct Config {
     pub endpoints: Vec<Endpoint>,
     pub keys: Keys,
     pub webhooks: Vec<Webhook>,
+    pub schemas: Vec<Schema>,
 }
 
 #[derive(Deserialize)]
@@ -49,6 +52,7 @@ struct File {
     subscriptions: BTreeMap<String, subscription::Section>,
     keys: BTreeMap<String, key::Section>,
     webhooks: BTreeMap<String, webhook::Section>,
+    schemas: BTreeMap<String, schema::Section>,
 }
 
 impl Default for File {
@@ -64,6 +68,7 @@ impl Default for File {
             subscriptions: BTreeMap::new(),
             keys: BTreeMap::new(),
             webhooks: BTreeMap::new(),
+            schemas: BTreeMap::new(),
         }
     }
 }
@@ -193,7 +198,11 @@ impl File {
                     .map_err(|mistake| mistake.within("webhooks", name))?,
             );
         }
+        let schemas = self.schemas.iter().map(|(name, section)| {
+            section.resolve(name, inputs).map_err(|mistake| mistake.within("schemas", name))
+        });
         Ok(Config {
+            schemas: schemas.collect::<Result<_, _>>()?,
             rules,
             retention: self.retention,
             audit_retention: self.audit_retention,

@@ -8,8 +8,8 @@ use super::{
 };
 use crate::model::{
     EventRules, lenient,
-    signature::Secret,
-    webhook::{Provider, Webhook},
+    signature::Algorithm,
+    webhook::{Description, Encoding, Place, Provider, Signing, Webhook},
 };
 
 #[derive(Deserialize)]
@@ -22,6 +22,16 @@ pub struct Section {
     events: Option<Vec<String>>,
     max_payload: Option<ByteSize>,
     ordering_key: Option<String>,
+    signature_header: Option<String>,
+    #[serde(default, deserialize_with = "lenient::optional_word")]
+    algorithm: Option<Algorithm>,
+    #[serde(default, deserialize_with = "lenient::optional_word")]
+    encoding: Option<Encoding>,
+    prefix: Option<String>,
+    id_header: Option<String>,
+    id_path: Option<String>,
+    type_header: Option<String>,
+    type_path: Option<String>,
 }
 
 impl Section {
@@ -35,18 +45,76 @@ impl Section {
         let events = self.events.clone().unwrap_or_else(|| vec!["#".to_owned()]);
         require(!events.is_empty(), "events", "would let nothing in; leave it out to take all")?;
         check_patterns("events", &events)?;
-        let parse =
-            if self.provider == Provider::Standard { Secret::standard } else { Secret::plain };
+        let parse = self.provider.secret_reader();
         let max_payload = self.max_payload.map_or(Ok(rules.max_payload), payload_limit)?;
         Ok(Webhook {
             name: name.to_owned(),
-            provider: self.provider,
+            description: self.description()?,
             secrets: inputs.secrets(self.secret_env.as_ref(), self.secret_file.as_ref(), parse)?,
             events,
             ordering_key: path("ordering_key", self.ordering_key.as_deref())?,
             rules: EventRules { max_payload, ..rules.clone() },
         })
     }
+
+    fn description(&self) -> Result<Description, Mistake> {
+        let of_hmac = [
+            ("signature_header", self.signature_header.is_some()),
+            ("algorithm", self.algorithm.is_some()),
+            ("encoding", self.encoding.is_some()),
+            ("prefix", self.prefix.is_some()),
+            ("id_header", self.id_header.is_some()),
+            ("id_path", self.id_path.is_some()),
+            ("type_header", self.type_header.is_some()),
+            ("type_path", self.type_path.is_some()),
+        ];
+        if self.provider != Provider::Hmac {
+            for (setting, is_set) in of_hmac {
+                require(!is_set, setting, "applies only with provider = \"hmac\"")?;
+            }
+            return Ok(self.provider.description());
+        }
+        let signature_header = header("signature_header", self.signature_header.as_deref())?;
+        Ok(Description {
+            signing: Signing {
+                header: signature_header.ok_or_else(|| {
+                    Mistake::new("signature_header", "is needed with provider = \"hmac\"")
+                })?,
+                prefix: self.prefix.clone().unwrap_or_default(),
+                encoding: self.encoding.unwrap_or_default(),
+                algorithm: self.algorithm.unwrap_or_default(),
+                ..Signing::default()
+            },
+            id: place("id", self.id_header.as_deref(), self.id_path.as_deref())?,
+            kind: place("type", self.type_header.as_deref(), self.type_path.as_deref())?,
+            ..Description::default()
+        })
+    }
+}
+
+/// From the settings `NAME_header` and `NAME_path`.
+fn place(
+    name: &str,
+    in_header: Option<&str>,
+    at_path: Option<&str>,
+) -> Result<Vec<Place>, Mistake> {
+    let (of_header, of_path) = (format!("{name}_header"), format!("{name}_path"));
+    require(
+        in_header.is_none() || at_path.is_none(),
+        &of_path,
+        &format!("cannot go with `{of_header}`"),
+    )?;
+    let place = header(&of_header, in_header)?
+        .map(Place::Header)
+        .or(path(&of_path, at_path)?.map(Place::Path));
+    Ok(Vec::from_iter(place))
+}
+
+fn header(setting: &str, given: Option<&str>) -> Result<Option<String>, Mistake> {
+    let name = given.map(|name| reqwest::header::HeaderName::try_from(name.trim())).transpose();
+    Ok(name
+        .map_err(|_| Mistake::new(setting, "is no valid name of a header"))?
+        .map(|name| name.to_string()))
 }
 
 /// A dotted path into a payload. It may begin with JSONPath's `$.` or with jq's `.`.

@@ -56,6 +56,8 @@ pub struct Leased {
     pub sequence: Option<i64>,
     pub accepted_at: DateTime<Utc>,
     pub lease_expires_at: DateTime<Utc>,
+    /// `expires_at`, and the same moment by this instance's clock.
+    pub expiry: Option<(DateTime<Utc>, Instant)>,
     pub span: Option<Span>,
     /// To be kept for as long as the payload is.
     pub memory: Option<OwnedSemaphorePermit>,
@@ -168,6 +170,7 @@ impl Puller {
                         accepted_at,
                         ordering_key,
                         sequence,
+                        expiry,
                         ..
                     }),
                 )) => {
@@ -183,6 +186,7 @@ impl Puller {
                         sequence,
                         accepted_at,
                         lease_expires_at: end,
+                        expiry: expiry.map(|(at, left)| (at, Instant::now() + left)),
                         span,
                         memory,
                     });

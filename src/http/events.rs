@@ -13,16 +13,16 @@ use utoipa_axum::routes;
 use super::{
     Api, Problem, Routes,
     auth::Caller,
-    body,
+    body, cloudevents,
     extract::{NoParameters, Query, Segment, header_text},
     waiting::Wait,
 };
 use crate::{
-    accept::Submission,
+    accept::{Submission, schemas},
     model::{
-        Accepted, Event, Invalid, Source, batch, check_name,
+        Accepted, Event, Invalid, Source, batch, check_name, cloud_event,
         envelope::{self, Envelope},
-        json, lenient, limits, traceparent,
+        headers, json, lenient, limits, traceparent,
     },
     observe::waiting::Goal,
     runtime::budget::Share,
@@ -61,7 +61,7 @@ async fn send_event(
 }
 
 #[derive(Serialize, ToSchema)]
-struct AcceptedBatch {
+pub struct AcceptedBatch {
     /// In the order of the events.
     messages: Vec<Accepted>,
 }
@@ -81,14 +81,26 @@ async fn send_batch(
     request: Request,
 ) -> Result<Response, Problem> {
     let ((request, body), config) = (request.into_parts(), api.config());
-    let (body, mut memory) =
+    let (body, memory) =
         body::read(&request.headers, body, limits::BATCH_BYTES, &api.budgets.requests).await?;
     let events = batch::read(&body, &config.rules)?;
-    memory.grow(size_of_val(&events[..]))?;
     let batch_key = idempotency_key(&request.headers)?;
+    accept_batch(&api, &caller, &request.headers, batch_key, events, memory).await
+}
+
+pub async fn accept_batch(
+    api: &Api,
+    caller: &Caller,
+    headers: &HeaderMap,
+    batch_key: Option<String>,
+    events: Vec<Event>,
+    mut memory: Share,
+) -> Result<Response, Problem> {
+    memory.grow(size_of_val(&events[..]))?;
     caller.admit(&events, true)?;
+    schemas::check(&api.config().schemas, &events)?;
     let submission = Submission { source: caller.0.source.clone(), events, batch_key, memory };
-    let messages = submit(&api, &request.headers, submission).await??;
+    let messages = submit(api, headers, submission).await??;
     Ok((StatusCode::ACCEPTED, Json(AcceptedBatch { messages })).into_response())
 }
 
@@ -107,6 +119,12 @@ struct TopicParameters {
     deliver_at: Option<String>,
     #[param(minimum = 0)]
     delay_seconds: Option<f64>,
+    #[param(format = DateTime)]
+    expires_at: Option<String>,
+    #[param(exclusive_minimum = 0)]
+    ttl_seconds: Option<f64>,
+    /// A JSON object, as in an envelope.
+    properties: Option<String>,
     /// As on `POST /events`.
     #[param(inline)]
     #[serde(default, deserialize_with = "lenient::optional_word")]
@@ -138,6 +156,9 @@ async fn send_to_topic(
     let ((request, body), config) = (request.into_parts(), api.config());
     let limit = config.rules.max_payload + '\u{feff}'.len_utf8();
     let (body, memory) = body::read(&request.headers, body, limit, &api.budgets.requests).await?;
+    let properties = given.properties.as_deref().map(json::object).transpose();
+    // A CloudEvent in binary mode keeps its attributes here too. This route never refused any.
+    let attributes = cloudevents::attributes(&request.headers);
     let envelope = Envelope {
         exchange: given.exchange,
         correlation_id: given.correlation_id,
@@ -146,6 +167,12 @@ async fn send_to_topic(
         ordering_key: given.ordering_key,
         deliver_at: given.deliver_at,
         delay_seconds: given.delay_seconds,
+        expires_at: given.expires_at,
+        ttl_seconds: given.ttl_seconds,
+        properties: properties.map_err(|invalid| invalid.in_field("properties"))?,
+        headers: attributes.ok().filter(|all| {
+            all.contains_key(cloud_event::VERSION_HEADER) && headers::check(all).is_ok()
+        }),
         ..Envelope::bare(routing_key)
     };
     let event = envelope.around(&body, &config.rules)?;
@@ -154,7 +181,7 @@ async fn send_to_topic(
     accept_one(&api, &caller, &request.headers, &wait, event, memory).await
 }
 
-async fn accept_one(
+pub async fn accept_one(
     api: &Api,
     caller: &Caller,
     headers: &HeaderMap,
@@ -174,6 +201,8 @@ async fn accept_one(
     }
     let waiter = wait.join(api)?;
     caller.admit(std::slice::from_ref(&event), false)?;
+    schemas::check(&api.config().schemas, std::slice::from_ref(&event))
+        .map_err(|invalid| Invalid { index: None, ..invalid })?;
     let mut accepted = store_one(api, headers, caller.0.source.clone(), event, memory).await?;
     if let Some(waiter) = waiter {
         accepted.status = waiter.follow(accepted.message_id, accepted.status).await;

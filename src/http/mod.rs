@@ -6,6 +6,7 @@ mod auth;
 mod blocked;
 mod body;
 mod bulk;
+mod cloudevents;
 mod console;
 mod events;
 mod extract;
@@ -85,6 +86,7 @@ type Routes = OpenApiRouter<Api>;
 fn routes() -> (Router<Api>, Router<Api>, utoipa::openapi::OpenApi) {
     let (keyed, mut spec) = Routes::with_openapi(spec::Outline::openapi())
         .merge(events::routes())
+        .merge(cloudevents::routes())
         .merge(listing::routes())
         .merge(messages::routes())
         .merge(pulling::routes())

@@ -32,7 +32,7 @@ pub struct Problem {
     /// For people to read.
     #[schema(value_type = String)]
     pub detail: Box<str>,
-    /// The field, parameter or header at fault.
+    /// The field, parameter or header at fault. With `schema_violation`, a JSON pointer into the payload.
     #[serde(skip_serializing_if = "Option::is_none")]
     field: Option<String>,
     /// In a batch, the event at fault, from 0.
@@ -92,6 +92,8 @@ impl From<Invalid> for Problem {
             Fault::TooLarge => (StatusCode::PAYLOAD_TOO_LARGE, "too_large"),
             Fault::BadValue => (StatusCode::UNPROCESSABLE_ENTITY, "invalid"),
             Fault::KeyReused => (StatusCode::UNPROCESSABLE_ENTITY, "idempotency_key_reused"),
+            Fault::SchemaViolation => (StatusCode::UNPROCESSABLE_ENTITY, "schema_violation"),
+            Fault::NotJsonData => (StatusCode::UNSUPPORTED_MEDIA_TYPE, "unsupported_media_type"),
             Fault::BadSignature => (StatusCode::UNAUTHORIZED, "bad_signature"),
         };
         let problem = Self::new(status, code, &invalid);

@@ -21,7 +21,7 @@ use crate::{
         self,
         pull::{Leased, Pull},
     },
-    model::{Headers, Invalid, Properties, json, lenient, limits},
+    model::{AmqpProperties, Headers, Invalid, json, lenient, limits},
 };
 
 const DEFAULT_WAIT: Duration = Duration::from_secs(20);
@@ -77,30 +77,16 @@ struct PulledMessage {
     attempt: i32,
     accepted_at: DateTime<Utc>,
     lease_expires_at: DateTime<Utc>,
-    properties: PulledProperties,
-}
-
-/// The AMQP properties that are set. They say how to read a body that someone else published.
-#[derive(Serialize, ToSchema)]
-struct PulledProperties {
-    #[serde(skip_serializing_if = "Option::is_none")]
-    content_type: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    content_encoding: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    r#type: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    reply_to: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    app_id: Option<String>,
+    expires_at: Option<DateTime<Utc>>,
+    properties: AmqpProperties,
 }
 
 impl From<Leased> for PulledMessage {
     fn from(
-        Leased { message_id, event, attempt, sequence, accepted_at, lease_expires_at, .. }: Leased,
+        Leased {
+            message_id, event, attempt, sequence, accepted_at, lease_expires_at, expiry, ..
+        }: Leased,
     ) -> Self {
-        let Properties { content_type, content_encoding, kind, reply_to, app_id, .. } =
-            *event.properties.unwrap_or_default();
         // One body that a consumer's parser gives up on would cost it the whole answer.
         let payload = serde_json::from_slice::<Box<RawValue>>(&event.payload).ok();
         let payload = payload.filter(|payload| !json::nests_too_deep(payload.get()));
@@ -117,13 +103,8 @@ impl From<Leased> for PulledMessage {
             attempt,
             accepted_at,
             lease_expires_at,
-            properties: PulledProperties {
-                content_type,
-                content_encoding,
-                r#type: kind,
-                reply_to,
-                app_id,
-            },
+            expires_at: expiry.map(|(at, _)| at),
+            properties: (*event.properties.unwrap_or_default()).into(),
         }
     }
 }

@@ -83,7 +83,7 @@ pub fn add_problems(spec: &mut openapi::OpenApi) {
             (needs_key, "403", "The key may not do this"),
             (path.ends_with("/cancel"), "409", "It may have reached a queue"),
             (
-                path.starts_with("/events") || path.starts_with("/topics"),
+                ["/events", "/topics", "/cloudevents"].iter().any(|start| path.starts_with(start)),
                 "429",
                 "Past the key's rate limit",
             ),

@@ -16,6 +16,7 @@ use super::{
     extract::{Segment, header_text},
 };
 use crate::{
+    accept::webhook::Received,
     model::{Accepted, RateLimit, Source, webhook::Webhook},
     telemetry::metrics::METRICS,
 };
@@ -28,9 +29,16 @@ pub fn routes() -> Routes {
     Routes::new().routes(routes!(receive_webhook))
 }
 
-#[derive(Serialize, ToSchema)]
+#[derive(Default, Serialize, ToSchema)]
 struct Ignored {
+    /// False if it is stored, and the fields of a 202 are then here too.
     ignored: bool,
+    /// For Slack's check of the address.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    challenge: Option<String>,
+    #[serde(flatten)]
+    #[schema(ignore)]
+    accepted: Option<Accepted>,
 }
 
 /// Receive a signed webhook
@@ -41,7 +49,7 @@ struct Ignored {
     request_body(content = Value, content_type = "application/json"),
     responses(
         (status = 202, body = Accepted, description = "Stored"),
-        (status = 200, body = Ignored, description = "Genuine, but its type is not among `events`"),
+        (status = 200, body = Ignored, description = "Its type is not among `events`, or it is stored and its provider wants a 200"),
     ),
 )]
 async fn receive_webhook(
@@ -70,7 +78,24 @@ async fn receive(api: &Api, webhook: &Webhook, request: Request) -> Result<Respo
     let (body, memory) =
         body::read(&request.headers, body, webhook.body_limit(), &api.budgets.webhooks).await?;
     let received = webhook.receive(&|name| header_text(&request.headers, name), &body);
-    let Some(event) = received? else { return Ok(Json(Ignored { ignored: true }).into_response()) };
+    let event = match received? {
+        Received::Event(event) => *event,
+        Received::Unwanted => {
+            return Ok(Json(Ignored { ignored: true, ..Ignored::default() }).into_response());
+        }
+        Received::Challenge(text) => {
+            return Ok(Json(Ignored {
+                ignored: true,
+                challenge: Some(text),
+                ..Ignored::default()
+            })
+            .into_response());
+        }
+    };
     let source = Source::webhook(&webhook.name);
-    Ok(events::store_one(api, &request.headers, source, event, memory).await?.into_response())
+    let accepted = events::store_one(api, &request.headers, source, event, memory).await?;
+    Ok(match webhook.description.takes_202 {
+        true => accepted.into_response(),
+        false => Json(Ignored { accepted: Some(accepted), ..Ignored::default() }).into_response(),
+    })
 }

@@ -68,7 +68,7 @@ impl BulkCall<'_> {
         let mut progress =
             from.unwrap_or(Progress { began_at: now, pass: 0, last_id: None, next_due_at: now });
         self.filter.until = Some(self.filter.until.unwrap_or(now).min(progress.began_at));
-        self.filter.skips_erased = true;
+        (self.filter.skips_erased, self.filter.skips_expired) = (true, self.sends_the_past());
         let gap =
             self.per_second.map_or(Duration::ZERO, |rate| Duration::from_secs(1).div_f64(rate));
         let (passes, mut done, mut refusal) =
@@ -158,11 +158,14 @@ impl BulkCall<'_> {
         Ok(changed.len() as u64)
     }
 
+    fn sends_the_past(&self) -> bool {
+        self.action == Action::Backfill
+            || self.action == Action::Replay && self.filter.status == Some(Status::Consumed)
+    }
+
     async fn let_resends_catch_up(&self) -> store::Result<()> {
-        let sends_the_past = self.action == Action::Backfill
-            || self.action == Action::Replay && self.filter.status == Some(Status::Consumed);
         let until = Instant::now() + LONGEST_WAIT;
-        while sends_the_past
+        while self.sends_the_past()
             && Instant::now() < until
             && self.store.are_resends_behind_by(RESENDS_BEHIND).await?
         {

@@ -1,9 +1,10 @@
-//! What happens to messages off their usual way: leases run out, lost copies are sent again,
+//! What happens to messages off their usual way: leases run out, messages expire, lost copies are sent again,
 //! operators replay, discard, backfill and erase, and retention deletes.
 
 pub mod action;
 pub mod audit;
 pub mod bulk;
+pub mod expiry;
 pub mod healing;
 pub mod indexing;
 pub mod leases;

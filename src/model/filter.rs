@@ -46,6 +46,8 @@ pub struct Filter {
     pub reader: Option<Reader>,
     #[serde(skip)]
     pub skips_erased: bool,
+    #[serde(skip)]
+    pub skips_expired: bool,
     /// Only the published messages that match this subscription's topics, and that it never had.
     #[serde(skip)]
     pub missed_by: Option<Arc<Subscription>>,

@@ -9,6 +9,7 @@ pub const MIB: usize = 1024 * KIB;
 pub const NAME_BYTES: usize = 255;
 /// Keeps a message's properties far below one AMQP frame, which they must fit.
 pub const HEADERS_BYTES: usize = 4 * KIB;
+pub const HEADER_NESTING: usize = 16;
 /// Common JSON parsers give up at 128 levels or so, and a pull wraps the payload in three.
 pub const NESTING: usize = 100;
 pub const PRIORITY: u8 = 10;

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 use uuid::Uuid;
 
-use super::{Headers, MaybeNewer};
+use super::{AmqpProperties, Headers, MaybeNewer};
 
 /// Where a message is. Later versions may add statuses.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema, sqlx::Type)]
@@ -21,6 +21,7 @@ pub enum Status {
     Consumed,
     Dead,
     Discarded,
+    Expired,
 }
 
 /// The event is committed to Postgres and will not be lost.
@@ -57,8 +58,11 @@ pub struct Message {
     #[sqlx(json)]
     #[schema(value_type = HashMap<String, Value>)]
     pub headers: Headers,
+    #[sqlx(json)]
+    pub properties: AmqpProperties,
     pub accepted_at: DateTime<Utc>,
     pub deliver_at: Option<DateTime<Utc>>,
+    pub expires_at: Option<DateTime<Utc>>,
     /// When the broker's confirm was recorded.
     pub published_at: Option<DateTime<Utc>>,
     /// When its payload, headers, keys and failure texts were removed.
@@ -78,6 +82,7 @@ pub struct DeliveryState {
     #[schema(value_type = DeliveryStatus)]
     pub status: MaybeNewer<DeliveryStatus>,
     /// The message with the same ordering key that a `held` delivery waits for.
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub held_by: Option<Uuid>,
     pub attempts: i32,
     pub consumed_at: Option<DateTime<Utc>>,
@@ -97,6 +102,7 @@ pub enum DeliveryStatus {
     Discarded,
     Untracked,
     Held,
+    Expired,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]

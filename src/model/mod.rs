@@ -23,8 +23,8 @@ pub mod webhook;
 
 pub use catalog::{Catalog, Matched, UnreadableSubscription};
 pub use event::{
-    Event, EventRules, Fault, Headers, Invalid, Properties, Schedule, Source, batch, check_name,
-    envelope, headers, json, time, traceparent,
+    AmqpProperties, Event, EventRules, Expiry, Fault, Headers, Invalid, Properties, Schedule,
+    Source, as_key, batch, check_name, cloud_event, envelope, headers, json, time, traceparent,
 };
 pub use filter::{Filter, Reader};
 pub use maybe_newer::MaybeNewer;

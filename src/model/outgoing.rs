@@ -1,9 +1,13 @@
 //! A copy of a message on its way to the broker.
 
+use std::time::Duration;
+
 use chrono::{DateTime, Utc};
 use uuid::Uuid;
 
-use super::{Event, Headers, Properties, traceparent};
+use super::{
+    Event, Headers, Properties, lifecycle::CLAIM_FOR, subscription::DEAD_PREFIX, traceparent,
+};
 
 #[derive(Debug, sqlx::FromRow)]
 pub struct Outgoing {
@@ -27,6 +31,7 @@ pub struct Outgoing {
     pub accepted_at: DateTime<Utc>,
     /// When it was accepted or, if that is later, its `deliver_at`.
     pub due_at: DateTime<Utc>,
+    pub expires_at: Option<DateTime<Utc>>,
     /// How often sending it has gone wrong.
     pub setbacks: i32,
     /// The end of the relay's claim, which is also the token that its result must bear.
@@ -39,7 +44,7 @@ pub struct Outgoing {
 }
 
 impl Outgoing {
-    /// A new message's first publish, just as claiming its outbox row would read it.
+    /// The first publish of a new message that is due and never expires, just as claiming its outbox row would read it.
     pub fn first(
         message_id: Uuid,
         event: &Event,
@@ -57,7 +62,8 @@ impl Outgoing {
             priority: event.priority.into(),
             correlation_id: event.correlation_id.clone(),
             headers: Some(event.headers.clone()),
-            properties: None,
+            properties: event.properties.as_deref().cloned(),
+            expires_at: None,
             traceparent: event.traceparent.clone(),
             ordering_key: event.ordering_key.clone(),
             sequence: None,
@@ -68,6 +74,14 @@ impl Outgoing {
             claimed_until,
             catalog_version,
         }
+    }
+
+    /// How long the copy may still be handed out, counted from its claim. A dead letter's copy is a
+    /// record, and never expires.
+    pub fn time_to_live(&self) -> Option<Duration> {
+        let is_dead_letter = !self.is_first_publish() && self.exchange.starts_with(DEAD_PREFIX);
+        let expires_at = self.expires_at.filter(|_| !is_dead_letter)?;
+        Some((expires_at - (self.claimed_until - CLAIM_FOR)).to_std().unwrap_or_default())
     }
 
     pub fn is_first_publish(&self) -> bool {

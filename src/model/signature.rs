@@ -1,4 +1,4 @@
-//! HMAC-SHA256 signatures, made for push and checked for webhooks.
+//! HMAC signatures, made for push and checked for webhooks.
 
 use base64::{
     alphabet::STANDARD,
@@ -6,7 +6,9 @@ use base64::{
     prelude::{BASE64_STANDARD, Engine},
 };
 use hmac::{Hmac, KeyInit, Mac};
-use sha2::Sha256;
+use sha1::Sha1;
+use sha2::{Sha256, Sha512};
+use subtle::ConstantTimeEq;
 
 /// A key. It has no way to be printed.
 #[derive(Clone, PartialEq)]
@@ -36,25 +38,46 @@ impl Secret {
         (!key.is_empty()).then(|| Self(key.to_vec())).ok_or("holds an empty key")
     }
 
-    pub fn mac(&self, prefix: &str, body: &[u8]) -> Hmac<Sha256> {
-        Hmac::new_from_slice(&self.0)
-            .expect("HMAC takes any key")
-            .chain_update(prefix)
-            .chain_update(body)
+    pub fn sign(&self, algorithm: Algorithm, preamble: &str, body: &[u8]) -> Vec<u8> {
+        match algorithm {
+            Algorithm::Sha1 => self.mac::<Hmac<Sha1>>(preamble, body),
+            Algorithm::Sha256 => self.mac::<Hmac<Sha256>>(preamble, body),
+            Algorithm::Sha512 => self.mac::<Hmac<Sha512>>(preamble, body),
+        }
     }
+
+    fn mac<M: Mac + KeyInit>(&self, preamble: &str, body: &[u8]) -> Vec<u8> {
+        let mac = M::new_from_slice(&self.0).expect("HMAC takes any key");
+        mac.chain_update(preamble).chain_update(body).finalize().into_bytes().to_vec()
+    }
+
+    pub fn is(&self, token: &str) -> bool {
+        is_same(&self.0, token.as_bytes())
+    }
+}
+
+#[derive(Clone, Copy, Default, serde::Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Algorithm {
+    #[serde(alias = "sha-1")]
+    Sha1,
+    #[default]
+    #[serde(alias = "sha-256")]
+    Sha256,
+    #[serde(alias = "sha-512")]
+    Sha512,
 }
 
 /// The `webhook-signature` header: one signature for each secret.
 pub fn sign_standard(secrets: &[Secret], id: &str, timestamp: &str, body: &[u8]) -> String {
     let prefix = format!("{id}.{timestamp}.");
     let sign = |secret: &Secret| {
-        format!("v1,{}", BASE64_STANDARD.encode(secret.mac(&prefix, body).finalize().into_bytes()))
+        format!("v1,{}", BASE64_STANDARD.encode(secret.sign(Algorithm::Sha256, &prefix, body)))
     };
     secrets.iter().map(sign).collect::<Vec<_>>().join(" ")
 }
 
-/// Whether any secret gives any of the signatures. Each comparison takes constant time.
-pub fn verify(secrets: &[Secret], prefix: &str, body: &[u8], signatures: &[Vec<u8>]) -> bool {
-    let mut macs = secrets.iter().map(|secret| secret.mac(prefix, body));
-    macs.any(|mac| signatures.iter().any(|signature| mac.clone().verify_slice(signature).is_ok()))
+/// Takes the same time wherever the two differ.
+pub fn is_same(ours: &[u8], theirs: &[u8]) -> bool {
+    ours.ct_eq(theirs).into()
 }

@@ -8,6 +8,7 @@ use crate::model::topic;
 
 /// Both an exchange and the queue behind it.
 pub const RECEIPTS: &str = "ackgate.receipts";
+pub const DEAD_PREFIX: &str = "ackgate.dead.";
 const WAIT_PREFIX: &str = "ackgate.wait.";
 
 /// RabbitMQ's own default for how long a consumer may hold a message.
@@ -150,7 +151,7 @@ impl Subscription {
     }
 
     pub fn dead_exchange(&self) -> String {
-        format!("ackgate.dead.{}", self.name)
+        format!("{DEAD_PREFIX}{}", self.name)
     }
 
     pub fn dead_queue(&self) -> String {

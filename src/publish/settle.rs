@@ -61,7 +61,7 @@ impl Relay {
         for copy in self.change_publishes(changes, health).await? {
             postponed.push((copy, SET_ASIDE_FOR));
         }
-        self.store.confirm_copies(&confirmed_copies).await?;
+        self.store.confirm_copies(&confirmed_copies, self.topology.redeclared_at()).await?;
         postponed.sort_by_key(|(copy, _)| (copy.message_id, &copy.subscription));
         self.store.postpone(&postponed).await
     }

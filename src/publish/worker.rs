@@ -11,7 +11,7 @@ use tokio::time::{Instant, sleep, sleep_until, timeout};
 use super::{BATCH_BYTES, BATCH_ROWS, CLAIM_FOR, Relay, settle::Sent};
 use crate::{
     broker::{Answer, Publisher, Reply},
-    model::Outgoing,
+    model::{Outgoing, lifecycle::Change},
     runtime::job::{Job, Run},
     store::{
         self,
@@ -66,6 +66,7 @@ impl Job for Worker {
     async fn pass(&mut self, run: &Run) -> anyhow::Result<Duration> {
         self.settle(run).await?;
         let copies = self.next_batch(run).await?;
+        let copies = self.end_expired(copies).await?;
         if copies.is_empty() {
             return Ok(Duration::ZERO);
         }
@@ -136,6 +137,15 @@ impl Worker {
         if self.has_more {
             relay.wake(lane);
         }
+        Ok(copies)
+    }
+
+    /// Gives the copies that may still be sent.
+    async fn end_expired(&self, mut copies: Vec<Outgoing>) -> store::Result<Vec<Outgoing>> {
+        let expired = copies.extract_if(.., |copy| copy.time_to_live() == Some(Duration::ZERO));
+        let change =
+            |copy: Outgoing| (copy.message_id, Change::Expired { claim: Some(copy.claimed_until) });
+        self.relay.store.apply(&Vec::from_iter(expired.map(change))).await?;
         Ok(copies)
     }
 

@@ -9,7 +9,7 @@ use uuid::Uuid;
 
 use super::{Result, Store, column};
 use crate::model::{
-    Event, Matched, MaybeNewer, Properties, Schedule, Source, Status, lifecycle::SLACK,
+    Event, Expiry, Matched, MaybeNewer, Properties, Schedule, Source, Status, lifecycle::SLACK,
 };
 
 pub struct NewMessage<'a> {
@@ -21,7 +21,7 @@ pub struct NewMessage<'a> {
 /// Where new messages start out.
 #[derive(Clone, Copy)]
 pub enum Start<'a> {
-    /// Those that are not scheduled are stored with a claim of this length, if there is one.
+    /// Those that are neither scheduled nor expire are stored with a claim of this length, if there is one.
     Outbox { claim: Option<Duration> },
     /// They are in these subscriptions' queues already.
     Queued(&'a Matched),
@@ -55,6 +55,9 @@ pub struct Inserted {
 struct Rare<'a> {
     properties: Option<&'a Properties>,
     delay: Option<f64>,
+    /// In seconds since 1970, or else from now.
+    expires_at: Option<f64>,
+    ttl: Option<f64>,
     ordering_key: Option<&'a str>,
     /// Which of the statement's keyed events this is, from 1 and in the order of their sending.
     rank: Option<i32>,
@@ -68,6 +71,14 @@ impl<'a> Rare<'a> {
             properties: event.properties.as_deref(),
             delay: match event.schedule {
                 Schedule::After(delay) => Some(delay.as_secs_f64()),
+                _ => None,
+            },
+            expires_at: match event.expiry {
+                Some(Expiry::At(time)) => Some(time.timestamp_micros() as f64 / 1e6),
+                _ => None,
+            },
+            ttl: match event.expiry {
+                Some(Expiry::After(ttl)) => Some(ttl.as_secs_f64()),
                 _ => None,
             },
             ordering_key,
@@ -105,15 +116,18 @@ async fn insert(
         ), stored AS (
             INSERT INTO ackgate.events (id, source, exchange, routing_key, payload, priority,
                 idempotency_key, correlation_id, traceparent, headers, properties, deliver_at,
-                ordering_key, ordering_number)
+                expires_at, ordering_key, ordering_number)
             SELECT id, source, exchange, routing_key, payload, priority,
                 idempotency_key, correlation_id, traceparent, headers, nullif(rare -> 'properties', 'null'),
                 coalesce(deliver_at, now() + make_interval(secs => (rare ->> 'delay')::float8)),
+                coalesce(to_timestamp((rare ->> 'expires_at')::float8), now() + make_interval(secs => (rare ->> 'ttl')::float8)),
                 rare ->> 'ordering_key',
                 (ARRAY(SELECT nextval('ackgate.ordering_numbers') FROM generate_series(1, $13::integer)))
                     [(rare ->> 'rank')::integer]
             FROM given
-            RETURNING id, deliver_at, length(payload) AS payload_bytes, ordering_key, ordering_number
+            RETURNING id, deliver_at, expires_at, length(payload) AS payload_bytes, ordering_key, ordering_number
+        ), expiring AS (
+            INSERT INTO ackgate.expiries (expires_at, message_id) SELECT expires_at, id FROM stored WHERE expires_at IS NOT NULL
         ), keyed AS (
             INSERT INTO ackgate.keyed_messages (ordering_key, message_id, number)
             SELECT ordering_key, id, ordering_number FROM stored WHERE ordering_key IS NOT NULL
@@ -129,7 +143,7 @@ async fn insert(
         ), outbox AS (
             INSERT INTO ackgate.outbox (message_id, due_at, payload_bytes, ordering_key, ordering_number, claimed_until)
             SELECT id, greatest(deliver_at, now()), payload_bytes, ordering_key, ordering_number,
-                CASE WHEN deliver_at IS NULL THEN now() + make_interval(secs => $17) END
+                CASE WHEN deliver_at IS NULL AND expires_at IS NULL THEN now() + make_interval(secs => $17) END
             FROM stored WHERE $15 IS NULL
         )
         SELECT now(), version AS catalog_version FROM ackgate.catalog_version",

@@ -11,7 +11,9 @@ impl Store {
         let query = sqlx::query_as(
             "SELECT id, status, source, exchange, routing_key, priority, correlation_id, idempotency_key,
                 coalesce(headers, '{}') AS headers, accepted_at, deliver_at, published_at,
-                publish_attempts, last_error, ordering_key, erased_at,
+                publish_attempts, last_error, ordering_key, erased_at, expires_at,
+                coalesce(properties - '{kind,timestamp}'::text[] || jsonb_build_object('type', properties -> 'kind'),
+                    '{\"content_type\": \"application/json\"}') AS properties,
                 (SELECT coalesce(jsonb_agg(d ORDER BY subscription), '[]') FROM (
                     SELECT *, CASE WHEN status = 'held' THEN coalesce(
                         (SELECT message_id FROM ackgate.open_deliveries

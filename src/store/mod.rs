@@ -8,6 +8,7 @@ mod connector;
 pub mod counts;
 mod database_url;
 pub mod events;
+mod expiries;
 mod health;
 pub mod leases;
 pub mod lines;

@@ -76,7 +76,7 @@ impl Store {
                     SELECT subscription FROM ackgate.delivery_states
                     WHERE message_id = id AND is_tracked AND status IN ('held', 'queued', 'processing', 'retrying')
                     OFFSET 0) AS open
-                WHERE status NOT IN ('consumed', 'cancelled', 'discarded') AND tracked <> '{}'
+                WHERE status NOT IN ('consumed', 'cancelled', 'discarded', 'expired') AND tracked <> '{}'
                 UNION ALL
                 SELECT message_id, subscription COLLATE \"C\" FROM ackgate.open_deliveries
                 WHERE message_id > $1 AND message_id <= (SELECT coalesce(last_id, $3) FROM last) AND stopped_at IS NULL

@@ -5,6 +5,7 @@
 
 use std::{collections::HashSet, time::Duration};
 
+use chrono::{DateTime, Utc};
 use sqlx::{FromRow, Row};
 use uuid::Uuid;
 
@@ -63,7 +64,7 @@ impl Store {
             )
             SELECT message_id, subscription, attempt, setbacks, claimed_until,
                 coalesce(claimed.exchange, events.exchange) AS exchange, routing_key, payload,
-                priority, correlation_id, headers, properties, traceparent, accepted_at, ordering_key, sequence,
+                priority, correlation_id, headers, properties, traceparent, accepted_at, expires_at, ordering_key, sequence,
                 greatest(accepted_at, deliver_at) AS due_at,
                 (SELECT version FROM ackgate.catalog_version) AS catalog_version
             FROM claimed, LATERAL (SELECT * FROM ackgate.events WHERE id = message_id OFFSET 0) AS events",
@@ -150,8 +151,13 @@ impl Store {
     }
 
     /// Deletes the rows of confirmed copies that were for one subscription each. A copy that went
-    /// out later than was planned is expected in its queue that much later.
-    pub async fn confirm_copies(&self, copies: &[&Outgoing]) -> Result<()> {
+    /// out later than was planned is expected in its queue that much later. So is one that was
+    /// due before a queue was declared again, or healing would take it for lost with the old queue.
+    pub async fn confirm_copies(
+        &self,
+        copies: &[&Outgoing],
+        redeclared_at: Option<DateTime<Utc>>,
+    ) -> Result<()> {
         if copies.is_empty() {
             return Ok(());
         }
@@ -161,7 +167,7 @@ impl Store {
                 USING unnest($1::uuid[], $2::text[], $3::timestamptz[], $4::float8[]) AS given (id, name, claim, delay)
                 WHERE message_id = ANY (ARRAY[id]) AND subscription = ANY (ARRAY[name]) AND claimed_until = claim
                 RETURNING id, name, now() + make_interval(secs => delay + $5) AS in_queue_by,
-                    setbacks > 0 OR due_at < now() - make_interval(secs => $5) AS is_late
+                    setbacks > 0 OR due_at < greatest(now() - make_interval(secs => $5), $6) AS is_late
             ), late AS MATERIALIZED (
                 -- The state machine locks the tracker before these copies, so waiting could deadlock.
                 SELECT id, name, in_queue_by FROM sent, LATERAL (
@@ -175,7 +181,8 @@ impl Store {
         .bind(column(copies, |copy| copy.subscription.as_str()))
         .bind(column(copies, |copy| copy.claimed_until))
         .bind(column(copies, |copy| subscription::delay_behind(&copy.exchange).as_secs_f64()))
-        .bind(SLACK.as_secs_f64());
+        .bind(SLACK.as_secs_f64())
+        .bind(redeclared_at);
         self.run(async |db| query.execute(db).await.map(drop)).await
     }
 

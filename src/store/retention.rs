@@ -31,7 +31,7 @@ impl Store {
                 -- Whatever revives a message moves `changed_at`, so the lock settles any race.
                 SELECT id, ctid FROM ackgate.tracker
                 WHERE ctid = ANY (ARRAY(SELECT ctid FROM page)) AND changed_at < now() - make_interval(secs => $2)
-                    AND (status IN ('consumed', 'cancelled', 'discarded') OR status = 'published' AND tracked = '{}')
+                    AND (status IN ('consumed', 'cancelled', 'discarded', 'expired') OR status = 'published' AND tracked = '{}')
                     AND NOT EXISTS (SELECT FROM ackgate.outbox WHERE message_id = tracker.id OFFSET 0)
                     -- An untracked delivery has no say in the status, but may await a retry or an ack.
                     AND (untracked = '{}' OR NOT EXISTS (
@@ -41,7 +41,11 @@ impl Store {
             ), trackers AS (
                 DELETE FROM ackgate.tracker WHERE ctid = ANY (ARRAY(SELECT ctid FROM finished))
             ), events AS (
-                DELETE FROM ackgate.events WHERE id = ANY (ARRAY(SELECT id FROM finished)) RETURNING id, ordering_key, erased_payload_digest
+                DELETE FROM ackgate.events WHERE id = ANY (ARRAY(SELECT id FROM finished)) RETURNING id, ordering_key, expires_at, erased_payload_digest
+            ), expiries AS (
+                DELETE FROM ackgate.expiries WHERE ctid = ANY (ARRAY(
+                    SELECT (SELECT ctid FROM ackgate.expiries WHERE expires_at = events.expires_at AND message_id = id)
+                    FROM events WHERE expires_at IS NOT NULL))
             ), erased AS (
                 DELETE FROM ackgate.erased_keys
                 WHERE message_id = ANY (ARRAY(SELECT id FROM events WHERE erased_payload_digest IS NOT NULL))

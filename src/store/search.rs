@@ -139,7 +139,7 @@ impl Store {
 
 /// A query for ids among which are all that the filter matches.
 fn push_index(sql: &mut Sql, filter: &Filter) {
-    use Status::{Cancelled, Dead, Discarded, Failed, Pending, Scheduled, Unroutable};
+    use Status::{Cancelled, Dead, Discarded, Expired, Failed, Pending, Scheduled, Unroutable};
     match filter {
         Filter { message_ids: Some(ids), .. } => sql.push("SELECT DISTINCT unnest(").push_bind(ids).push(")"),
         Filter { idempotency_key: Some(key), .. } => sql
@@ -156,7 +156,7 @@ fn push_index(sql: &mut Sql, filter: &Filter) {
         Filter { status: Some(Dead), subscription: Some(name), .. } => sql
             .push("SELECT message_id FROM ackgate.deliveries WHERE status = 'dead' AND subscription = ")
             .push_bind(name),
-        Filter { status: Some(status @ (Unroutable | Failed | Cancelled | Dead | Discarded)), subscription: None, .. } => {
+        Filter { status: Some(status @ (Unroutable | Failed | Cancelled | Dead | Discarded | Expired)), subscription: None, .. } => {
             sql.push("SELECT id FROM ackgate.tracker WHERE rare_status = ").push_bind(status)
         }
         Filter { status: Some(Pending | Scheduled | Unroutable | Failed), .. } => {
@@ -187,6 +187,9 @@ fn push_conditions(sql: &mut Sql, filter: &Filter) {
             sql.push(" OR position(").push_bind(clue.as_bytes()).push(" IN payload) > 0");
         }
         sql.push(" FROM ackgate.events WHERE id = entries.id)");
+    }
+    if filter.skips_expired {
+        sql.push(" AND (expires_at <= now()) IS NOT TRUE");
     }
     if filter.skips_erased {
         sql.push(" AND erased_at IS NULL");
@@ -255,13 +258,14 @@ fn push_delivery_error(sql: &mut Sql, error: &str, filter: &Filter) {
 /// The statuses of a delivery that would give its message this status, were it the only one.
 fn of_deliveries(status: Status) -> Option<&'static [DeliveryStatus]> {
     use DeliveryStatus::{
-        Consumed, Dead, Discarded, Held, Processing, Queued, Retrying, Untracked,
+        Consumed, Dead, Discarded, Expired, Held, Processing, Queued, Retrying, Untracked,
     };
     match status {
         Status::Published => Some(&[Held, Queued, Processing, Retrying, Untracked]),
         Status::Consumed => Some(&[Consumed]),
         Status::Dead => Some(&[Dead]),
         Status::Discarded => Some(&[Discarded]),
+        Status::Expired => Some(&[Expired]),
         _ => None,
     }
 }

@@ -49,6 +49,7 @@ pub struct Reconciler {
     exchange: Part,
     declared: BTreeMap<String, Declaration>,
     vanished_at: BTreeMap<String, DateTime<Utc>>,
+    is_first_pass: bool,
 }
 
 impl Reconciler {
@@ -60,6 +61,7 @@ impl Reconciler {
             exchange: topology::events_exchange(exchange),
             declared: BTreeMap::new(),
             vanished_at: BTreeMap::new(),
+            is_first_pass: true,
         }
     }
 
@@ -94,6 +96,7 @@ impl Reconciler {
             };
             queues.insert(name.clone(), state);
         }
+        self.is_first_pass = false;
         self.declared.retain(|name, _| queues.contains_key(name));
         self.vanished_at.retain(|name, _| queues.contains_key(name));
         let bindings = Bindings::new(&catalog, |name| Some(&self.declared.get(name)?.bindings));
@@ -157,6 +160,8 @@ impl Reconciler {
         {
             return Ok(());
         }
+        // A subscription that has just been added has had no queue to lose.
+        let has_vanished = survey.is_queue_gone && (before.is_some() || self.is_first_pass);
         let problem_before = before.and_then(|before| before.problem.clone());
         if survey.is_queue_gone && before.is_some() && problem_before.is_none() {
             tracing::warn!(
@@ -171,7 +176,7 @@ impl Reconciler {
             tracing::error!(subscription = name, error, "the broker does not match the settings");
         }
         self.declared.insert(name.clone(), declaration);
-        if survey.is_queue_gone {
+        if has_vanished {
             self.vanished_at.insert(name.clone(), self.store.now().await?);
         }
         Ok(())

@@ -128,6 +128,11 @@ impl Topology {
         self.declared().ok()
     }
 
+    /// When a queue that was found gone was last declared again.
+    pub fn redeclared_at(&self) -> Option<DateTime<Utc>> {
+        self.declared().ok()?.queues.values().filter_map(|queue| queue.vanished_at).max()
+    }
+
     pub fn can_publish(&self) -> bool {
         self.state.borrow().as_ref().is_ok_and(|declared| declared.session.publishing.is_open())
     }

@@ -18,6 +18,7 @@ pub struct Metrics {
     pub recovered: IntCounterVec,
     pub retention_deleted: IntCounter,
     pub webhooks_refused: IntCounterVec,
+    pub schema_violations: IntCounterVec,
     pub requests: IntCounterVec,
     pub request_seconds: HistogramVec,
 }
@@ -68,6 +69,11 @@ fn register() -> prometheus::Result<Metrics> {
             "ackgate_webhooks_refused_total",
             "Webhook requests that were not stored, by the problem's code.",
             &["webhook", "code"]
+        )?,
+        schema_violations: register_int_counter_vec!(
+            "ackgate_schema_violations_total",
+            "Payloads that broke a schema, whether or not it is enforced.",
+            &["schema"]
         )?,
         requests: register_int_counter_vec!(
             "ackgate_http_requests_total",

@@ -11,7 +11,7 @@ mod spec;
 use crate::support::{Launch, World};
 
 /// Needs the binary that `scripts/test` builds from the first release's commit.
-fn launch_first_release(world: &World, settings: &str) -> Launch {
+pub fn launch_first_release(world: &World, settings: &str) -> Launch {
     let program = std::env::var("ACKGATE_FIRST_RELEASE").expect("scripts/test sets this");
     world.connect(Launch::of(&program, settings))
 }

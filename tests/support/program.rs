@@ -3,7 +3,7 @@
 use std::process::Stdio;
 
 use tokio::{
-    io::{AsyncBufReadExt, BufReader, Lines},
+    io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Lines},
     process::{Child, ChildStdout, Command},
     time::timeout,
 };
@@ -45,12 +45,22 @@ impl Program {
     }
 
     pub fn start(mut self) -> Running {
-        let mut process = self.0.stdout(Stdio::piped()).spawn().unwrap();
+        let mut process = self.0.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
         Running { lines: BufReader::new(process.stdout.take().unwrap()).lines(), process }
     }
 }
 
 impl Running {
+    pub async fn tell(&mut self, line: &str) {
+        self.process
+            .stdin
+            .as_mut()
+            .unwrap()
+            .write_all(format!("{line}\n").as_bytes())
+            .await
+            .unwrap();
+    }
+
     pub async fn line(&mut self) -> String {
         timeout(PATIENCE, self.lines.next_line()).await.unwrap().unwrap().expect("it has ended")
     }

@@ -110,7 +110,9 @@ impl Pusher {
             self.slots.acquire().await
         });
         let _slot = stop.run_until_cancelled(slot).await?.ok()?.ok()?;
-        let is_admitted = self.recorded().is_some() && self.health.lock().admit(turn.is_probe);
+        let is_in_time = message.expiry.is_none_or(|(_, at)| Instant::now() < at);
+        let is_admitted =
+            is_in_time && self.recorded().is_some() && self.health.lock().admit(turn.is_probe);
         is_admitted.then_some(())?;
         Some(request::send(&self.client, &self.endpoint, message).await)
     }

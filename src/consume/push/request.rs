@@ -15,7 +15,7 @@ use super::answer::Answer;
 use crate::{
     config::Endpoint,
     consume::pull::Leased,
-    model::{Event, headers, json, signature, traceparent},
+    model::{Event, cloud_event, headers, json, signature, traceparent},
 };
 
 const CONNECT_DEADLINE: Duration = Duration::from_secs(5);
@@ -51,12 +51,15 @@ fn ascii(text: &str, escaped: &'static AsciiSet) -> HeaderValue {
 }
 
 fn forwarded(endpoint: &Endpoint, event: &Event) -> HeaderMap {
+    let is_cloud_event = event.headers.contains_key(cloud_event::VERSION_HEADER);
     let header = |(name, value): (&String, &Value)| {
-        let name = HeaderName::try_from(name).ok().filter(|name| endpoint.forwards(name))?;
-        Some((
-            name,
-            ascii(&value.as_str().map_or_else(|| value.to_string(), str::to_owned), CONTROLS),
-        ))
+        let text = value.as_str().map_or_else(|| value.to_string(), str::to_owned);
+        let name = HeaderName::try_from(name).ok()?;
+        match is_cloud_event && name.as_str().starts_with(cloud_event::PREFIX) {
+            true if name == cloud_event::CONTENT_TYPE_HEADER => None,
+            true => Some((name, ascii(&cloud_event::header_value(&text), CONTROLS))),
+            false => endpoint.forwards(&name).then(|| (name, ascii(&text, CONTROLS))),
+        }
     };
     event.headers.iter().filter_map(header).collect()
 }
@@ -83,8 +86,10 @@ fn own_headers(
         ("content-type", Some(content_type(event))),
         (
             "content-encoding",
-            encoding
-                .filter(|name| HTTP_ENCODINGS.iter().any(|known| name.eq_ignore_ascii_case(known))),
+            encoding.filter(|name| {
+                HTTP_ENCODINGS.iter().any(|known| name.eq_ignore_ascii_case(known))
+                    && !is_json(event)
+            }),
         ),
         (traceparent::HEADER, of_event(traceparent::HEADER)),
         (traceparent::STATE_HEADER, of_event(traceparent::STATE_HEADER)),
@@ -107,8 +112,11 @@ fn own_headers(
 /// Only a message that someone else published can lack one.
 fn content_type(event: &Event) -> &str {
     let given = event.properties.as_ref().and_then(|properties| properties.content_type.as_deref());
-    given.unwrap_or_else(|| match json::text(&event.payload).and_then(json::check_syntax) {
-        Ok(()) => "application/json",
-        Err(_) => "application/octet-stream",
+    given.unwrap_or_else(|| {
+        if is_json(event) { "application/json" } else { "application/octet-stream" }
     })
+}
+
+fn is_json(event: &Event) -> bool {
+    json::text(&event.payload).and_then(json::check_syntax).is_ok()
 }

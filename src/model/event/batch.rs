@@ -9,17 +9,26 @@ use crate::model::limits;
 
 /// Reads a JSON array of envelopes, or envelopes that follow one another, as in JSON Lines.
 pub fn read(body: &Bytes, rules: &EventRules) -> Result<Vec<Event>, Invalid> {
-    let text = json::text(body)?;
-    let envelopes = split(text, limits::BATCH_EVENTS + 1)?;
-    if envelopes.is_empty() {
+    let events = read_each(body, |part| envelope::read_part(part, body, rules))?;
+    if events.is_empty() {
         return Err(Invalid::new(Fault::BadValue, "the batch has no events"));
     }
+    Ok(events)
+}
+
+/// Splits a batch, and says where the event is that `read_part` refuses.
+pub(super) fn read_each(
+    body: &Bytes,
+    read_part: impl Fn(&str) -> Result<Event, Invalid>,
+) -> Result<Vec<Event>, Invalid> {
+    let text = json::text(body)?;
+    let envelopes = split(text, limits::BATCH_EVENTS + 1)?;
     if envelopes.len() > limits::BATCH_EVENTS {
         let reason = format!("a batch holds at most {} events", limits::BATCH_EVENTS);
         return Err(Invalid::new(Fault::TooLarge, reason));
     }
     let read_at = |(index, part): (usize, &str)| {
-        envelope::read_part(part, body, rules).map_err(|invalid| Invalid {
+        read_part(part).map_err(|invalid| Invalid {
             line: Some(line_of(part, text)),
             ..invalid.at_index(index)
         })

@@ -8,7 +8,8 @@ use serde_json::value::RawValue;
 use utoipa::ToSchema;
 
 use super::{
-    Event, EventRules, Fault, Headers, Invalid, Schedule, check_name, headers, json, time,
+    AmqpProperties, Event, EventRules, Expiry, Fault, Headers, Invalid, Properties, Schedule,
+    check_name, headers, json, time,
 };
 use crate::model::{lenient, limits};
 
@@ -26,7 +27,7 @@ pub struct Envelope<'a> {
     pub payload: &'a RawValue,
     /// One of the settings' `other_exchanges`, in place of the default.
     pub exchange: Option<String>,
-    /// AMQP headers with string, number or boolean values, 4 KiB in all.
+    /// AMQP headers with any JSON values, 4 KiB in all.
     #[schema(value_type = Option<HashMap<String, Value>>)]
     #[serde(default, deserialize_with = "lenient::object")]
     pub headers: Option<Headers>,
@@ -52,6 +53,25 @@ pub struct Envelope<'a> {
     #[schema(minimum = 0)]
     #[serde(default, deserialize_with = "lenient::number")]
     pub delay_seconds: Option<f64>,
+    /// From this RFC 3339 time on, no attempt begins.
+    #[schema(format = DateTime)]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub expires_at: Option<String>,
+    /// The same, in seconds from now.
+    #[schema(exclusive_minimum = 0)]
+    #[serde(
+        default,
+        deserialize_with = "lenient::number",
+        skip_serializing_if = "Option::is_none"
+    )]
+    pub ttl_seconds: Option<f64>,
+    #[schema(value_type = Option<AmqpProperties>)]
+    #[serde(
+        default,
+        deserialize_with = "lenient::object",
+        skip_serializing_if = "Option::is_none"
+    )]
+    pub properties: Option<Headers>,
 }
 
 impl<'a> Envelope<'a> {
@@ -67,6 +87,9 @@ impl<'a> Envelope<'a> {
             ordering_key: None,
             deliver_at: None,
             delay_seconds: None,
+            expires_at: None,
+            ttl_seconds: None,
+            properties: None,
         }
     }
 
@@ -90,7 +113,13 @@ impl<'a> Envelope<'a> {
         Err(Invalid::field("ordering_key", format!("cannot go with {conflict}")))
     }
 
-    fn into_event(self, payload: &str, body: &Bytes, rules: &EventRules) -> Result<Event, Invalid> {
+    /// `payload` is a slice of `body`.
+    pub(super) fn into_event(
+        self,
+        payload: &str,
+        body: &Bytes,
+        rules: &EventRules,
+    ) -> Result<Event, Invalid> {
         check_name("routing_key", &self.routing_key)?;
         check_payload(payload, rules.max_payload)?;
         if let Some(correlation_id) = &self.correlation_id {
@@ -113,8 +142,9 @@ impl<'a> Envelope<'a> {
             idempotency_key: self.idempotency_key,
             ordering_key: self.ordering_key,
             schedule: schedule(self.deliver_at.as_deref(), self.delay_seconds)?,
+            expiry: expiry(self.expires_at.as_deref(), self.ttl_seconds)?,
             traceparent: None,
-            properties: None,
+            properties: self.properties.map(properties).transpose()?,
         })
     }
 }
@@ -185,6 +215,30 @@ fn schedule(deliver_at: Option<&str>, delay_seconds: Option<f64>) -> Result<Sche
     }
 }
 
+fn expiry(expires_at: Option<&str>, ttl_seconds: Option<f64>) -> Result<Option<Expiry>, Invalid> {
+    match (expires_at, ttl_seconds.map(Duration::try_from_secs_f64)) {
+        (None, None) => Ok(None),
+        (Some(_), Some(_)) => Err(Invalid::field("expires_at", "cannot go with `ttl_seconds`")),
+        (Some(text), None) => time::parse(text)
+            .map(|at| Some(Expiry::At(at)))
+            .map_err(|reason| Invalid::field("expires_at", reason)),
+        (None, Some(Ok(ttl))) if !ttl.is_zero() && ttl <= limits::DELAY => {
+            Ok(Some(Expiry::After(ttl)))
+        }
+        (None, Some(_)) => {
+            Err(Invalid::field("ttl_seconds", "must be more than 0 and at most ten years"))
+        }
+    }
+}
+
+fn properties(fields: Headers) -> Result<Box<Properties>, Invalid> {
+    let within = |invalid: Invalid| {
+        let field = format!("properties.{}", invalid.field.as_deref().unwrap_or_default());
+        invalid.in_field(&field)
+    };
+    json::with_field_names::<AmqpProperties>(fields).map_err(within)?.checked()
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -194,7 +248,7 @@ mod tests {
         let rules =
             EventRules { exchange: "events".into(), other_exchanges: Vec::new(), max_payload: 500 };
         let samples: [&[u8]; 3] = [
-            br#"{"routing_key": "a.b", "payload": {"a": [[1.10, "\"]"]]}, "headers": {"h": 1}, "priority": 5, "delay_seconds": 1.5}"#,
+            br#"{"routing_key": "a.b", "payload": {"a": [[1.10, "\"]"]]}, "headers": {"h": [1, {"a": null}]}, "properties": {"type": "t"}, "ttl_seconds": 9, "priority": 5, "delay_seconds": 1.5}"#,
             br#"[{"routing_key": "a", "payload": 1, "deliver_at": "2030-01-31T09:00:00+01:00"}, {"payload": [], "routing_key": "b"}]"#,
             b"{\"routing_key\": \"a\", \"payload\": 1}\r\n\n{\"routing_key\": \"b\", \"payload\": \"\", \"correlation_id\": \"c\"}\n",
         ];

@@ -45,7 +45,7 @@ pub fn check(headers: &Headers) -> Result<(), Invalid> {
         let value_bytes = if is_reserved(name) {
             Err("this name is reserved for the broker or the gateway")
         } else {
-            measure(value)
+            measure(value, limits::HEADER_NESTING)
         };
         bytes += name.len()
             + value_bytes.map_err(|reason| Invalid::field(&format!("headers.{name}"), reason))?;
@@ -60,18 +60,31 @@ pub fn check(headers: &Headers) -> Result<(), Invalid> {
     Ok(())
 }
 
-fn measure(value: &Value) -> Result<usize, &'static str> {
+/// The bytes that a value counts for. `ackgate.measure_header` does the same in SQL.
+fn measure(value: &Value, levels_left: usize) -> Result<usize, &'static str> {
     const EXACT_IN_A_DOUBLE: f64 = (1u64 << 53) as f64;
     match value {
         Value::String(text) if text.contains('\0') => Err("must not contain a NUL"),
         Value::String(text) => Ok(text.len()),
-        Value::Bool(_) => Ok(1),
+        Value::Bool(_) | Value::Null => Ok(1),
         Value::Number(number)
             if number.is_i64() || number.as_f64().is_some_and(|n| n.abs() < EXACT_IN_A_DOUBLE) =>
         {
             Ok(8)
         }
         Value::Number(_) => Err("too large for an AMQP number; send it as a string"),
-        _ => Err("must be a string, a number or a boolean"),
+        _ if levels_left == 0 => Err("is nested more than 16 levels deep"),
+        Value::Array(items) => {
+            items.iter().try_fold(1, |bytes, item| Ok(bytes + 1 + measure(item, levels_left - 1)?))
+        }
+        Value::Object(fields) => fields.iter().try_fold(1, |bytes, (name, child)| {
+            // serde_json takes keys with this prefix for its own markers.
+            if check_name("", name).is_err() || name.starts_with("$serde_json::") {
+                return Err(
+                    "has a name that is empty, too long or reserved, or has a control character",
+                );
+            }
+            Ok(bytes + name.len() + measure(child, levels_left - 1)?)
+        }),
     }
 }

@@ -8,6 +8,8 @@ pub enum Fault {
     BadValue,
     KeyReused,
     BadSignature,
+    SchemaViolation,
+    NotJsonData,
 }
 
 #[derive(Debug, Clone, thiserror::Error)]
@@ -44,7 +46,7 @@ impl std::fmt::Display for Invalid {
         if let Some(index) = self.index {
             write!(f, "event at index {index}: ")?;
         }
-        if let Some(field) = &self.field {
+        if let Some(field) = self.field.as_ref().filter(|field| !field.is_empty()) {
             write!(f, "{field}: ")?;
         }
         f.write_str(&self.reason)

@@ -90,7 +90,7 @@ pub fn nests_too_deep(json: &str) -> bool {
     if openers <= limits::NESTING {
         return false;
     }
-    let (mut depth, mut in_string) = (0, false);
+    let (mut depth, mut in_string) = (0usize, false);
     let mut bytes = json.bytes();
     while let Some(byte) = bytes.next() {
         match (byte, in_string) {
@@ -98,7 +98,7 @@ pub fn nests_too_deep(json: &str) -> bool {
             (b'"', _) => in_string = !in_string,
             (b'[' | b'{', false) if depth == limits::NESTING => return true,
             (b'[' | b'{', false) => depth += 1,
-            (b']' | b'}', false) => depth -= 1,
+            (b']' | b'}', false) => depth = depth.saturating_sub(1),
             _ => {}
         }
     }

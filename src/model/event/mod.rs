@@ -1,10 +1,12 @@
 //! The one form that every way of sending is turned into, and the readers that make it.
 
 pub mod batch;
+pub mod cloud_event;
 pub mod envelope;
 pub mod headers;
 mod invalid;
 pub mod json;
+mod properties;
 pub mod time;
 pub mod traceparent;
 
@@ -12,12 +14,12 @@ use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use chrono::{DateTime, Utc};
-use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 pub use self::{
     headers::Headers,
     invalid::{Fault, Invalid},
+    properties::{AmqpProperties, Properties},
 };
 use crate::model::limits;
 
@@ -33,7 +35,8 @@ pub struct Event {
     pub ordering_key: Option<String>,
     pub schedule: Schedule,
     pub traceparent: Option<String>,
-    /// Only an adopted message has its own.
+    pub expiry: Option<Expiry>,
+    /// `None` stands for a content type of JSON, and no other property.
     pub properties: Option<Box<Properties>>,
 }
 
@@ -58,16 +61,11 @@ pub enum Schedule {
     After(Duration),
 }
 
-/// The AMQP properties that the gateway does not use itself, but must hand on.
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Properties {
-    pub content_type: Option<String>,
-    pub content_encoding: Option<String>,
-    pub reply_to: Option<String>,
-    pub kind: Option<String>,
-    pub app_id: Option<String>,
-    pub timestamp: Option<u64>,
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Expiry {
+    At(DateTime<Utc>),
+    /// From when the event is stored.
+    After(Duration),
 }
 
 /// Who sent an event. Each source has its own idempotency keys.
@@ -122,6 +120,11 @@ impl EventRules {
             )
         })
     }
+}
+
+/// The text itself or, if that is no valid name, its hash.
+pub fn as_key(text: String) -> String {
+    if check_name("", &text).is_ok() { text } else { hex::encode(Sha256::digest(&text)) }
 }
 
 pub fn check_name(field: &str, name: &str) -> Result<(), Invalid> {

@@ -5,7 +5,8 @@ use std::time::Duration;
 use chrono::{DateTime, Utc};
 
 use super::{
-    Applied, Context, DeliveryChange, Facts, NewCopy, Outcome, Publish, Report, Retry, Turn,
+    Applied, Context, DeliveryChange, EventFacts, Facts, NewCopy, Outcome, Publish, Report, Retry,
+    Turn,
 };
 use crate::model::{
     DeliveryStatus, Event, Failure,
@@ -67,7 +68,7 @@ impl Facts {
         let is_hand_out = subscription.is_some_and(|each| delivery.is_hand_out(report, each.mode));
         let open_since = self.open.get(name).map_or(self.event.due_at, |open| open.since);
         let since_due = (now - open_since).to_std().unwrap_or_default();
-        let priority = self.event.priority;
+        let EventFacts { priority, expires_at, .. } = self.event;
         let is_out_of_turn = change.needs_the_turn() && self.lacks_its_turn(name, catalog);
         let copy = match (change, subscription) {
             // A discard needs no settings, so it also works while the subscription is pruned.
@@ -77,7 +78,8 @@ impl Facts {
             }
             (_, Some(subscription)) if !is_out_of_turn && delivery.accepts(change, now) => {
                 let delivery = &mut delivery;
-                Step { delivery, subscription, is_tracked, priority, since_due, now }.take(change)
+                Step { delivery, subscription, is_tracked, priority, since_due, expires_at, now }
+                    .take(change)
             }
             _ => return Outcome::Ignored,
         };
@@ -90,6 +92,7 @@ impl Facts {
             accepted_at: self.event.accepted_at,
             ordering_key: self.event.ordering.as_ref().map(|ordering| ordering.key.clone()),
             sequence: self.turn(name).and_then(Turn::sequence),
+            expiry: expires_at.map(|at| (at, (at - now).to_std().unwrap_or_default())),
             delivery_status: Some(delivery.status),
             lease_expires_at: delivery.lease_expires_at,
             ..Applied::default()
@@ -111,7 +114,7 @@ impl Facts {
 }
 
 impl Delivery {
-    fn new(status: DeliveryStatus) -> Self {
+    pub(super) fn new(status: DeliveryStatus) -> Self {
         Self {
             status,
             attempts: 0,
@@ -124,7 +127,10 @@ impl Delivery {
     }
 
     fn has_ended(&self) -> bool {
-        matches!(self.status, DeliveryStatus::Consumed | DeliveryStatus::Discarded)
+        matches!(
+            self.status,
+            DeliveryStatus::Consumed | DeliveryStatus::Discarded | DeliveryStatus::Expired
+        )
     }
 
     /// Whether a copy is in the broker or on its way there.
@@ -178,7 +184,7 @@ impl Delivery {
         }
     }
 
-    fn enter(&mut self, status: DeliveryStatus) {
+    pub(super) fn enter(&mut self, status: DeliveryStatus) {
         (self.status, self.lease_expires_at, self.retry_at) = (status, None, None);
     }
 }
@@ -191,6 +197,7 @@ struct Step<'a> {
     is_tracked: bool,
     priority: i16,
     since_due: Duration,
+    expires_at: Option<DateTime<Utc>>,
     now: DateTime<Utc>,
 }
 
@@ -200,6 +207,10 @@ impl Step<'_> {
         use DeliveryChange::*;
         let current = self.delivery.current_attempt();
         match *change {
+            // `Facts::expire` ends the delivery as soon as it is waiting again.
+            Arrived { .. } | Dropped { .. } if self.expires_at.is_some_and(|at| at <= self.now) => {
+                Some(self.queue(Duration::ZERO))
+            }
             Arrived { .. } if self.subscription.pause().is_some() => {
                 Some(self.queue(Duration::ZERO))
             }
@@ -282,7 +293,8 @@ impl Step<'_> {
         self.delivery.retry_at = Some(self.now + delay);
         // A TTL expires only at the head of a queue, where urgent messages would keep the others
         // waiting. So a wait queue holds one priority, and all other retries wait in the outbox.
-        let has_queue = Some(delay) == of_ladder && !delay.is_zero();
+        // So do those that expire, since a message's own TTL would not outlast a wait queue.
+        let has_queue = Some(delay) == of_ladder && !delay.is_zero() && self.expires_at.is_none();
         Some(match has_queue && self.priority == i16::from(Event::DEFAULT_PRIORITY) {
             true => NewCopy { exchange: subscription.wait_queue(delay), ..next },
             false => NewCopy { after: delay, ..next },

@@ -5,6 +5,7 @@
 //! `Store::apply` is the one function that runs this machine against Postgres.
 
 mod delivery;
+mod expiry;
 mod history;
 mod line;
 mod open;
@@ -61,6 +62,7 @@ pub struct EventFacts {
     /// When it was accepted or, if that is later, its `deliver_at`.
     pub due_at: DateTime<Utc>,
     pub ordering: Option<Ordering>,
+    pub expires_at: Option<DateTime<Utc>>,
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -71,6 +73,10 @@ pub enum Change {
     TurnCame(TurnCame),
     Backfill(Backfill),
     Erased,
+    /// `expires_at` has passed. A relay that finds so gives its claim.
+    Expired {
+        claim: Option<DateTime<Utc>>,
+    },
     /// `Facts::open` may be out of date: the first release does not keep it, and settings change.
     Reindex,
 }
@@ -113,6 +119,8 @@ pub struct Applied {
     pub since_due: Duration,
     pub accepted_at: DateTime<Utc>,
     pub ordering_key: Option<String>,
+    /// `expires_at`, and how long it is until then.
+    pub expiry: Option<(DateTime<Utc>, Duration)>,
     /// That of the delivery, if it is at the head of a line.
     pub sequence: Option<i64>,
 }
@@ -131,24 +139,35 @@ pub struct NewCopy {
 impl Facts {
     pub fn apply(&mut self, change: &Change, context: Context) -> Outcome {
         let was_consumed = self.status() == Status::Consumed;
+        let is_past_expiry = self.is_past_expiry(context.now);
         let mut outcome = match change {
             // An erased message must never go out again, nor gain a failure's text.
             _ if self.erased_at.is_some() && !change.is_a_success() => Outcome::Ignored,
+            Change::Backfill(_)
+            | Change::Delivery(Report { change: DeliveryChange::Reprocessed { .. }, .. })
+                if is_past_expiry =>
+            {
+                Outcome::Ignored
+            }
+            Change::Expired { claim } => {
+                Outcome::applied_if(is_past_expiry && self.expire(*claim, context))
+            }
             Change::Backfill(backfill) => self.backfill(backfill, context),
             Change::Erased => self.erase(context),
             Change::Publish(change) => self.change_publish(change, context),
             Change::Delivery(report) => self.change_delivery(report, context),
             Change::Missing(missing) => self.heal(missing, context),
             Change::TurnCame(came) => self.take_turn(came, context),
-            Change::Reindex => match self.index(None, context) {
-                true => Outcome::Applied(Applied::default()),
-                false => Outcome::Ignored,
-            },
+            Change::Reindex => Outcome::applied_if(self.index(None, context)),
         };
         if let Outcome::Applied(applied) = &mut outcome {
             // A held delivery gets its copy when its turn comes.
             applied.copies.retain(|copy| !self.is_held(&copy.subscription));
             self.unsent_copies.extend(applied.copies.iter().map(|copy| copy.subscription.clone()));
+            if is_past_expiry && self.expire(None, context) {
+                applied.copies.retain(|copy| self.unsent_copies.contains(&copy.subscription));
+                applied.is_recovery = false;
+            }
             applied.is_now_consumed = !was_consumed && self.status() == Status::Consumed;
         }
         outcome
@@ -162,13 +181,17 @@ impl Change {
 
     /// Whether it may change or end the first publish.
     pub fn reaches_first_publish(&self) -> bool {
-        matches!(self, Self::Publish(_) | Self::Erased)
+        matches!(self, Self::Publish(_) | Self::Erased | Self::Expired { .. })
     }
 }
 
 impl Outcome {
     /// Why a job sets an `Unreadable` message aside.
     pub const UNREADABLE: &str = "only a newer version can read its state";
+
+    fn applied_if(has_changed: bool) -> Self {
+        if has_changed { Self::Applied(Applied::default()) } else { Self::Ignored }
+    }
 
     pub fn applied(&self) -> Option<&Applied> {
         match self {

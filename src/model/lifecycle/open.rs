@@ -105,7 +105,7 @@ impl Facts {
             .get_mut(name)
             .filter(|open| open.awaits_a_copy() && open.expected_by < missing.expected_before)
         else {
-            return if was_reindexed { Outcome::Applied(applied) } else { Outcome::Ignored };
+            return Outcome::applied_if(was_reindexed);
         };
         let delivery = self.deliveries.get(name);
         let not_missed_before = [

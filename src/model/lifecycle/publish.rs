@@ -21,6 +21,7 @@ pub enum Publish {
     Cancelled,
     /// An operator took the message out of the outbox.
     Discarded,
+    Expired,
 }
 
 impl Default for Publish {

@@ -6,7 +6,7 @@ use crate::model::{DeliveryStatus, Status};
 impl Facts {
     /// Never `scheduled`: that is a pending message whose time has not come, which needs a clock.
     pub fn status(&self) -> Status {
-        use DeliveryStatus::{Consumed, Dead, Discarded, Processing, Queued, Retrying};
+        use DeliveryStatus::{Consumed, Dead, Discarded, Expired, Processing, Queued, Retrying};
         let of_publish = match &self.publish {
             Publish::Cancelled => return Status::Cancelled,
             // Only a replay moves a parked message on, so no delivery's status may hide it.
@@ -15,14 +15,16 @@ impl Facts {
             Publish::Unsent(_) => Status::Pending,
             Publish::Confirmed { .. } => Status::Published,
             Publish::Discarded => Status::Discarded,
+            Publish::Expired => Status::Expired,
         };
         let Some(subscriptions) = &self.subscriptions else { return of_publish };
         let statuses =
             subscriptions.iter().map(|(name, is_tracked)| self.delivery_status(name, is_tracked));
-        let by_precedence: [(&[DeliveryStatus], Status); 4] = [
+        let by_precedence: [(&[DeliveryStatus], Status); 5] = [
             (&[Dead], Status::Dead),
             (&[Queued, Processing, Retrying], of_publish),
             (&[Discarded], Status::Discarded),
+            (&[Expired], Status::Expired),
             (&[Consumed], Status::Consumed),
         ];
         by_precedence
@@ -39,6 +41,7 @@ impl Facts {
             None if self.unreadable_deliveries.contains(subscription) => DeliveryStatus::Queued,
             // The message was discarded from the outbox, but a copy had already got out.
             None if self.publish == Publish::Discarded => DeliveryStatus::Discarded,
+            None if self.publish == Publish::Expired => DeliveryStatus::Expired,
             None if is_tracked => DeliveryStatus::Queued,
             None => DeliveryStatus::Untracked,
         }

@@ -43,7 +43,7 @@ pub(in crate::store) async fn lock(
     {
         turns::lock_keys(db, &keys).await?;
     }
-    lock_first_publishes(db, changes).await?;
+    lock_first_publishes(db, changes, &events).await?;
     let Some(mut snapshot) = lock_trackers(db, &ids, events).await? else { return Ok(None) };
     // These are statements of their own, so that they see what was committed while we waited.
     add_outbox_rows(db, &ids, &mut snapshot.messages).await?;
@@ -55,12 +55,16 @@ pub(in crate::store) async fn lock(
     Ok(Some(snapshot))
 }
 
-/// Keeps a relay from claiming a row that is about to change. A consumer's report changes none.
+/// Keeps a relay from claiming a row that is about to change. A consumer's report changes none,
+/// unless it finds the message expired.
 async fn lock_first_publishes(
     db: &mut PgConnection,
     changes: &[(Uuid, Change)],
+    events: &Events,
 ) -> sqlx::Result<()> {
-    let of_publishes = changes.iter().filter(|(_, change)| change.reaches_first_publish());
+    let may_expire = |id| events.get(id).is_some_and(|(event, _)| event.expires_at.is_some());
+    let of_publishes =
+        changes.iter().filter(|(id, change)| change.reaches_first_publish() || may_expire(id));
     let ids = Vec::from_iter(of_publishes.map(|(id, _)| *id));
     if !ids.is_empty() {
         let query = sqlx::query(
@@ -112,6 +116,7 @@ async fn lock_trackers(
             publish: match row.published_at {
                 Some(at) => Publish::Confirmed { at },
                 None if stored_status == Status::Cancelled => Publish::Cancelled,
+                None if stored_status == Status::Expired => Publish::Expired,
                 None => Publish::Discarded,
             },
             publish_attempts: row.publish_attempts,
@@ -137,12 +142,37 @@ type Events = HashMap<Uuid, (EventFacts, i32)>;
 async fn events(db: &mut PgConnection, ids: &[Uuid]) -> sqlx::Result<Events> {
     let query = sqlx::query_as(
         "SELECT id, exchange, routing_key, priority, accepted_at, greatest(accepted_at, deliver_at),
-            ordering_key, ordering_number, length(payload)
+            ordering_key, ordering_number, expires_at, length(payload)
         FROM ackgate.events WHERE id = ANY ($1)",
     );
-    let event = |(id, exchange, routing_key, priority, accepted_at, due_at, key, number, bytes)| {
+    let event = |(
+        id,
+        exchange,
+        routing_key,
+        priority,
+        accepted_at,
+        due_at,
+        key,
+        number,
+        expires_at,
+        bytes,
+    )| {
         let ordering = Option::zip(key, number).map(|(key, number)| Ordering { key, number });
-        (id, (EventFacts { exchange, routing_key, priority, accepted_at, due_at, ordering }, bytes))
+        (
+            id,
+            (
+                EventFacts {
+                    exchange,
+                    routing_key,
+                    priority,
+                    accepted_at,
+                    due_at,
+                    ordering,
+                    expires_at,
+                },
+                bytes,
+            ),
+        )
     };
     Ok(query.bind(ids).fetch_all(db).await?.into_iter().map(event).collect())
 }

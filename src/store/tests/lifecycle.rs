@@ -104,7 +104,7 @@ impl Keeper for InPostgres<'_> {
 
     async fn send_copies(&mut self) -> Vec<(String, i32)> {
         let copies = self.claim_rows(false).await;
-        self.store.confirm_copies(&Vec::from_iter(&copies)).await.unwrap();
+        self.store.confirm_copies(&Vec::from_iter(&copies), None).await.unwrap();
         copies.into_iter().map(|copy| (copy.subscription, copy.attempt.unwrap())).collect()
     }
 }

@@ -86,6 +86,7 @@ async fn every_form_of_the_search_fits_the_schema() {
             topic: text(6),
             payload: text(7).filter(|_| has(0)),
             skips_erased: has(1),
+            skips_expired: has(1),
             missed_by: has(2).then(|| simulation::catalog().subscriptions.remove(0)),
             since: time,
             until: time,

@@ -1,3 +1,73 @@
+-- Checks a header's value, and gives the bytes that it counts for.
+CREATE FUNCTION ackgate.measure_header(field text, value jsonb, levels_left integer) RETURNS integer
+LANGUAGE plpgsql AS $$
+DECLARE
+    bytes integer := 1;
+    name  text;
+    child jsonb;
+BEGIN
+    CASE jsonb_typeof(value)
+        WHEN 'string' THEN RETURN octet_length(convert_to(value #>> '{}', 'UTF8'));
+        WHEN 'number' THEN
+            PERFORM ackgate.refuse_if(
+                abs(value::numeric) > CASE scale(value::numeric) WHEN 0 THEN 9223372036854775807 ELSE 9007199254740991 END,
+                field, 'too large for an AMQP number; send it as a string');
+            RETURN 8;
+        WHEN 'boolean', 'null' THEN RETURN 1;
+        ELSE PERFORM ackgate.refuse_if(levels_left = 0, field, 'is nested more than 16 levels deep');
+    END CASE;
+    FOR name, child IN
+        SELECT * FROM jsonb_each(CASE jsonb_typeof(value) WHEN 'object' THEN value END)
+        UNION ALL
+        SELECT NULL, * FROM jsonb_array_elements(CASE jsonb_typeof(value) WHEN 'array' THEN value END)
+    LOOP
+        PERFORM ackgate.check_name(field, name), ackgate.refuse_if(name ^@ '$serde_json::', field, 'has a reserved name');
+        bytes := bytes + coalesce(octet_length(convert_to(name, 'UTF8')), 1)
+            + ackgate.measure_header(field, child, levels_left - 1);
+    END LOOP;
+    RETURN bytes;
+END $$;
+
+CREATE OR REPLACE FUNCTION ackgate.check_headers(headers jsonb) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+    name  text;
+    value jsonb;
+    bytes integer := 0;
+BEGIN
+    PERFORM ackgate.refuse_if(jsonb_typeof(headers) <> 'object', 'headers', 'must be an object');
+    FOR name, value IN SELECT * FROM jsonb_each(headers) LOOP
+        PERFORM ackgate.check_name('headers', name);
+        PERFORM ackgate.refuse_if(
+            name IN ('CC', 'BCC') OR name ~* ('^(ackgate-|x-(first-death|last-death|stream)-|x-(acquired-count'
+                '|cc|death|delay|delivery-count|deduplication-header|received-from)$)'),
+            'headers.' || name, 'this name is reserved for the broker or the gateway');
+        bytes := bytes + octet_length(convert_to(name, 'UTF8')) + ackgate.measure_header('headers.' || name, value, 16);
+    END LOOP;
+    PERFORM ackgate.refuse_if(bytes > 4096, 'headers', bytes || ' bytes in all; the limit is 4096');
+END $$;
+
+-- Checks an event's properties, and gives them as `events` holds them.
+CREATE FUNCTION ackgate.stored_properties(given jsonb) RETURNS jsonb
+LANGUAGE plpgsql STRICT AS $$
+DECLARE
+    name   text;
+    value  jsonb;
+    stored jsonb := '{"content_type": "application/json"}';
+BEGIN
+    PERFORM ackgate.refuse_if(jsonb_typeof(given) <> 'object', 'properties', 'must be an object');
+    FOR name, value IN SELECT * FROM jsonb_each(jsonb_strip_nulls(given)) LOOP
+        PERFORM ackgate.refuse_if(name NOT IN ('type', 'reply_to', 'app_id', 'content_type', 'content_encoding'),
+                'properties.' || name, 'is not among type, reply_to, app_id, content_type and content_encoding'),
+            ackgate.refuse_if(jsonb_typeof(value) <> 'string', 'properties.' || name, 'must be a string'),
+            ackgate.check_name('properties.' || name, value #>> '{}');
+        stored := stored || jsonb_build_object(CASE name WHEN 'type' THEN 'kind' ELSE name END, value);
+    END LOOP;
+    RETURN stored;
+END $$;
+
+REVOKE EXECUTE ON FUNCTION ackgate.measure_header, ackgate.stored_properties FROM PUBLIC;
+
 -- A function cannot gain arguments, and an overload would make calls by name ambiguous. The old one
 -- stays under another name, for the calls under way and for any view or function that is bound to it.
 ALTER FUNCTION ackgate.enqueue RENAME TO enqueue_format_1;
@@ -12,7 +82,10 @@ CREATE FUNCTION ackgate.enqueue(
     idempotency_key text DEFAULT NULL,
     deliver_at      timestamptz DEFAULT NULL,
     delay_seconds   double precision DEFAULT NULL,
-    ordering_key    text DEFAULT NULL
+    ordering_key    text DEFAULT NULL,
+    properties      json DEFAULT NULL,
+    expires_at      timestamptz DEFAULT NULL,
+    ttl_seconds     double precision DEFAULT NULL
 ) RETURNS uuid
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 #variable_conflict use_column
@@ -29,7 +102,9 @@ DECLARE
     new_id    CONSTANT uuid := lpad(to_hex(micros / 1000), 12, '0') || '7' || lpad(to_hex(micros % 1000 * 4), 3, '0')
         || substr(replace(gen_random_uuid()::text, '-', ''), 17);
     number    CONSTANT bigint := CASE WHEN ordering_key IS NOT NULL THEN nextval('ackgate.ordering_numbers') END;
+    amqp      CONSTANT jsonb := ackgate.stored_properties(nullif(nullif(properties::jsonb, 'null'), '[]'));
     due       timestamptz;
+    expiry    timestamptz;
     first_use record;
 BEGIN
     IF rules.exchange IS NULL THEN
@@ -56,7 +131,14 @@ BEGIN
         ackgate.refuse_if(deliver_at NOT BETWEEN '0001-01-01Z' AND '9999-12-31Z', 'deliver_at',
             'must be in the years 1 to 9999'),
         ackgate.refuse_if(delay_seconds NOT BETWEEN 0 AND 316224000, 'delay_seconds',
-            'must be between 0 and ten years');
+            'must be between 0 and ten years'),
+        ackgate.refuse_if(expires_at IS NOT NULL AND ttl_seconds IS NOT NULL, 'expires_at',
+            'cannot go with `ttl_seconds`'),
+        ackgate.refuse_if(expires_at NOT BETWEEN '0001-01-01Z' AND '9999-12-31Z', 'expires_at',
+            'must be in the years 1 to 9999'),
+        ackgate.refuse_if(ttl_seconds <= 0 OR ttl_seconds > 316224000, 'ttl_seconds',
+            'must be more than 0 and at most ten years');
+    expiry := coalesce(expires_at, moment + make_interval(secs => ttl_seconds));
     due := coalesce(deliver_at, moment + make_interval(secs => nullif(delay_seconds, 0)));
 
     -- Goes round only if another transaction takes the key between the two statements.
@@ -74,9 +156,9 @@ BEGIN
             END IF;
         END IF;
         INSERT INTO ackgate.events (id, accepted_at, deliver_at, priority, source, exchange, routing_key,
-            idempotency_key, correlation_id, headers, payload, ordering_key, ordering_number)
+            idempotency_key, correlation_id, headers, payload, ordering_key, ordering_number, properties, expires_at)
         VALUES (new_id, moment, due, coalesce(priority, 4), 'sql', target, routing_key,
-            idempotency_key, correlation_id, fields, body, ordering_key, number)
+            idempotency_key, correlation_id, fields, body, ordering_key, number, amqp, expiry)
         ON CONFLICT (idempotency_key, source) WHERE idempotency_key IS NOT NULL DO NOTHING;
         EXIT WHEN FOUND;
     END LOOP;
@@ -85,6 +167,9 @@ BEGIN
     VALUES (new_id, greatest(due, moment), length(body), ordering_key, number);
     IF ordering_key IS NOT NULL THEN
         INSERT INTO ackgate.keyed_messages (ordering_key, message_id, number) VALUES (ordering_key, new_id, number);
+    END IF;
+    IF expiry IS NOT NULL THEN
+        INSERT INTO ackgate.expiries (expires_at, message_id) VALUES (expiry, new_id);
     END IF;
     PERFORM nextval('ackgate.enqueued');
     RETURN new_id;

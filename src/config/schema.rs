@@ -1,0 +1,91 @@
+//! `[schemas.NAME]`
+
+use std::path::{Path, PathBuf};
+
+use jsonschema::{PatternOptions, Retrieve, Uri, Validator, json::JsonText};
+use serde::Deserialize;
+use serde_json::Value;
+use url::Url;
+
+use super::{Inputs, Mistake, check_patterns, check_section_name, require};
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Section {
+    topics: Vec<String>,
+    file: String,
+    enforce: Option<bool>,
+}
+
+pub struct Schema {
+    pub name: String,
+    pub topics: Vec<String>,
+    pub validator: Validator<JsonText>,
+    pub is_enforced: bool,
+}
+
+impl Section {
+    pub(super) fn resolve(&self, name: &str, inputs: &Inputs) -> Result<Schema, Mistake> {
+        check_section_name(name)?;
+        require(!self.topics.is_empty(), "topics", "needs a pattern, such as [\"order.*\"]")?;
+        check_patterns("topics", &self.topics)?;
+        Ok(Schema {
+            name: name.to_owned(),
+            topics: self.topics.clone(),
+            validator: compile(&inputs.path(&self.file), inputs)
+                .map_err(|error| Mistake::new("file", error))?,
+            is_enforced: self.enforce.unwrap_or(true),
+        })
+    }
+}
+
+type Error = Box<dyn std::error::Error + Send + Sync>;
+
+fn compile(path: &Path, inputs: &Inputs) -> Result<Validator<JsonText>, Error> {
+    let path = std::path::absolute(path)?;
+    let schema = read(&path, inputs)?;
+    let address = Url::from_file_path(&path).map_err(|()| "is no usable path")?;
+    let published_in = schema["$id"].as_str().and_then(|id| Url::parse(id).ok()?.join(".").ok());
+    let folder = address.join(".")?;
+    let options = jsonschema::options_for::<JsonText>()
+        .with_base_uri(address.as_str())
+        .with_retriever(LocalFiles { inputs: inputs.clone(), folder, published_in })
+        // This engine takes linear time on any text, at the price of look-around.
+        .with_pattern_options(PatternOptions::regex());
+    options.build(&schema).map_err(|error| {
+        let hint = match error.instance_path().as_str().contains("/pattern") {
+            true => "; a pattern may have no look-ahead, look-behind or back-reference",
+            false => "",
+        };
+        format!("{}#{}: {error}{hint}", path.display(), error.instance_path()).into()
+    })
+}
+
+fn read(path: &Path, inputs: &Inputs) -> Result<Value, Error> {
+    let located = |error: &dyn std::fmt::Display| format!("{}: {error}", path.display());
+    let text = inputs.read(path).map_err(|error| located(&error))?;
+    Ok(serde_json::from_str(text.trim_start_matches('\u{feff}'))
+        .map_err(|error| located(&error))?)
+}
+
+/// Finds what a `$ref` names, and never over the network.
+struct LocalFiles {
+    inputs: Inputs,
+    folder: Url,
+    /// The folder of the schema's `$id`. What is said to be there is looked for beside the file.
+    published_in: Option<Url>,
+}
+
+impl LocalFiles {
+    fn path(&self, uri: &str) -> Option<PathBuf> {
+        let beside = self.published_in.as_ref().and_then(|there| uri.strip_prefix(there.as_str()));
+        let url = self.folder.join(beside.unwrap_or(uri)).ok()?;
+        url.to_file_path().ok().filter(|_| url.scheme() == "file")
+    }
+}
+
+impl Retrieve for LocalFiles {
+    fn retrieve(&self, uri: &Uri<String>) -> Result<Value, Error> {
+        read(&self.path(uri.as_str()).ok_or("`$ref` may name only local files")?, &self.inputs)
+    }
+}
