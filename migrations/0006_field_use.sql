@@ -2,10 +2,10 @@
 ALTER TABLE ackgate.totals REPLICA IDENTITY FULL;
 
 -- When each push endpoint may next be called, by any instance.
-CREATE TABLE ackgate.push_turns (
-    subscription text COLLATE "C" PRIMARY KEY,
-    -- The first turn under `rate_limit` that no instance has taken.
-    next_turn_at timestamptz NOT NULL DEFAULT '-infinity',
-    -- From the endpoint's Retry-After.
-    not_before   timestamptz NOT NULL DEFAULT '-infinity'
+CREATE TABLE ackgate.push_waits (
+    subscription text COLLATE "C" NOT NULL,
+    -- Names the `rate_limit`, or the URL that sent a Retry-After. So neither outlasts its setting.
+    cause        text COLLATE "C" NOT NULL,
+    not_before   timestamptz NOT NULL,
+    PRIMARY KEY (subscription, cause)
 );

@@ -21,7 +21,9 @@ CREATE INDEX audit_with_quotes ON ackgate.audit (id) WHERE quoted_parts IS NOT N
 -- Erasure is the only thing that ever updates an event. The digest still tells its copies from
 -- other people's messages.
 ALTER TABLE ackgate.events ADD erased_payload_digest bytea;
-ALTER TABLE ackgate.tracker ADD erased_at timestamptz;
+ALTER TABLE ackgate.tracker ADD erased_at timestamptz,
+    -- The latest replays, discards and cancels. NULL if there have been none.
+    ADD operations jsonb;
 
 -- What keeps a repeat a duplicate once the idempotency key itself is erased.
 CREATE TABLE ackgate.erased_keys (
@@ -35,3 +37,8 @@ CREATE INDEX erased_keys_by_digest ON ackgate.erased_keys (key_digest);
 CREATE FUNCTION ackgate.digest(first text, second text, rest bytea) RETURNS bytea LANGUAGE sql STABLE
 RETURN sha256(convert_to(first, 'UTF8') || decode('00', 'hex') || convert_to(second, 'UTF8') || decode('00', 'hex') || rest);
 REVOKE EXECUTE ON FUNCTION ackgate.digest FROM PUBLIC;
+
+-- What errors have in common that differ only by their numbers, ids and white space.
+CREATE FUNCTION ackgate.error_shape(error text) RETURNS text LANGUAGE sql IMMUTABLE
+RETURN btrim(regexp_replace(regexp_replace(error COLLATE "C", '[A-Za-z0-9_-]*[0-9][A-Za-z0-9_-]*', '0', 'g'), '[[:space:]]+', ' ', 'g'));
+REVOKE EXECUTE ON FUNCTION ackgate.error_shape FROM PUBLIC;

@@ -27,6 +27,7 @@ use crate::{
     },
     model::access::OpenAccess,
     observe::{
+        history::History,
         states::{StateClock, States},
         stats::StatsReader,
         totals::TotalsWriter,
@@ -95,12 +96,16 @@ pub async fn serve(
     let states = Arc::new(States::new(store.clone(), topology.clone(), pushers));
     requests.run(StateClock(states.clone()));
 
+    let history = History::new(store.clone());
+    requests.run(history.clone());
+
     let draining = CancellationToken::new();
     let router = http::router(http::Services {
         config: config.clone(),
         open_access,
         budgets: Default::default(),
         stats: StatsReader::new(store.clone(), topology, states, jobs),
+        history,
         store,
         intake,
         puller,

@@ -27,6 +27,8 @@ async fn each_mode_gets_each_stored_message_once_and_no_other_queue_any() {
     gateway
         .reload(&String::from_iter(consumers.iter().map(|each| &*each.settings).chain([OLD])))
         .await;
+    let is_ok = |each: &Value| each["state"] == "ok";
+    gateway.until_stats(|stats| stats["subscriptions"].as_array().unwrap().iter().all(is_ok)).await;
     stored.push(gateway.send("order.live").await);
 
     for consumer in &mut consumers {
@@ -46,7 +48,7 @@ async fn each_mode_gets_each_stored_message_once_and_no_other_queue_any() {
     for consumer in &consumers {
         let mut handled = Vec::from_iter(consumer.attempts().into_iter().map(|each| each.id));
         handled.sort();
-        assert_eq!(handled, stored);
+        assert!(handled == stored, "{} handled {}", consumer.name, handled.len());
     }
     assert_eq!(world.depth("old").await, Some(2401));
 }

@@ -135,11 +135,7 @@ async fn a_silent_link_is_given_up_and_leaks_nothing() {
     until("it has tried again and again", async || proxy.connections() >= CONNECTIONS + 4).await;
     assert!(gateway.log().contains("did not answer in time"));
     // The slack is for the one attempt in progress.
-    let is_flat = async || {
-        let n = other_handles(&world, &gateway).await;
-        eprintln!("DEBUG {n} {handles} {}", gateway.debug());
-        n <= handles + 3
-    };
+    let is_flat = async || other_handles(&world, &gateway).await <= handles + 3;
     until("the handles are back to what they were", is_flat).await;
     proxy.heal();
     assert_all_arrive(&world, &[id].into()).await;

@@ -22,7 +22,7 @@ async fn a_pause_holds_on_every_instance_and_across_a_restart_and_uses_no_attemp
 
     // The other instance has not been told, and still has a consumer on each queue.
     let ids = first.send_many(&["order.a"], 20).await;
-    let nothing = json!({"messages": []});
+    let nothing = json!({"messages": [], "lease_seconds": 30.0});
     assert_eq!(other.consume("pull", json!({"wait_seconds": 2})).await.ok(), nothing);
     other.consume("ack", json!({"message_ids": [leased]})).await.ok();
     other.until_status(&leased, "consumed").await;

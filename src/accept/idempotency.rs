@@ -66,7 +66,7 @@ impl<'a> Plan<'a> {
     fn admit_events(&mut self, submission: &'a Submission) -> Answer {
         let planned_before = self.messages.len();
         let admit = |(index, event)| {
-            self.admit_event(submission, event).map_err(|invalid| invalid.at_index(index))
+            self.admit_event(submission, index, event).map_err(|invalid| invalid.at_index(index))
         };
         let answer: Answer = submission.events.iter().enumerate().map(admit).collect();
         if answer.is_err() {
@@ -84,6 +84,7 @@ impl<'a> Plan<'a> {
     fn admit_event(
         &mut self,
         submission: &'a Submission,
+        index: usize,
         event: &'a Event,
     ) -> Result<Accepted, Invalid> {
         let key = event_key(submission, event).map(|key| (key, event.fingerprint()));
@@ -98,6 +99,9 @@ impl<'a> Plan<'a> {
                     "another exchange, routing key or payload (compared byte for byte)",
                 )
             });
+        }
+        if let Some(violation) = submission.violations.get(&index) {
+            return Err(violation.clone());
         }
         let status = match event.schedule {
             Schedule::Now => Status::Pending,

@@ -2,7 +2,10 @@
 
 use std::{sync::Arc, time::Duration};
 
-use super::idempotency::{self, Plan};
+use super::{
+    idempotency::{self, Plan},
+    schemas::Violations,
+};
 use crate::{
     model::{Accepted, Event, Invalid, Outgoing, Schedule, Source, limits::MIB},
     publish::Relay,
@@ -29,6 +32,8 @@ pub struct Submission {
     pub events: Vec<Event>,
     /// An idempotency key for the events as a whole.
     pub batch_key: Option<String>,
+    /// These events pass only as repeats.
+    pub violations: Violations,
     pub memory: Share,
 }
 
@@ -154,7 +159,9 @@ impl Writer {
                     let claimed = due.filter_map(|new| {
                         Some(Outgoing::first(new.id, new.event, now, now + claim?, catalog_version))
                     });
-                    relay.hand_over(claimed.collect());
+                    let claimed = Vec::from_iter(claimed);
+                    let has_unclaimed = claimed.len() < plan.messages.len();
+                    relay.hand_over(claimed, has_unclaimed);
                     METRICS.accepted.inc_by(plan.messages.len() as u64);
                     return Ok(answers);
                 }

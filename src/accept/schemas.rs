@@ -1,6 +1,6 @@
 //! Holds payloads to the JSON Schemas of their topics.
 
-use jsonschema::json::JsonText;
+use std::collections::BTreeMap;
 
 use crate::{
     config::Schema,
@@ -8,36 +8,38 @@ use crate::{
     telemetry::metrics::METRICS,
 };
 
-/// Fails on the first event that breaks a schema which is enforced.
-pub fn check(schemas: &[Schema], events: &[Event]) -> Result<(), Invalid> {
+/// Why an event may not be stored, by its place in its batch.
+pub type Violations = BTreeMap<usize, Invalid>;
+
+/// Fails on the first event that breaks an enforced schema, unless it may be a repeat. A repeat of
+/// what was accepted under an earlier schema is still a duplicate, and only intake can tell.
+pub fn check(
+    schemas: &[Schema],
+    events: &[Event],
+    has_batch_key: bool,
+) -> Result<Violations, Invalid> {
+    let mut violations = Violations::new();
     for (index, event) in events.iter().enumerate() {
-        let applies = |schema: &&Schema| {
-            schema.topics.iter().any(|each| topic::matches(each, &event.routing_key))
-        };
-        for schema in schemas.iter().filter(applies) {
-            let Some((pointer, reason)) = violation(schema, &event.payload) else { continue };
-            METRICS.schema_violations.with_label_values(&[&schema.name]).inc();
-            if schema.is_enforced {
-                let reason = format!("the payload breaks the schema {}: {reason}", schema.name);
-                return Err(Invalid::new(Fault::SchemaViolation, reason)
-                    .in_field(&pointer)
-                    .at_index(index));
-            }
+        let Err(invalid) = check_one(schemas, event) else { continue };
+        if !has_batch_key && event.idempotency_key.is_none() {
+            return Err(violations.pop_first().map_or(invalid.at_index(index), |(_, first)| first));
+        }
+        violations.insert(index, invalid.at_index(index));
+    }
+    Ok(violations)
+}
+
+fn check_one(schemas: &[Schema], event: &Event) -> Result<(), Invalid> {
+    let applies = |schema: &&Schema| {
+        schema.topics.iter().any(|each| topic::matches(each, &event.routing_key))
+    };
+    for schema in schemas.iter().filter(applies) {
+        let Some((pointer, reason)) = schema.validator.violation(&event.payload) else { continue };
+        METRICS.schema_violations.with_label_values(&[&schema.name]).inc();
+        if schema.is_enforced {
+            let reason = format!("the payload breaks the schema {}: {reason}", schema.name);
+            return Err(Invalid::new(Fault::SchemaViolation, reason).in_field(&pointer));
         }
     }
     Ok(())
-}
-
-/// A JSON pointer to the fault, and what is wrong there.
-fn violation(schema: &Schema, payload: &[u8]) -> Option<(String, String)> {
-    let document = match JsonText::parse(payload) {
-        Ok(document) => document,
-        // Such as a lone surrogate, or a number beyond any double.
-        Err(error) => return Some((String::new(), format!("it cannot be checked: {error}"))),
-    };
-    if schema.validator.is_valid(document.root()) {
-        return None;
-    }
-    let error = schema.validator.validate(document.root()).err()?;
-    Some((error.instance_path().to_string(), error.masked().to_string()))
 }

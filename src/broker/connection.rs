@@ -5,7 +5,10 @@ use std::time::Duration;
 use futures_util::StreamExt;
 use lapin::{ConnectionProperties, Event};
 use tokio::sync::watch;
-use tokio_util::task::AbortOnDropHandle;
+use tokio_util::{
+    sync::{CancellationToken, DropGuard},
+    task::AbortOnDropHandle,
+};
 
 use super::{Address, Error, Result, in_time, socket};
 
@@ -24,13 +27,15 @@ pub struct Connection {
     inner: lapin::Connection,
     health: watch::Sender<Health>,
     _listener: AbortOnDropHandle<()>,
+    hang_up: DropGuard,
 }
 
 impl Connection {
     pub async fn open(address: &Address, name: &str) -> Result<Self> {
         let properties = ConnectionProperties::default().with_connection_name(name.into());
-        let inner =
-            in_time(socket::connect(address.uri.clone(), address.tls.clone(), properties)).await;
+        let hang_up = CancellationToken::new().drop_guard();
+        let (uri, tls) = (address.uri.clone(), address.tls.clone());
+        let inner = in_time(socket::connect(uri, tls, properties, hang_up.token().clone())).await;
         let inner = inner.map_err(|error| match error.to_string() {
             reason if reason.contains("ACCESS_REFUSED") => {
                 Error::Connection(reason + address.login_hint)
@@ -53,7 +58,7 @@ impl Connection {
                 }
             }
         });
-        Ok(Self { inner, health, _listener: AbortOnDropHandle::new(listener) })
+        Ok(Self { inner, health, _listener: AbortOnDropHandle::new(listener), hang_up })
     }
 
     /// lapin can never again use the number of a channel that the broker has closed over an error,
@@ -125,6 +130,7 @@ impl Connection {
     pub async fn close(&self) {
         self.give_up(&Error::Connection("the connection was closed".to_owned()));
         let _ = tokio::time::timeout(CLOSE_DEADLINE, self.inner.close(200, "OK".into())).await;
+        self.hang_up.token().cancel();
     }
 }
 

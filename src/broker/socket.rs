@@ -10,7 +10,7 @@ use std::{
 };
 
 use async_rs::{Runtime, Tokio, traits::Reactor, util::RuntimeParts};
-use futures_util::{AsyncRead, AsyncWrite, Stream, TryStreamExt};
+use futures_util::{AsyncRead, AsyncWrite, Stream, StreamExt, TryStreamExt};
 use lapin::{
     ConnectionProperties,
     tcp::{AMQPUriTcpExt, AsyncTcpStream, OwnedTLSConfig},
@@ -20,6 +20,7 @@ use tokio_util::{
     codec::LengthDelimitedCodec,
     compat::{FuturesAsyncReadCompatExt, TokioAsyncReadCompatExt},
     io::StreamReader,
+    sync::CancellationToken,
 };
 
 use super::{DEADLINE, repair};
@@ -28,10 +29,12 @@ trait Duplex: AsyncRead + AsyncWrite + Send + Unpin {}
 
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Duplex for T {}
 
+/// `hang_up` ends the socket, and with it the thread that lapin would keep on a silent link.
 pub async fn connect(
     uri: AMQPUri,
     tls: OwnedTLSConfig,
     properties: ConnectionProperties,
+    hang_up: CancellationToken,
 ) -> lapin::Result<lapin::Connection> {
     let tokio = Tokio::current();
     let runtime = Runtime::new(RuntimeParts::new(tokio.clone(), BoxingReactor(tokio)));
@@ -42,19 +45,20 @@ pub async fn connect(
             socket = socket => socket?,
             _ = runtime.sleep(DEADLINE) => return Err(io::Error::from(io::ErrorKind::TimedOut).into()),
         };
-        Ok(AsyncTcpStream::Plain(with_repairs(socket)))
+        Ok(AsyncTcpStream::Plain(with_repairs(socket, hang_up.clone())))
     };
     lapin::Connection::connector(uri, runtime, open, properties).await
 }
 
-fn with_repairs(socket: impl Duplex + 'static) -> Box<dyn Duplex> {
+fn with_repairs(socket: impl Duplex + 'static, hang_up: CancellationToken) -> Box<dyn Duplex> {
     let (incoming, outgoing) = tokio::io::split(socket.compat());
     let frames = LengthDelimitedCodec::builder()
         .length_field_offset(3)
         .length_adjustment(repair::FRAME_PREFIX_BYTES as isize + 1)
         .num_skip(0)
         .new_read(incoming)
-        .map_ok(|frame| repair::frame(frame.freeze()));
+        .map_ok(|frame| repair::frame(frame.freeze()))
+        .take_until(Box::pin(hang_up.cancelled_owned()));
     Box::new(tokio::io::join(StreamReader::new(frames), outgoing).compat())
 }
 

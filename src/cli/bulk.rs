@@ -122,9 +122,10 @@ impl Destroy {
     }
 
     async fn run(self, route: &str, done: &'static str, asks: bool) -> anyhow::Result<()> {
-        let call = Call::new(route, done, self.messages.body()?, self.manner)?;
+        let mut call = Call::new(route, done, self.messages.body()?, self.manner)?;
         if asks && !call.dry_run {
-            let matched = call.count(true).await?;
+            let (matched, as_of) = call.count(true).await?;
+            call.body["as_of"] = as_of;
             if matched == 0 {
                 return call.report(0);
             }
@@ -163,7 +164,7 @@ impl Call {
     }
 
     async fn finish(&self) -> anyhow::Result<()> {
-        self.report(self.count(self.dry_run).await?)
+        self.report(self.count(self.dry_run).await?.0)
     }
 
     fn report(&self, matched: u64) -> anyhow::Result<()> {
@@ -177,10 +178,13 @@ impl Call {
     }
 
     /// Makes the call in steps. A later step is safe to repeat, so it outlasts a gateway's restart.
-    async fn count(&self, dry_run: bool) -> anyhow::Result<u64> {
+    /// Gives the count, and a dry run's `as_of`.
+    async fn count(&self, dry_run: bool) -> anyhow::Result<(u64, Value)> {
         #[derive(Deserialize)]
         struct Step {
             matched: u64,
+            #[serde(default)]
+            as_of: Value,
             next_cursor: Option<String>,
         }
         let mut body = self.body.clone();
@@ -202,7 +206,7 @@ impl Call {
             (matched, cursor) = (matched + step.matched, step.next_cursor);
             if cursor.is_none() {
                 progress.finish_and_clear();
-                return Ok(matched);
+                return Ok((matched, step.as_of));
             }
             progress.set_message(format!(
                 "{matched} {} so far",

@@ -15,6 +15,9 @@ pub struct Selector {
     /// Part of the latest error
     #[arg(long)]
     error: Option<String>,
+    /// The whole of the latest error, apart from its numbers, ids and white space
+    #[arg(long)]
+    error_like: Option<String>,
     /// The exact key, not a pattern
     #[arg(long)]
     routing_key: Option<String>,

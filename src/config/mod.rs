@@ -5,6 +5,7 @@ mod inputs;
 mod key;
 mod schema;
 mod subscription;
+mod validator;
 mod webhook;
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};

@@ -2,12 +2,15 @@
 
 use std::path::{Path, PathBuf};
 
-use jsonschema::{PatternOptions, Retrieve, Uri, Validator, json::JsonText};
+use jsonschema::{PatternOptions, Retrieve, Uri, json::JsonText};
 use serde::Deserialize;
 use serde_json::Value;
 use url::Url;
 
-use super::{Inputs, Mistake, check_patterns, check_section_name, require};
+use super::{
+    Inputs, Mistake, check_patterns, check_section_name, require,
+    validator::{self, Validator},
+};
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -20,7 +23,7 @@ pub struct Section {
 pub struct Schema {
     pub name: String,
     pub topics: Vec<String>,
-    pub validator: Validator<JsonText>,
+    pub validator: Validator,
     pub is_enforced: bool,
 }
 
@@ -29,27 +32,39 @@ impl Section {
         check_section_name(name)?;
         require(!self.topics.is_empty(), "topics", "needs a pattern, such as [\"order.*\"]")?;
         check_patterns("topics", &self.topics)?;
+        let compile = |edit| {
+            compile(&inputs.path(&self.file), inputs, edit)
+                .map_err(|error| Mistake::new("file", error))
+        };
         Ok(Schema {
             name: name.to_owned(),
             topics: self.topics.clone(),
-            validator: compile(&inputs.path(&self.file), inputs)
-                .map_err(|error| Mistake::new("file", error))?,
+            validator: Validator {
+                judge: compile(|_| {})?,
+                explainer: compile(validator::add_tripwires)?,
+            },
             is_enforced: self.enforce.unwrap_or(true),
         })
     }
 }
 
+/// A change that is made to each file as it is read.
+type Edit = fn(&mut Value);
 type Error = Box<dyn std::error::Error + Send + Sync>;
 
-fn compile(path: &Path, inputs: &Inputs) -> Result<Validator<JsonText>, Error> {
+fn compile(
+    path: &Path,
+    inputs: &Inputs,
+    edit: Edit,
+) -> Result<jsonschema::Validator<JsonText>, Error> {
     let path = std::path::absolute(path)?;
-    let schema = read(&path, inputs)?;
+    let schema = read(&path, inputs, edit)?;
     let address = Url::from_file_path(&path).map_err(|()| "is no usable path")?;
     let published_in = schema["$id"].as_str().and_then(|id| Url::parse(id).ok()?.join(".").ok());
     let folder = address.join(".")?;
-    let options = jsonschema::options_for::<JsonText>()
+    let options = validator::knowing_tripwires(jsonschema::options_for::<JsonText>())
         .with_base_uri(address.as_str())
-        .with_retriever(LocalFiles { inputs: inputs.clone(), folder, published_in })
+        .with_retriever(LocalFiles { inputs: inputs.clone(), edit, folder, published_in })
         // This engine takes linear time on any text, at the price of look-around.
         .with_pattern_options(PatternOptions::regex());
     options.build(&schema).map_err(|error| {
@@ -61,16 +76,19 @@ fn compile(path: &Path, inputs: &Inputs) -> Result<Validator<JsonText>, Error> {
     })
 }
 
-fn read(path: &Path, inputs: &Inputs) -> Result<Value, Error> {
+fn read(path: &Path, inputs: &Inputs, edit: Edit) -> Result<Value, Error> {
     let located = |error: &dyn std::fmt::Display| format!("{}: {error}", path.display());
     let text = inputs.read(path).map_err(|error| located(&error))?;
-    Ok(serde_json::from_str(text.trim_start_matches('\u{feff}'))
-        .map_err(|error| located(&error))?)
+    let mut schema = serde_json::from_str(text.trim_start_matches('\u{feff}'))
+        .map_err(|error| located(&error))?;
+    edit(&mut schema);
+    Ok(schema)
 }
 
 /// Finds what a `$ref` names, and never over the network.
 struct LocalFiles {
     inputs: Inputs,
+    edit: Edit,
     folder: Url,
     /// The folder of the schema's `$id`. What is said to be there is looked for beside the file.
     published_in: Option<Url>,
@@ -86,6 +104,10 @@ impl LocalFiles {
 
 impl Retrieve for LocalFiles {
     fn retrieve(&self, uri: &Uri<String>) -> Result<Value, Error> {
-        read(&self.path(uri.as_str()).ok_or("`$ref` may name only local files")?, &self.inputs)
+        read(
+            &self.path(uri.as_str()).ok_or("`$ref` may name only local files")?,
+            &self.inputs,
+            self.edit,
+        )
     }
 }

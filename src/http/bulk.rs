@@ -48,6 +48,9 @@ struct Discard {
     /// Count, but change nothing.
     #[serde(default, deserialize_with = "lenient::flag")]
     dry_run: Option<bool>,
+    /// The `as_of` of a dry run. What has been accepted, has died or has failed since is left alone.
+    #[serde(default, deserialize_with = "time::optional")]
+    as_of: Option<DateTime<Utc>>,
     #[serde(flatten)]
     #[schema(value_type = Filter)]
     filter: Map<String, Value>,
@@ -63,6 +66,9 @@ struct Replay {
     #[schema(minimum = 0.001)]
     #[serde(default, deserialize_with = "lenient::number")]
     per_second: Option<f64>,
+    /// The `as_of` of a dry run. What has been accepted, has died or has failed since is left alone.
+    #[serde(default, deserialize_with = "time::optional")]
+    as_of: Option<DateTime<Utc>>,
     #[serde(flatten)]
     #[schema(value_type = Filter)]
     filter: Map<String, Value>,
@@ -91,6 +97,9 @@ struct Backfill {
 struct MatchCount {
     /// How many messages were changed, or in a dry run would be.
     matched: u64,
+    /// Only in a dry run: the time up to which it has counted.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    as_of: Option<DateTime<Utc>>,
     /// Only with `step_seconds`, and while more is left.
     #[serde(skip_serializing_if = "Option::is_none")]
     next_cursor: Option<String>,
@@ -108,10 +117,10 @@ async fn replay(
     State(api): State<Api>,
     operator: Operator,
     Query(step): Query<Step>,
-    Body(Replay { dry_run, per_second, filter }): Body<Replay>,
+    Body(Replay { dry_run, per_second, as_of, filter }): Body<Replay>,
 ) -> Result<Json<MatchCount>, Problem> {
     let call = Call::selecting(&api, Action::Replay, filter).await?;
-    Call { dry_run, per_second, ..call }.run(&api, operator, step).await
+    Call { dry_run, per_second, as_of, ..call }.run(&api, operator, step).await
 }
 
 /// Give messages up
@@ -125,10 +134,10 @@ async fn discard(
     State(api): State<Api>,
     operator: Operator,
     Query(step): Query<Step>,
-    Body(Discard { dry_run, filter }): Body<Discard>,
+    Body(Discard { dry_run, as_of, filter }): Body<Discard>,
 ) -> Result<Json<MatchCount>, Problem> {
     let call = Call::selecting(&api, Action::Discard, filter).await?;
-    Call { dry_run, ..call }.run(&api, operator, step).await
+    Call { dry_run, as_of, ..call }.run(&api, operator, step).await
 }
 
 /// Erase messages
@@ -142,10 +151,10 @@ async fn erase(
     State(api): State<Api>,
     operator: Operator,
     Query(step): Query<Step>,
-    Body(Discard { dry_run, filter }): Body<Discard>,
+    Body(Discard { dry_run, as_of, filter }): Body<Discard>,
 ) -> Result<Json<MatchCount>, Problem> {
     let call = Call::selecting(&api, Action::Erase, filter).await?;
-    Call { dry_run, ..call }.run(&api, operator, step).await
+    Call { dry_run, as_of, ..call }.run(&api, operator, step).await
 }
 
 /// Give a subscription the past
@@ -167,7 +176,7 @@ async fn backfill(
     let missed_by = Some(subscriptions::find(&api, &name).await?);
     let filter = Filter { since, until, missed_by, ..Filter::default() };
     let selector = json!({"subscription": name, "since": since, "until": until});
-    Call { action: Action::Backfill, filter, selector, dry_run, per_second }
+    Call { action: Action::Backfill, filter, selector, dry_run, per_second, as_of: None }
         .run(&api, operator, step)
         .await
 }
@@ -179,6 +188,7 @@ struct Call {
     selector: Value,
     dry_run: Option<bool>,
     per_second: Option<f64>,
+    as_of: Option<DateTime<Utc>>,
 }
 
 impl Call {
@@ -197,7 +207,14 @@ impl Call {
                 Invalid::field("subscription", "there is no subscription of this name").into()
             );
         }
-        Ok(Self { action, selector: json!(filter), filter, dry_run: None, per_second: None })
+        Ok(Self {
+            action,
+            selector: json!(filter),
+            filter,
+            dry_run: None,
+            per_second: None,
+            as_of: None,
+        })
     }
 
     async fn run(
@@ -206,7 +223,7 @@ impl Call {
         Operator(rights): Operator,
         step: Step,
     ) -> Result<Json<MatchCount>, Problem> {
-        let Self { action, filter, selector, per_second, .. } = self;
+        let Self { action, filter, selector, per_second, as_of, .. } = self;
         if per_second.is_some_and(|rate| rate < 0.001) {
             return Err(Invalid::field("per_second", "must be at least 0.001").into());
         }
@@ -219,10 +236,15 @@ impl Call {
         let step = seconds("step_seconds", step.step_seconds, LONGEST_STEP)?;
         let (store, dry_run) = (&api.store, self.dry_run.unwrap_or(false));
         let audit = (!dry_run).then(|| Audit::new(store, &rights.source, action.name(), selector));
-        let done =
-            BulkCall { store, action, filter, dry_run, per_second, audit }.run(from, step).await?;
+        let done = BulkCall { store, action, filter, dry_run, per_second, as_of, audit }
+            .run(from, step)
+            .await?;
         let next_cursor =
             done.next.map(|next| BASE64_URL_SAFE_NO_PAD.encode(json!(next).to_string()));
-        Ok(Json(MatchCount { matched: done.matched, next_cursor }))
+        Ok(Json(MatchCount {
+            matched: done.matched,
+            as_of: dry_run.then_some(done.as_of),
+            next_cursor,
+        }))
     }
 }

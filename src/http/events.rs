@@ -18,7 +18,10 @@ use super::{
     waiting::Wait,
 };
 use crate::{
-    accept::{Submission, schemas},
+    accept::{
+        Submission,
+        schemas::{self, Violations},
+    },
     model::{
         Accepted, Event, Invalid, Source, batch, check_name, cloud_event,
         envelope::{self, Envelope},
@@ -98,8 +101,9 @@ pub async fn accept_batch(
 ) -> Result<Response, Problem> {
     memory.grow(size_of_val(&events[..]))?;
     caller.admit(&events, true)?;
-    schemas::check(&api.config().schemas, &events)?;
-    let submission = Submission { source: caller.0.source.clone(), events, batch_key, memory };
+    let violations = schemas::check(&api.config().schemas, &events, batch_key.is_some())?;
+    let submission =
+        Submission { source: caller.0.source.clone(), events, batch_key, violations, memory };
     let messages = submit(api, headers, submission).await??;
     Ok((StatusCode::ACCEPTED, Json(AcceptedBatch { messages })).into_response())
 }
@@ -201,9 +205,10 @@ pub async fn accept_one(
     }
     let waiter = wait.join(api)?;
     caller.admit(std::slice::from_ref(&event), false)?;
-    schemas::check(&api.config().schemas, std::slice::from_ref(&event))
+    let violations = schemas::check(&api.config().schemas, std::slice::from_ref(&event), false)
         .map_err(|invalid| Invalid { index: None, ..invalid })?;
-    let mut accepted = store_one(api, headers, caller.0.source.clone(), event, memory).await?;
+    let mut accepted =
+        store_one(api, headers, caller.0.source.clone(), event, violations, memory).await?;
     if let Some(waiter) = waiter {
         accepted.status = waiter.follow(accepted.message_id, accepted.status).await;
     }
@@ -215,9 +220,11 @@ pub async fn store_one(
     headers: &HeaderMap,
     source: Source,
     event: Event,
+    violations: Violations,
     memory: Share,
 ) -> Result<Accepted, Problem> {
-    let submission = Submission { source, events: vec![event], batch_key: None, memory };
+    let submission =
+        Submission { source, events: vec![event], batch_key: None, violations, memory };
     let accepted = submit(api, headers, submission).await?;
     Ok(accepted.map_err(|invalid| Invalid { index: None, ..invalid })?.remove(0))
 }

@@ -41,7 +41,7 @@ use crate::{
     config::{Config, LiveConfig},
     consume::{pull::Puller, reports::Reports},
     model::access::OpenAccess,
-    observe::{stats::StatsReader, waiting::Waiters},
+    observe::{history::History, stats::StatsReader, waiting::Waiters},
     runtime::budget::Budget,
     store::Store,
 };
@@ -52,6 +52,7 @@ pub struct Services {
     pub open_access: OpenAccess,
     pub waiters: Waiters,
     pub stats: StatsReader,
+    pub history: History,
     pub budgets: Budgets,
     pub store: Store,
     pub intake: Intake,

@@ -114,6 +114,9 @@ impl From<store::Error> for Problem {
         if let store::Error::Batch(full @ batch::Error::Full) = error {
             return Self::unavailable("overloaded", format!("{full}; try again shortly"));
         }
+        if let store::Error::SomeRefused(_) = error {
+            return Self::unavailable("database_unavailable", error);
+        }
         // The cause may name hosts and roles, so it stays in the log.
         tracing::debug!(%error, "request failed");
         Self::unavailable(

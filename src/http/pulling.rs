@@ -53,6 +53,8 @@ struct PullRequest {
 #[derive(Serialize, ToSchema)]
 struct Pulled {
     messages: Vec<PulledMessage>,
+    /// The length of their leases, so that a consumer need not trust its own clock.
+    lease_seconds: f64,
 }
 
 #[derive(Serialize, ToSchema)]
@@ -134,7 +136,10 @@ async fn pull(
     match api.puller.pull(&named.0, &pull, &api.stop).await {
         Ok(mut leased) => {
             let memory: Vec<_> = leased.iter_mut().map(|message| message.memory.take()).collect();
-            let pulled = Pulled { messages: leased.into_iter().map(Into::into).collect() };
+            let pulled = Pulled {
+                messages: leased.into_iter().map(Into::into).collect(),
+                lease_seconds: pull.lease.as_secs_f64(),
+            };
             Ok(answer::holding(answer::to_json(&pulled), memory))
         }
         Err(consume::Error::Store(error)) => Err(error.into()),

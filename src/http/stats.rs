@@ -1,26 +1,68 @@
 //! What is going on, for people and for the console.
 
 use axum::{Json, extract::State};
-use serde::Serialize;
-use utoipa::ToSchema;
+use serde::{Deserialize, Serialize};
+use url::Position;
+use utoipa::{IntoParams, ToSchema};
 use utoipa_axum::routes;
 
 use super::{
     Api, Problem, Routes,
-    auth::{Monitor, Operator},
+    auth::{Caller, Monitor, Operator},
+    extract::Query,
 };
-use crate::{observe::stats::Stats, store::counts::DeadLetterGroup};
+use crate::{
+    model::lenient,
+    observe::stats::Stats,
+    store::counts::{DeadLetterGroup, TotalsAt},
+};
 
 pub fn routes() -> Routes {
-    Routes::new().routes(routes!(get_stats)).routes(routes!(count_dead_letters))
+    Routes::new()
+        .routes(routes!(get_stats))
+        .routes(routes!(get_history))
+        .routes(routes!(count_dead_letters))
 }
 
 /// See the backlog, the broker, the subscriptions and the jobs
 #[utoipa::path(get, path = "/stats", tag = "operations",
     responses((status = 200, body = Stats, description = "The broker's state is as this instance sees it")),
 )]
-async fn get_stats(State(api): State<Api>, _: Monitor) -> Result<Json<Stats>, Problem> {
-    Ok(Json(api.stats.stats().await?))
+async fn get_stats(
+    State(api): State<Api>,
+    _: Monitor,
+    Caller(rights): Caller,
+) -> Result<Json<Stats>, Problem> {
+    let (mut stats, config) = (api.stats.stats().await?, api.config());
+    for each in stats.subscriptions.iter_mut().filter(|_| rights.is_operator) {
+        let endpoint = config.endpoints.iter().find(|endpoint| endpoint.subscription == each.name);
+        each.url = endpoint.map(|endpoint| &endpoint.url).map(|url| {
+            format!("{}://{}", url.scheme(), &url[Position::BeforeHost..Position::AfterPath])
+        });
+    }
+    Ok(Json(stats))
+}
+
+#[derive(Serialize, ToSchema)]
+struct TotalsHistory {
+    /// Oldest first.
+    samples: Vec<TotalsAt>,
+}
+
+/// See the totals of the last ten minutes
+#[utoipa::path(get, path = "/stats/history", tag = "operations",
+    responses((status = 200, body = TotalsHistory, description = "No older than this instance")),
+)]
+async fn get_history(State(api): State<Api>, _: Monitor) -> Json<TotalsHistory> {
+    Json(TotalsHistory { samples: api.history.samples() })
+}
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+struct Grouping {
+    /// Join the errors that the filter `error_like` takes for the same, among the newest 10,000.
+    #[serde(default, deserialize_with = "lenient::flag")]
+    alike: Option<bool>,
 }
 
 #[derive(Serialize, ToSchema)]
@@ -31,12 +73,13 @@ struct DeadLetters {
 /// Count dead letters by subscription and error
 ///
 /// The 100 largest groups among each subscription's newest 100,000.
-#[utoipa::path(get, path = "/stats/dead-letters", tag = "operations",
+#[utoipa::path(get, path = "/stats/dead-letters", tag = "operations", params(Grouping),
     responses((status = 200, body = DeadLetters, description = "Largest first")),
 )]
 async fn count_dead_letters(
     State(api): State<Api>,
     _: Operator,
+    Query(Grouping { alike }): Query<Grouping>,
 ) -> Result<Json<DeadLetters>, Problem> {
-    Ok(Json(DeadLetters { groups: api.stats.dead_letters().await? }))
+    Ok(Json(DeadLetters { groups: api.stats.dead_letters(alike.unwrap_or(false)).await? }))
 }

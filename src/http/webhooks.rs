@@ -93,7 +93,8 @@ async fn receive(api: &Api, webhook: &Webhook, request: Request) -> Result<Respo
         }
     };
     let source = Source::webhook(&webhook.name);
-    let accepted = events::store_one(api, &request.headers, source, event, memory).await?;
+    let accepted =
+        events::store_one(api, &request.headers, source, event, Default::default(), memory).await?;
     Ok(match webhook.description.takes_202 {
         true => accepted.into_response(),
         false => Json(Ignored { accepted: Some(accepted), ..Ignored::default() }).into_response(),

@@ -33,31 +33,35 @@ pub struct BulkCall<'a> {
     pub filter: Filter,
     pub dry_run: bool,
     pub per_second: Option<f64>,
+    /// An earlier time for the call to count as beginning at.
+    pub as_of: Option<DateTime<Utc>>,
     pub audit: Option<Audit<'a>>,
 }
 
 /// How far a call has got. A caller that takes it in steps hands this back.
 #[derive(Serialize, Deserialize)]
 pub struct Progress {
-    /// What is accepted later is left alone.
+    /// What is accepted later, or dies or fails later, is left alone.
     began_at: DateTime<Utc>,
     pass: usize,
     last_id: Option<Uuid>,
     /// When the next copy should go out, under `per_second`.
     next_due_at: DateTime<Utc>,
+    /// How many messages could not be changed.
+    refused: u64,
 }
 
-#[derive(Default)]
 pub struct Done {
     /// The number of messages that were changed, or in a dry run would be.
     pub matched: u64,
+    pub as_of: DateTime<Utc>,
     /// `None` if nothing is left.
     pub next: Option<Progress>,
 }
 
 impl BulkCall<'_> {
-    /// Stops after the page on which `step` runs out. If Postgres refuses the change to one message,
-    /// the call fails once it has done the rest.
+    /// Stops after the page on which `step` runs out. If a message cannot be changed, the call fails
+    /// in its last step, once it has done the rest.
     pub async fn run(
         mut self,
         from: Option<Progress>,
@@ -65,14 +69,21 @@ impl BulkCall<'_> {
     ) -> store::Result<Done> {
         let (started, now) = (Instant::now(), self.store.now().await?);
         self.begin_audit(from.is_none()).await?;
-        let mut progress =
-            from.unwrap_or(Progress { began_at: now, pass: 0, last_id: None, next_due_at: now });
+        let began_at = self.as_of.unwrap_or(now).min(now);
+        let mut progress = from.unwrap_or(Progress {
+            began_at,
+            pass: 0,
+            last_id: None,
+            next_due_at: now,
+            refused: 0,
+        });
         self.filter.until = Some(self.filter.until.unwrap_or(now).min(progress.began_at));
         (self.filter.skips_erased, self.filter.skips_expired) = (true, self.sends_the_past());
         let gap =
             self.per_second.map_or(Duration::ZERO, |rate| Duration::from_secs(1).div_f64(rate));
-        let (passes, mut done, mut refusal) =
-            (self.action.passes(&self.filter), Done::default(), None);
+        self.filter.stopped_by = Some(progress.began_at);
+        let passes = self.action.passes(&self.filter);
+        let mut done = Done { matched: 0, as_of: progress.began_at, next: None };
         while let Some(&pass) = passes.get(progress.pass) {
             let among = Filter { status: pass.among, ..self.filter.clone() };
             let ids = self.next_page(&among, &mut progress).await?;
@@ -86,13 +97,16 @@ impl BulkCall<'_> {
                 .action
                 .changes(self.store, (pass, &among), &ids, progress.began_at, next_delay)
                 .await?;
-            done.matched += self.apply(&changes, &mut refusal).await?;
+            done.matched += self.apply(&changes, &mut progress.refused).await?;
             if progress.pass < passes.len() && step.is_some_and(|step| started.elapsed() >= step) {
-                done.next = Some(progress);
-                break;
+                return Ok(Done { next: Some(progress), ..done });
             }
         }
-        refusal.map_or(Ok(done), Err)
+        if progress.refused > 0 {
+            Err(store::Error::SomeRefused(progress.refused))
+        } else {
+            Ok(done)
+        }
     }
 
     /// A later step gets an entry only once it changes something.
@@ -130,25 +144,23 @@ impl BulkCall<'_> {
     }
 
     /// Gives the number of messages that the changes reached.
-    async fn apply(
-        &mut self,
-        changes: &[(Uuid, Change)],
-        refusal: &mut Option<store::Error>,
-    ) -> store::Result<u64> {
+    async fn apply(&mut self, changes: &[(Uuid, Change)], refused: &mut u64) -> store::Result<u64> {
         let mut changed: Vec<Uuid> = changes.iter().map(|(id, _)| *id).collect();
         if !self.dry_run && !changes.is_empty() {
-            self.let_resends_catch_up().await?;
+            self.let_resends_catch_up(changes.len()).await?;
             if let Some(audit) = &mut self.audit {
                 audit.begin().await?;
             }
             let mut outcomes = self.store.apply(changes).await?.into_iter();
-            changed.retain(|message_id| match outcomes.next() {
-                Some(Err(error)) => {
-                    tracing::error!(%message_id, %error, action = self.action.name(), "cannot change a message");
-                    *refusal = Some(error);
-                    false
-                }
-                outcome => matches!(outcome, Some(Ok(Outcome::Applied(_)))),
+            changed.retain(|message_id| {
+                let error = match outcomes.next() {
+                    Some(Err(error)) => error.to_string(),
+                    Some(Ok(Outcome::Unreadable)) => Outcome::UNREADABLE.to_owned(),
+                    outcome => return matches!(outcome, Some(Ok(Outcome::Applied(_)))),
+                };
+                tracing::error!(%message_id, error, action = self.action.name(), "cannot change a message");
+                *refused += 1;
+                false
             });
         }
         changed.dedup();
@@ -163,8 +175,9 @@ impl BulkCall<'_> {
             || self.action == Action::Replay && self.filter.status == Some(Status::Consumed)
     }
 
-    async fn let_resends_catch_up(&self) -> store::Result<()> {
+    async fn let_resends_catch_up(&self, count: usize) -> store::Result<()> {
         let until = Instant::now() + LONGEST_WAIT;
+        self.store.new_copies().keep_pace(count).await;
         while self.sends_the_past()
             && Instant::now() < until
             && self.store.are_resends_behind_by(RESENDS_BEHIND).await?

@@ -118,6 +118,7 @@ impl Healer {
             (id, Change::Missing(Missing { subscription: name.to_owned(), expected_before }))
         };
         let changes = Vec::from_iter(overdue.into_iter().map(missing));
+        self.store.new_copies().keep_pace(changes.len()).await;
         let applied = indexing::apply(&self.store, &changes, &run.health).await?;
         let count = applied.iter().filter(|each| each.is_recovery).count() as u64;
         let dead = applied.iter().filter(|each| each.delivery_status == Some(DeliveryStatus::Dead));

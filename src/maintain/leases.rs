@@ -13,7 +13,7 @@ use crate::{
         subscription::Mode,
     },
     runtime::job::{Job, Run},
-    store::{self, Store, leases::EndedLease},
+    store::{self, Store, bookmark::Bookmark, leases::EndedLease},
 };
 
 const CHECK_EVERY: Duration = Duration::from_millis(500);
@@ -22,6 +22,7 @@ const LEASES_PER_PASS: usize = 500;
 pub struct LeaseExpiry {
     store: Store,
     reports: Arc<Reports>,
+    bookmark: Bookmark,
     started_at: Instant,
     postgres_failed_at: Option<Instant>,
 }
@@ -40,15 +41,24 @@ impl Job for LeaseExpiry {
 
 impl LeaseExpiry {
     pub fn new(store: Store, reports: Arc<Reports>) -> Self {
-        Self { store, reports, started_at: Instant::now(), postgres_failed_at: None }
+        Self {
+            store,
+            reports,
+            bookmark: Bookmark::default(),
+            started_at: Instant::now(),
+            postgres_failed_at: None,
+        }
     }
 
     /// Gives how many it has dealt with.
-    async fn end_leases(&self, run: &Run) -> store::Result<usize> {
+    async fn end_leases(&mut self, run: &Run) -> store::Result<usize> {
         let catalog = self.store.catalog();
         let names = Vec::from_iter(catalog.subscriptions.iter().map(|each| each.name.as_str()));
         let set_aside = run.health.messages_set_aside();
-        let leases = self.store.ended_leases(&names, &set_aside, LEASES_PER_PASS).await?;
+        let leases = self
+            .store
+            .ended_leases(&names, &set_aside, LEASES_PER_PASS, &mut self.bookmark)
+            .await?;
         if !leases.is_empty() {
             // Reads go on working while commits wait, so only a write shows that outage.
             self.store.wait_for_standby().await?;

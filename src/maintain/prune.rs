@@ -30,6 +30,7 @@ pub async fn discard_deliveries(
             filter,
             dry_run,
             per_second: None,
+            as_of: None,
             audit: None,
         };
         count += call.run(None, None).await?.matched;

@@ -42,6 +42,11 @@ pub struct Filter {
     pub until: Option<DateTime<Utc>>,
     /// Part of the latest error, in the same case.
     pub error: Option<String>,
+    /// The whole of the latest error, apart from its numbers, ids and white space.
+    pub error_like: Option<String>,
+    /// With the status `dead` or `failed`, only what had got there by this time.
+    #[serde(skip)]
+    pub stopped_by: Option<DateTime<Utc>>,
     #[serde(skip)]
     pub reader: Option<Reader>,
     #[serde(skip)]
@@ -62,8 +67,8 @@ pub struct Reader {
 
 impl Filter {
     /// The conditions whose values may quote a message, and so must not outlive its erasure.
-    pub const QUOTING: [&str; 5] =
-        ["payload", "correlation_id", "idempotency_key", "ordering_key", "error"];
+    pub const QUOTING: [&str; 6] =
+        ["payload", "correlation_id", "idempotency_key", "ordering_key", "error", "error_like"];
 
     /// An empty text is usually an unset variable, and as `error` it would match everything.
     pub fn check(&self) -> Result<(), Invalid> {
@@ -79,6 +84,7 @@ impl Filter {
             ("idempotency_key", &self.idempotency_key),
             ("ordering_key", &self.ordering_key),
             ("error", &self.error),
+            ("error_like", &self.error_like),
         ];
         let is_unusable = |text: &String| text.trim().is_empty() || text.contains('\0');
         match texts.iter().find(|(_, text)| text.as_ref().is_some_and(is_unusable)) {

@@ -41,6 +41,7 @@ pub const ATTEMPT: i32 = 1_000_000_000;
 pub const ERROR_BYTES: usize = 2 * KIB;
 /// The longest ladder's worth. Replays beyond that push out the oldest.
 pub const FAILURES: usize = 101;
+pub const OPERATIONS: usize = 50;
 
 pub fn shortened(text: &str, bytes: usize) -> String {
     if text.len() <= bytes {

@@ -73,6 +73,19 @@ pub struct Message {
     /// One for each subscription that the message was published to.
     #[sqlx(json)]
     pub deliveries: Vec<DeliveryState>,
+    /// The latest 50 replays, discards and cancels, oldest first.
+    #[sqlx(json)]
+    #[serde(default)]
+    pub operations: Vec<Operation>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct Operation {
+    pub at: DateTime<Utc>,
+    /// `replay`, `discard` or `cancel`. Later versions may add more.
+    pub action: String,
+    /// Null if it was for the message as a whole.
+    pub subscription: Option<String>,
 }
 
 #[derive(Debug, Serialize, Deserialize, ToSchema)]

@@ -28,7 +28,7 @@ pub use event::{
 };
 pub use filter::{Filter, Reader};
 pub use maybe_newer::MaybeNewer;
-pub use message::{Accepted, DeliveryStatus, Failure, Message, Status};
+pub use message::{Accepted, DeliveryStatus, Failure, Message, Operation, Status};
 pub use outgoing::Outgoing;
 pub use payload_pattern::PayloadPattern;
 pub use rate_limit::RateLimit;

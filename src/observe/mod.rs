@@ -1,5 +1,6 @@
 //! Saying what has happened: stats, totals, and waiting for a message's status.
 
+pub mod history;
 pub mod states;
 pub mod stats;
 pub mod totals;

@@ -65,6 +65,8 @@ pub struct SubscriptionStats {
     #[schema(examples("pull"))]
     pub mode: &'static str,
     pub queue: String,
+    /// Where it pushes to, without a login or a query. Only operators see it.
+    pub url: Option<String>,
     pub state: SubscriptionState,
     /// Why it is not `ok`.
     pub detail: Option<String>,
@@ -112,9 +114,9 @@ impl StatsReader {
         self.jobs.states()
     }
 
-    pub async fn dead_letters(&self) -> store::Result<Vec<DeadLetterGroup>> {
+    pub async fn dead_letters(&self, joins_alike: bool) -> store::Result<Vec<DeadLetterGroup>> {
         let _turn = self.grouping.lock().await;
-        self.store.dead_letter_groups().await
+        self.store.dead_letter_groups(joins_alike).await
     }
 
     pub fn broker(&self) -> BrokerStats {
@@ -162,6 +164,7 @@ impl StatsReader {
                 name: name.clone(),
                 mode: subscription.map_or("unknown", |each| each.mode.name()),
                 queue: subscription.map(|each| each.queue.clone()).unwrap_or_default(),
+                url: None,
                 state,
                 detail,
                 paused_by: subscription.and_then(|each| Some(each.pause()?.by.clone())),

@@ -3,7 +3,6 @@
 //! Any number of workers on any number of instances may do this at once. No transaction is open
 //! while the broker is awaited, and nothing is claimed while it is away.
 
-mod hand_over;
 mod settle;
 mod worker;
 
@@ -15,13 +14,12 @@ use std::{
     time::Duration,
 };
 
-use hand_over::HandOver;
-use tokio::{sync::Notify, time::Instant};
+use tokio::time::Instant;
 use worker::Worker;
 
 use crate::{
-    model::{Outgoing, lifecycle::CLAIM_FOR, limits::MIB},
-    runtime::job::Job,
+    model::{Outgoing, lifecycle::CLAIM_FOR},
+    runtime::{hand_over::HandOver, job::Job},
     store::{Store, outbox::Lane},
     subscriptions::Topology,
 };
@@ -29,8 +27,6 @@ use crate::{
 /// Several for each lane, so that the broker has work while one of them talks to Postgres.
 const WORKERS: [Lane; 6] =
     [Lane::Fresh, Lane::Fresh, Lane::Fresh, Lane::Resend, Lane::Resend, Lane::Resend];
-const BATCH_ROWS: usize = 1000;
-const BATCH_BYTES: usize = 2 * MIB;
 
 /// What the workers share, and what the rest of the gateway knows of them.
 pub struct Relay {
@@ -38,8 +34,7 @@ pub struct Relay {
     topology: Arc<Topology>,
     /// The exchange that the gateway declares, and so can put back.
     exchange: Arc<str>,
-    hand_over: HandOver,
-    fresh: Notify,
+    fresh: HandOver,
     published: AtomicU64,
     /// After a stop, the time at which all workers give up waiting for the broker.
     finish_by: OnceLock<Instant>,
@@ -51,8 +46,7 @@ impl Relay {
             store,
             topology,
             exchange,
-            hand_over: HandOver::default(),
-            fresh: Notify::new(),
+            fresh: HandOver::default(),
             published: AtomicU64::new(0),
             finish_by: OnceLock::new(),
         })
@@ -62,28 +56,20 @@ impl Relay {
         WORKERS.into_iter().map(|lane| Worker::new(self.clone(), lane))
     }
 
-    /// Says that rows have been committed to a lane. Postgres's NOTIFY would serialise commits.
-    fn wake(&self, lane: Lane) {
-        self.signal(lane).notify_one();
-    }
-
     /// For how long intake should claim new messages, if it may hand them over in memory.
     pub fn claim_for_hand_over(&self) -> Option<Duration> {
-        (self.topology.can_publish() && self.hand_over.is_open()).then_some(CLAIM_FOR)
+        (self.topology.can_publish() && self.fresh.is_open()).then_some(CLAIM_FOR)
     }
 
     /// Takes the messages that intake has stored as claimed, and looks for any that it has not.
-    pub fn hand_over(&self, copies: Vec<Outgoing>) {
-        if !copies.is_empty() {
-            self.hand_over.put(copies);
-        }
-        self.wake(Lane::Fresh);
+    pub fn hand_over(&self, copies: Vec<Outgoing>, has_unclaimed: bool) {
+        self.fresh.put(copies, has_unclaimed);
     }
 
     /// Waits a little if the relay is working, but falling behind.
     pub async fn keep_pace(&self, events: usize) {
         if events > 0 && self.topology.can_publish() {
-            self.hand_over.keep_pace(events).await;
+            self.fresh.keep_pace(events).await;
         }
     }
 
@@ -92,7 +78,7 @@ impl Relay {
         self.published.load(Relaxed)
     }
 
-    fn signal(&self, lane: Lane) -> &Notify {
+    fn way_in(&self, lane: Lane) -> &HandOver {
         match lane {
             Lane::Fresh => &self.fresh,
             Lane::Resend => self.store.new_copies(),

@@ -14,7 +14,7 @@ use crate::{
     subscriptions::Bindings,
 };
 
-/// A batch and the broker's answers, in the order of the outbox's key.
+/// A batch and the broker's answers.
 pub struct Sent {
     pub copies: Vec<Outgoing>,
     pub answers: Vec<Answer>,
@@ -27,6 +27,16 @@ impl Sent {
         let answers = vec![Reply::Missing(reason.to_owned()).into(); copies.len()];
         Self { copies, answers, bindings: Arc::default() }
     }
+
+    /// Adds a later batch, or gives it back if the two cannot be recorded together.
+    pub fn join(&mut self, later: Self) -> Option<Self> {
+        if !Arc::ptr_eq(&self.bindings, &later.bindings) {
+            return Some(later);
+        }
+        self.copies.extend(later.copies);
+        self.answers.extend(later.answers);
+        None
+    }
 }
 
 impl Relay {
@@ -35,7 +45,10 @@ impl Relay {
         let (mut confirmed, mut confirmed_copies) = (Vec::new(), Vec::new());
         let (mut changes, mut postponed) = (Vec::new(), Vec::new());
         let mut first_setback = None;
-        for (copy, answer) in sent.copies.iter().zip(&sent.answers) {
+        // Rows are locked in the order of the outbox's key.
+        let mut answered = Vec::from_iter(sent.copies.iter().zip(&sent.answers));
+        answered.sort_unstable_by_key(|(copy, _)| (copy.message_id, &copy.subscription));
+        for (copy, answer) in answered {
             match self.setback(copy, answer) {
                 None if copy.is_first_publish() => confirmed.push(copy),
                 None => confirmed_copies.push(copy),

@@ -6,15 +6,19 @@ use std::{
 };
 
 use anyhow::Context;
-use tokio::time::{Instant, sleep, sleep_until, timeout};
+use tokio::time::{Instant, sleep, sleep_until, timeout_at};
 
-use super::{BATCH_BYTES, BATCH_ROWS, CLAIM_FOR, Relay, settle::Sent};
+use super::{CLAIM_FOR, Relay, settle::Sent};
 use crate::{
     broker::{Answer, Publisher, Reply},
     model::{Outgoing, lifecycle::Change},
-    runtime::job::{Job, Run},
+    runtime::{
+        hand_over::{BATCH_BYTES, BATCH_ROWS},
+        job::{Job, Run},
+    },
     store::{
         self,
+        bookmark::Bookmark,
         outbox::{Claim, Claimed, Lane},
     },
     telemetry::{
@@ -23,13 +27,11 @@ use crate::{
     },
 };
 
-/// A batch of two costs the broker and Postgres nearly as much as one of twenty. Workers that
-/// never rested would fill the machine at a tenth of its capacity, and slow the 202s.
-const SHORTEST_PASS: Duration = Duration::from_millis(10);
+/// Recording two answers costs Postgres nearly as much as recording twenty, and no consumer waits
+/// for it. So a worker publishes at once, but records no more often than this.
+const SETTLE_EVERY: Duration = Duration::from_millis(10);
 /// Finds what nobody woke us for: schedules, back-offs, SQL enqueues and other instances' rows.
 const POLL_EVERY: Duration = Duration::from_millis(200);
-/// However much intake hands over, the outbox gets its turn this often.
-const CLAIM_AT_LEAST_EVERY: Duration = Duration::from_millis(600);
 /// After a stop, how long the relay keeps sending before it hands its rows back.
 const FINISH_WITHIN: Duration = Duration::from_secs(2);
 /// Copies that have waited longer in memory might not be confirmed before their claim runs out.
@@ -39,11 +41,11 @@ pub struct Worker {
     relay: Arc<Relay>,
     lane: Lane,
     publisher: Publisher,
+    bookmark: Bookmark,
     claim_by: Instant,
-    /// The last batch was full, so the next pass need not wait to be woken.
-    has_more: bool,
-    /// A batch whose answers Postgres has yet to take. Dropping it would have it published again.
-    unsettled: Option<Sent>,
+    /// Batches whose answers Postgres has yet to take. Dropping one would have it published again.
+    unsettled: Vec<Sent>,
+    settle_from: Instant,
 }
 
 impl Job for Worker {
@@ -58,42 +60,41 @@ impl Job for Worker {
     }
 
     async fn wait(&mut self, _: &Run) {
-        if !self.has_more && self.unsettled.is_none() {
-            let _ = timeout(POLL_EVERY, self.relay.signal(self.lane).notified()).await;
+        let until = if self.unsettled.is_empty() { self.claim_by } else { self.settle_from };
+        if until > Instant::now() {
+            let _ = timeout_at(until, self.relay.way_in(self.lane).wait()).await;
         }
     }
 
     async fn pass(&mut self, run: &Run) -> anyhow::Result<Duration> {
-        self.settle(run).await?;
+        self.settle_if_due(run).await?;
         let copies = self.next_batch(run).await?;
         let copies = self.end_expired(copies).await?;
-        if copies.is_empty() {
-            return Ok(Duration::ZERO);
+        if !copies.is_empty() {
+            let sent = self.publish(copies, run).await;
+            let apart = match self.unsettled.last_mut() {
+                Some(last) => last.join(sent),
+                None => Some(sent),
+            };
+            self.unsettled.extend(apart);
+            self.settle_if_due(run).await?;
         }
-        let started = Instant::now();
-        self.unsettled = Some(self.publish(copies, run).await);
-        self.settle(run).await?;
-        Ok(if self.has_more {
-            Duration::ZERO
-        } else {
-            SHORTEST_PASS.saturating_sub(started.elapsed())
-        })
+        Ok(Duration::ZERO)
     }
 
     /// Sends one last batch, and hands back what is left so that it need not wait out its claim.
     async fn finish(&mut self, run: &Run) {
-        let mut has_time = self.relay.finish_by.get().is_none_or(|by| Instant::now() < *by);
-        loop {
-            let result = if std::mem::take(&mut has_time) {
-                self.claim_by = Instant::now() + FINISH_WITHIN;
-                self.pass(run).await.map(drop)
-            } else {
-                self.give_back(self.relay.hand_over.take().0, run).await
-            };
-            match result {
-                Ok(()) if self.relay.hand_over.is_empty() => return,
-                Ok(()) => {}
-                Err(_) => sleep(POLL_EVERY).await,
+        if self.relay.finish_by.get().is_none_or(|by| Instant::now() < *by) {
+            self.claim_by = Instant::now() + FINISH_WITHIN;
+            let _ = self.pass(run).await;
+        }
+        // Recording an answer may hand a copy to the other lane, whose workers may have ended.
+        let relay = self.relay.clone();
+        let ways_in = [Lane::Fresh, Lane::Resend].map(|lane| relay.way_in(lane));
+        while !self.unsettled.is_empty() || ways_in.iter().any(|each| !each.is_empty()) {
+            ways_in.iter().for_each(|each| self.give_back(each.take().0));
+            if self.settle(run).await.is_err() {
+                sleep(POLL_EVERY).await;
             }
         }
     }
@@ -101,42 +102,39 @@ impl Job for Worker {
 
 impl Worker {
     pub fn new(relay: Arc<Relay>, lane: Lane) -> Self {
-        let (publisher, claim_by) = (Publisher::default(), Instant::now());
-        Self { relay, lane, publisher, claim_by, has_more: false, unsettled: None }
+        let (publisher, bookmark, unsettled) = Default::default();
+        let now = Instant::now();
+        Self { relay, lane, publisher, bookmark, claim_by: now, unsettled, settle_from: now }
     }
 
     async fn next_batch(&mut self, run: &Run) -> anyhow::Result<Vec<Outgoing>> {
-        self.has_more = false;
         let can_publish = self.relay.topology.can_publish();
-        if self.lane == Lane::Fresh && (Instant::now() < self.claim_by || !can_publish) {
-            let (copies, waited) = self.relay.hand_over.take();
-            if !can_publish || waited > STALE_AFTER {
-                self.give_back(copies, run).await?;
-            } else if !copies.is_empty() {
+        let way_in = self.relay.way_in(self.lane);
+        let has_unclaimed = way_in.attend(can_publish && !run.stop.is_cancelled());
+        let is_poll_due = Instant::now() >= self.claim_by;
+        if is_poll_due {
+            self.claim_by = Instant::now() + POLL_EVERY;
+        }
+        if !can_publish || !is_poll_due && !way_in.is_empty() {
+            let (copies, waited) = way_in.take();
+            way_in.put(Vec::new(), has_unclaimed && can_publish);
+            if can_publish && waited < STALE_AFTER {
                 return Ok(copies);
             }
+            self.give_back(copies);
+        } else if is_poll_due || has_unclaimed {
+            return self.claim(run).await.context("cannot read the outbox");
         }
-        if !can_publish {
-            return Ok(Vec::new());
-        }
-        self.claim(run).await.context("cannot read the outbox")
+        Ok(Vec::new())
     }
 
     async fn claim(&mut self, run: &Run) -> store::Result<Vec<Outgoing>> {
-        let (relay, lane) = (&self.relay, self.lane);
-        self.claim_by = Instant::now() + CLAIM_AT_LEAST_EVERY;
-        let claim = Claim { lane, rows: BATCH_ROWS, bytes: BATCH_BYTES, duration: CLAIM_FOR };
-        let Claimed { copies, unreadable } = relay.store.claim(&claim).await?;
+        let Self { relay, lane, bookmark, .. } = self;
+        let claim =
+            Claim { lane: *lane, rows: BATCH_ROWS, bytes: BATCH_BYTES, duration: CLAIM_FOR };
+        let Claimed { copies, unreadable, is_full } = relay.store.claim(&claim, bookmark).await?;
         unreadable.iter().for_each(|(id, error)| run.health.set_aside(*id, error));
-        let bytes: usize = copies.iter().map(|copy| copy.payload.len()).sum();
-        let is_full = copies.len() + unreadable.len() == BATCH_ROWS || bytes >= BATCH_BYTES;
-        if lane == Lane::Fresh {
-            relay.hand_over.note_claim(copies.len(), is_full);
-        }
-        self.has_more = is_full || lane == Lane::Fresh && !relay.hand_over.is_empty();
-        if self.has_more {
-            relay.wake(lane);
-        }
+        relay.way_in(*lane).note_claim(copies.len(), is_full);
         Ok(copies)
     }
 
@@ -171,6 +169,7 @@ impl Worker {
             () = out_of_time => Err("the gateway stopped before the broker confirmed"),
             published = publishing => published.ok_or(BROKER_IS_AWAY),
         };
+        copies.iter_mut().for_each(|copy| copy.payload = Vec::new());
         let sent = match published {
             Ok((answers, bindings)) => Sent { copies, answers, bindings },
             Err(reason) => Sent::unanswered(copies, reason),
@@ -179,19 +178,24 @@ impl Worker {
         sent
     }
 
-    async fn give_back(&mut self, copies: Vec<Outgoing>, run: &Run) -> anyhow::Result<()> {
-        self.settle(run).await?;
-        self.unsettled = Some(Sent::unanswered(copies, BROKER_IS_AWAY));
-        self.settle(run).await
+    fn give_back(&mut self, copies: Vec<Outgoing>) {
+        self.unsettled
+            .extend((!copies.is_empty()).then(|| Sent::unanswered(copies, BROKER_IS_AWAY)));
+    }
+
+    async fn settle_if_due(&mut self, run: &Run) -> anyhow::Result<()> {
+        if Instant::now() >= self.settle_from { self.settle(run).await } else { Ok(()) }
     }
 
     async fn settle(&mut self, run: &Run) -> anyhow::Result<()> {
-        if let Some(sent) = &self.unsettled {
+        let started = Instant::now();
+        while let Some(sent) = self.unsettled.first() {
             self.relay
                 .settle(sent, &run.health)
                 .await
                 .context("cannot record what was published")?;
-            self.unsettled = None;
+            self.unsettled.remove(0);
+            self.settle_from = started + SETTLE_EVERY;
         }
         Ok(())
     }

@@ -158,7 +158,7 @@ impl Store {
 
     pub async fn remove_subscription(&self, name: &str) -> Result<()> {
         let query = sqlx::query(
-            "WITH turns AS (DELETE FROM ackgate.push_turns WHERE subscription = $1)
+            "WITH waits AS (DELETE FROM ackgate.push_waits WHERE subscription = $1)
             DELETE FROM ackgate.subscriptions WHERE name = $1",
         );
         self.run(async |db| query.bind(name).execute(db).await.map(drop)).await

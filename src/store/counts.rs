@@ -12,6 +12,8 @@ use super::{Result, Store};
 pub(super) const COUNT_LIMIT: i64 = 1_000_000;
 /// Grouping reads each one's failures, which costs far more than counting.
 const GROUPED_LIMIT: i64 = 100_000;
+/// Finding an error's shape costs more still.
+const SHAPED_LIMIT: i64 = 10_000;
 
 /// Each count stops at 1,000,000.
 #[derive(Clone, Serialize, ToSchema, sqlx::FromRow)]
@@ -50,10 +52,17 @@ pub struct Totals {
     pub consumed: i64,
 }
 
+#[derive(Clone, Copy, Serialize, ToSchema, sqlx::FromRow)]
+pub struct TotalsAt {
+    pub counted_at: DateTime<Utc>,
+    #[sqlx(flatten)]
+    pub totals: Totals,
+}
+
 #[derive(Clone, Serialize, ToSchema, sqlx::FromRow)]
 pub struct DeadLetterGroup {
     pub subscription: String,
-    /// The last failure's text.
+    /// The last failure's text or, with `alike`, that of one in the group.
     pub error: String,
     pub count: i64,
     pub first_at: DateTime<Utc>,
@@ -108,14 +117,31 @@ impl Store {
     }
 
     /// The 100 largest groups among each subscription's newest dead letters.
-    pub async fn dead_letter_groups(&self) -> Result<Vec<DeadLetterGroup>> {
+    pub async fn dead_letter_groups(&self, joins_alike: bool) -> Result<Vec<DeadLetterGroup>> {
         let query = sqlx::query_as(
-            "SELECT name AS subscription, error, count(*), min(changed_at) AS first_at, max(changed_at) AS last_at
-            FROM ackgate.subscriptions, LATERAL (
-                SELECT failures -> -1 ->> 'error' AS error, changed_at FROM ackgate.deliveries
-                WHERE status = 'dead' AND subscription = name ORDER BY message_id DESC LIMIT $1) AS dead
-            GROUP BY name, error ORDER BY count DESC, last_at DESC LIMIT 100",
+            "SELECT subscription, min(error) AS error, sum(count)::bigint AS count,
+                min(first_at) AS first_at, max(last_at) AS last_at
+            FROM (
+                SELECT name AS subscription, error, count(*), min(changed_at) AS first_at, max(changed_at) AS last_at
+                FROM ackgate.subscriptions, LATERAL (
+                    SELECT failures -> -1 ->> 'error' AS error, changed_at FROM ackgate.deliveries
+                    WHERE status = 'dead' AND subscription = name ORDER BY message_id DESC LIMIT $1) AS dead
+                GROUP BY name, error
+            ) AS exact
+            GROUP BY subscription, CASE WHEN $2 THEN ackgate.error_shape(error) ELSE error COLLATE \"C\" END
+            ORDER BY 3 DESC, 5 DESC LIMIT 100",
         );
-        self.run(async |db| query.bind(GROUPED_LIMIT).fetch_all(db).await).await
+        let query =
+            query.bind(if joins_alike { SHAPED_LIMIT } else { GROUPED_LIMIT }).bind(joins_alike);
+        self.run(async |db| query.fetch_all(db).await).await
+    }
+
+    pub async fn totals(&self) -> Result<TotalsAt> {
+        let query = sqlx::query_as(
+            "SELECT now() AS counted_at, published, consumed,
+                accepted + (SELECT last_value - (NOT is_called)::integer FROM ackgate.enqueued) AS accepted
+            FROM ackgate.totals",
+        );
+        self.run(async |db| query.fetch_one(db).await).await
     }
 }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use uuid::Uuid;
 
-use super::{Result, Store};
+use super::{Result, Store, bookmark::Bookmark};
 
 #[derive(sqlx::FromRow)]
 pub struct EndedLease {
@@ -34,6 +34,7 @@ impl Store {
         subscriptions: &[&str],
         except: &[Uuid],
         limit: usize,
+        bookmark: &mut Bookmark,
     ) -> Result<Vec<EndedLease>> {
         let query = sqlx::query_as(
             "SELECT message_id, subscription,
@@ -41,11 +42,18 @@ impl Store {
                 extract(epoch FROM now() - lease_expires_at)::float8 AS ended_seconds_ago,
                 changed_at < pg_postmaster_start_time() AS spans_a_restart
             FROM ackgate.deliveries
-            WHERE lease_expires_at <= now() AND array_position($1::text[], subscription) IS NOT NULL
-                AND message_id <> ALL ($2)
+            WHERE lease_expires_at BETWEEN coalesce(now() - make_interval(secs => $4), '-infinity') AND now()
+                AND array_position($1::text[], subscription) IS NOT NULL AND message_id <> ALL ($2)
             ORDER BY lease_expires_at LIMIT $3",
         );
         let query = query.bind(subscriptions).bind(except).bind(limit as i64);
-        self.run(async |db| query.fetch_all(db).await).await
+        let scan = async |look_back| {
+            let leases: Vec<EndedLease> =
+                self.run(async |db| query.bind(look_back).fetch_all(db).await).await?;
+            // The first, since the caller may fail to end them.
+            let age = leases.first().map(|lease| lease.ended_seconds_ago);
+            Ok((leases, age))
+        };
+        bookmark.scan(scan).await
     }
 }

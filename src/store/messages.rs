@@ -11,7 +11,7 @@ impl Store {
         let query = sqlx::query_as(
             "SELECT id, status, source, exchange, routing_key, priority, correlation_id, idempotency_key,
                 coalesce(headers, '{}') AS headers, accepted_at, deliver_at, published_at,
-                publish_attempts, last_error, ordering_key, erased_at, expires_at,
+                publish_attempts, last_error, ordering_key, erased_at, expires_at, coalesce(operations, '[]') AS operations,
                 coalesce(properties - '{kind,timestamp}'::text[] || jsonb_build_object('type', properties -> 'kind'),
                     '{\"content_type\": \"application/json\"}') AS properties,
                 (SELECT coalesce(jsonb_agg(d ORDER BY subscription), '[]') FROM (
@@ -19,7 +19,8 @@ impl Store {
                         (SELECT message_id FROM ackgate.open_deliveries
                             WHERE subscription = own.subscription AND ordering_key = m.ordering_key AND place = 0),
                         (SELECT message_id FROM ackgate.outbox
-                            WHERE ordering_key = m.ordering_key ORDER BY ordering_number LIMIT 1)
+                            WHERE ordering_key = m.ordering_key AND message_id <> id AND unroutable_since IS NULL AND isfinite(due_at)
+                            ORDER BY ordering_number LIMIT 1)
                     ) END AS held_by
                     FROM ackgate.delivery_states AS own WHERE message_id = id) AS d) AS deliveries
             FROM unnest($1::uuid[]) AS wanted, LATERAL (SELECT * FROM ackgate.messages WHERE id = wanted OFFSET 0) AS m

@@ -2,6 +2,7 @@
 
 mod apply;
 pub mod audit;
+pub mod bookmark;
 mod catalog;
 mod connections;
 mod connector;
@@ -18,7 +19,7 @@ mod migrations;
 pub mod open;
 pub mod outbox;
 mod payload_search;
-pub mod push_turns;
+mod push_waits;
 mod retention;
 pub mod search;
 #[cfg(test)]
@@ -30,15 +31,18 @@ use anyhow::Context;
 pub use connections::DEADLINE;
 use database_url::DatabaseUrl;
 use parking_lot::Mutex;
-use tokio::{sync::Notify, time::Instant};
+use tokio::time::Instant;
 
-use crate::{model::Catalog, runtime::batch};
+use crate::{
+    model::Catalog,
+    runtime::{batch, hand_over::HandOver},
+};
 
 #[derive(Clone)]
 pub struct Store {
     connections: Arc<connections::Connections>,
     catalog: Arc<Mutex<Arc<Catalog>>>,
-    new_copies: Arc<Notify>,
+    new_copies: Arc<HandOver>,
     /// Held for one page of a search by payload. It says when the next may begin.
     payload_search_turn: Arc<tokio::sync::Mutex<Instant>>,
 }
@@ -49,6 +53,8 @@ pub enum Error {
     Timeout,
     #[error("Postgres cannot commit, because its synchronous standby does not answer")]
     StandbyStalled,
+    #[error("{0} of the messages could not be changed, and the log says why; the others are done")]
+    SomeRefused(u64),
     #[error("{0}")]
     NoSession(String),
     #[error(transparent)]

@@ -6,10 +6,10 @@
 use std::{collections::HashSet, time::Duration};
 
 use chrono::{DateTime, Utc};
-use sqlx::{FromRow, Row};
+use sqlx::{FromRow, Row, postgres::PgRow};
 use uuid::Uuid;
 
-use super::{Error, Result, Store, array_literal, column};
+use super::{Error, Result, Store, array_literal, bookmark::Bookmark, column};
 use crate::model::{
     Matched, Outgoing,
     lifecycle::{CLAIM_FOR, SLACK},
@@ -35,19 +35,33 @@ pub struct Claim {
 
 #[derive(Default)]
 pub struct Claimed {
-    /// In the order of the outbox's key.
     pub copies: Vec<Outgoing>,
     /// Rows that this version cannot read. They come up again when their claim runs out.
     pub unreadable: Vec<(Uuid, Error)>,
+    /// More may be due.
+    pub is_full: bool,
+}
+
+impl Claimed {
+    pub(super) fn read(rows: &[PgRow]) -> sqlx::Result<Self> {
+        let mut claimed = Self::default();
+        for row in rows {
+            match Outgoing::from_row(row) {
+                Ok(copy) => claimed.copies.push(copy),
+                Err(error) => claimed.unreadable.push((row.try_get("message_id")?, error.into())),
+            }
+        }
+        Ok(claimed)
+    }
 }
 
 impl Store {
     /// Takes the rows that have been due longest.
-    pub async fn claim(&self, claim: &Claim) -> Result<Claimed> {
+    pub async fn claim(&self, claim: &Claim, bookmark: &mut Bookmark) -> Result<Claimed> {
         let query = sqlx::query(
             "WITH due AS MATERIALIZED (
                 SELECT ctid, payload_bytes FROM ackgate.outbox
-                WHERE resend = $1 AND due_at <= now()
+                WHERE resend = $1 AND due_at BETWEEN coalesce(now() - make_interval(secs => $5), '-infinity') AND now()
                     AND (claimed_until IS NULL OR claimed_until < now())
                 ORDER BY due_at LIMIT $2 FOR UPDATE SKIP LOCKED
             ), claimed AS (
@@ -60,9 +74,10 @@ impl Store {
                             - payload_bytes AS bytes_before
                         FROM due
                     ) AS sized WHERE bytes_before < $3))
-                RETURNING message_id, subscription, attempt, exchange, setbacks, claimed_until, sequence
+                RETURNING message_id, subscription, attempt, exchange, setbacks, claimed_until, sequence,
+                    extract(epoch FROM now() - due_at)::float8 AS age
             )
-            SELECT message_id, subscription, attempt, setbacks, claimed_until,
+            SELECT message_id, subscription, attempt, setbacks, claimed_until, age,
                 coalesce(claimed.exchange, events.exchange) AS exchange, routing_key, payload,
                 priority, correlation_id, headers, properties, traceparent, accepted_at, expires_at, ordering_key, sequence,
                 greatest(accepted_at, deliver_at) AS due_at,
@@ -73,17 +88,15 @@ impl Store {
         .bind(claim.rows as i64)
         .bind(claim.bytes as i64)
         .bind(claim.duration.as_secs_f64());
-        let mut claimed = Claimed::default();
-        for row in self.run(async |db| query.fetch_all(db).await).await? {
-            match Outgoing::from_row(&row) {
-                Ok(copy) => claimed.copies.push(copy),
-                Err(error) => claimed.unreadable.push((row.try_get("message_id")?, error.into())),
-            }
-        }
-        claimed
-            .copies
-            .sort_by(|a, b| (a.message_id, &a.subscription).cmp(&(b.message_id, &b.subscription)));
-        Ok(claimed)
+        let scan = async |look_back| {
+            let rows = self.run(async |db| query.bind(look_back).fetch_all(db).await).await?;
+            let claimed = Claimed::read(&rows)?;
+            let bytes: usize = claimed.copies.iter().map(|copy| copy.payload.len()).sum();
+            let is_full = rows.len() == claim.rows || bytes >= claim.bytes;
+            let youngest = rows.iter().map(|row| row.get("age")).reduce(f64::min);
+            Ok((Claimed { is_full, ..claimed }, youngest.filter(|_| is_full)))
+        };
+        bookmark.scan(scan).await
     }
 
     /// The state machine's `Confirmed` as one statement, for the plain case that nearly every

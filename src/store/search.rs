@@ -127,12 +127,16 @@ impl Store {
             "SELECT message_id, subscription FROM ackgate.delivery_states
             WHERE message_id = ANY ($1) AND status = ANY ($2) AND coalesce(subscription = $3, true)
                 AND ($4::text IS NULL OR strpos(last_error, $4) > 0)
+                AND ($5::text IS NULL OR ackgate.error_shape(last_error) = (SELECT ackgate.error_shape($5)))
+                AND (status = 'dead' AND changed_at > $6) IS NOT TRUE
             ORDER BY message_id",
         )
         .bind(ids)
         .bind(statuses)
         .bind(&filter.subscription)
-        .bind(&filter.error);
+        .bind(&filter.error)
+        .bind(&filter.error_like)
+        .bind(filter.stopped_by);
         self.run(async |db| query.fetch_all(db).await).await
     }
 }
@@ -214,6 +218,7 @@ fn push_conditions(sql: &mut Sql, filter: &Filter) {
     if let (Some(status), None) = (filter.status, delivery_statuses) {
         sql.push(" AND m.status = ").push_bind(status);
     }
+    let has_error = filter.error.is_some() || filter.error_like.is_some();
     const A_DELIVERY: &str =
         "EXISTS (SELECT FROM ackgate.delivery_states AS d WHERE message_id = m.id";
     if let Some(name) = &filter.subscription {
@@ -222,16 +227,43 @@ fn push_conditions(sql: &mut Sql, filter: &Filter) {
         if let Some(statuses) = delivery_statuses {
             sql.push(" AND d.status = ANY (").push_bind(statuses).push(")");
         }
-        if let Some(error) = &filter.error {
-            push_delivery_error(sql, error, filter);
+        if has_error {
+            push_delivery_error(sql, filter);
         }
         sql.push(" OFFSET 0)");
-    } else if let Some(error) = &filter.error {
-        sql.push(" AND (strpos(m.last_error, ")
-            .push_bind(error)
-            .push(format_args!(") > 0 OR {A_DELIVERY}"));
-        push_delivery_error(sql, error, filter);
+    } else if has_error {
+        sql.push(" AND (true");
+        push_error(sql, "m.last_error", filter);
+        sql.push(format_args!(" OR {A_DELIVERY}"));
+        push_delivery_error(sql, filter);
         sql.push(" OFFSET 0))");
+    }
+    if let Some(time) = filter.stopped_by {
+        push_stopped_by(sql, time, filter);
+    }
+}
+
+/// `strpos` keeps the planner from walking the index of all dead letters to find one.
+fn push_stopped_by(sql: &mut Sql, time: DateTime<Utc>, filter: &Filter) {
+    match filter.status {
+        Some(Status::Dead) => sql
+            .push(" AND EXISTS (SELECT FROM ackgate.deliveries AS d WHERE message_id = m.id AND strpos(d.status, 'dead') = 1")
+            .push(" AND coalesce(subscription = ")
+            .push_bind(&filter.subscription)
+            .push(", true)"),
+        Some(Status::Failed) => sql.push(" AND EXISTS (SELECT FROM ackgate.tracker WHERE id = m.id"),
+        _ => return,
+    };
+    sql.push(" AND changed_at <= ").push_bind(time).push(" OFFSET 0)");
+}
+
+fn push_error(sql: &mut Sql, column: &str, filter: &Filter) {
+    if let Some(part) = &filter.error {
+        sql.push(format_args!(" AND strpos({column}, ")).push_bind(part).push(") > 0");
+    }
+    if let Some(example) = &filter.error_like {
+        sql.push(format_args!(" AND ackgate.error_shape({column}) = (SELECT ackgate.error_shape("));
+        sql.push_bind(example).push("))");
     }
 }
 
@@ -247,8 +279,8 @@ fn push_missed_by(sql: &mut Sql, subscription: &Subscription) {
 }
 
 /// Looks only in the errors that the reader may see, or searching would give the others away.
-fn push_delivery_error(sql: &mut Sql, error: &str, filter: &Filter) {
-    sql.push(" AND strpos(d.last_error, ").push_bind(error).push(") > 0");
+fn push_delivery_error(sql: &mut Sql, filter: &Filter) {
+    push_error(sql, "d.last_error", filter);
     if let Some(reader) = &filter.reader {
         sql.push(" AND (source = ").push_bind(reader.source.as_str());
         sql.push(" OR subscription = ANY (").push_bind(&reader.subscriptions).push("))");

@@ -5,7 +5,10 @@ use anyhow::{Context, bail};
 use super::unused;
 use crate::{
     config::Config,
-    model::{Catalog, subscription::Subscription},
+    model::{
+        Catalog,
+        subscription::{OnDead, Subscription},
+    },
     store::Store,
 };
 
@@ -26,14 +29,17 @@ pub async fn record(config: &Config, store: &Store) -> anyhow::Result<()> {
             continue;
         }
         store.record_subscription(wanted).await.context("cannot record the subscriptions")?;
-        if before.get(subscription).is_some_and(|recorded| recorded.on_dead != wanted.on_dead) {
-            store.review_lines(subscription).await?;
-        }
         match changes.map(|changes| changes.join("; ")) {
             Some(changes) => {
                 tracing::warn!(subscription, changes, "changed a subscription for all instances");
             }
             None => tracing::info!(subscription, "added a subscription"),
+        }
+    }
+    for wanted in config.subscriptions.iter().filter(|each| each.on_dead == OnDead::Skip) {
+        // Keys that stopped under "hold" go on now.
+        if !store.blocked_keys(&wanted.name, "", 1).await?.is_empty() {
+            store.review_lines(&wanted.name).await?;
         }
     }
     store.record_rules(&config.rules).await?;

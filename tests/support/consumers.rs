@@ -1,7 +1,6 @@
 //! A consumer in any of the three modes. It keeps a ledger, and outlasts any server's outage.
 
 use std::{
-    collections::HashMap,
     sync::{Arc, Mutex},
     time::Instant,
 };
@@ -211,13 +210,17 @@ async fn pull(url: &str, handle: &Handler, is_away: &watch::Receiver<bool>) -> a
         ordering_key: Option<String>,
         sequence: Option<i64>,
     }
+    #[derive(serde::Deserialize)]
+    struct Answer {
+        messages: Vec<Pulled>,
+    }
     let client = client();
     let post = async |action, body| client.post(format!("{url}/{action}")).json(&body).send().await;
     while !*is_away.borrow() {
         let answer =
             post("pull", json!({"max": 100, "wait_seconds": 1})).await?.error_for_status()?;
         let mut done = Vec::new();
-        for each in answer.json::<HashMap<String, Vec<Pulled>>>().await?.into_values().flatten() {
+        for each in answer.json::<Answer>().await?.messages {
             let id = each.message_id;
             let number = each.attempt;
             let payload = each.payload.get().into();

@@ -252,19 +252,6 @@ impl Gateway {
         eventually("the gateway exits", async || self.process.try_wait().unwrap()).await
     }
 
-    pub fn debug(&self) -> String {
-        let o = std::process::Command::new("sh")
-            .args([
-                "-c",
-                &format!(
-                    "cat /proc/{0}/task/*/comm | sort | uniq -c | xargs; ls /proc/{0}/fd | wc -l",
-                    self.process.id()
-                ),
-            ])
-            .output()
-            .unwrap();
-        String::from_utf8_lossy(&o.stdout).replace('\n', " ")
-    }
     /// Open files and threads.
     pub fn handles(&self) -> usize {
         let count = |kind| {

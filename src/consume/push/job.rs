@@ -101,7 +101,7 @@ impl PushJob {
         if !is_limited && Instant::now() < self.next_look {
             return Ok(Duration::ZERO);
         }
-        let waits = pusher.puller.store.push_waits(pusher.subscription()).await?;
+        let waits = pusher.puller.store.push_waits(&pusher.endpoint).await?;
         self.next_look = Instant::now() + LOOK_EVERY;
         pusher.health.lock().hold_for(waits.for_retry_after);
         Ok(if is_limited {
@@ -123,7 +123,7 @@ impl PushJob {
         };
         let store = &self.pusher.puller.store;
         let taken =
-            store.take_push_turns(self.pusher.subscription(), gap * count as u32, LONGEST_TURN / 2);
+            store.take_push_turns(&self.pusher.endpoint, gap * count as u32, LONGEST_TURN / 2);
         Ok(taken.await?.map(|wait| Instant::now() + wait))
     }
 }

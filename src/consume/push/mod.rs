@@ -139,7 +139,7 @@ impl Pusher {
         let held_for = self.health.lock().held_for();
         if names_a_pause && !held_for.is_zero() {
             // If this fails, the other instances get the same answer for themselves.
-            let _ = self.puller.store.hold_pushes(name, held_for).await;
+            let _ = self.puller.store.hold_pushes(&self.endpoint, held_for).await;
         }
         self.load.send_modify(Load::finish_one);
         let report = || vec![(message_id, Report::from_queue(name, change.clone()))];

@@ -1,9 +1,13 @@
-//! What an operator does with the stored past: giving it to a new subscription, and erasing it.
+//! What an operator does with the stored past: giving it to a new subscription, and erasing it. Also
+//! the record of other operations.
 
 use std::time::Duration;
 
-use super::{Applied, Context, DeliveryChange, Facts, NewCopy, Outcome, Publish, Report};
-use crate::model::DeliveryStatus;
+use super::{
+    Applied, Change, Context, DeliveryChange, Facts, NewCopy, Outcome, Publish, PublishChange,
+    Report,
+};
+use crate::model::{DeliveryStatus, Operation, limits};
 
 /// Stands in for each failure's text.
 const ERASED: &str = "(erased)";
@@ -17,6 +21,31 @@ pub struct Backfill {
 }
 
 impl Facts {
+    pub(super) fn note_operation(&mut self, change: &Change, context: Context) {
+        use DeliveryChange::{Discarded, Replayed, Reprocessed, SentAgain};
+        let (action, subscription) = match change {
+            Change::Publish(PublishChange::Replayed { .. }) => ("replay", None),
+            Change::Publish(PublishChange::Discarded) => ("discard", None),
+            Change::Publish(PublishChange::Cancelled) => ("cancel", None),
+            Change::Delivery(Report { change, subscription, .. }) => match change {
+                Replayed { .. } | Reprocessed { .. } | SentAgain { .. } => {
+                    ("replay", Some(subscription.clone()))
+                }
+                Discarded => ("discard", Some(subscription.clone())),
+                _ => return,
+            },
+            _ => return,
+        };
+        if self.operations.len() >= limits::OPERATIONS {
+            self.operations.remove(0);
+        }
+        self.operations.push(Operation {
+            at: context.now,
+            action: action.to_owned(),
+            subscription,
+        });
+    }
+
     /// A message that is still unsent will list the subscription when it is published.
     pub(super) fn backfill(&mut self, backfill: &Backfill, context: Context) -> Outcome {
         let (name, event) = (&backfill.subscription, &self.event);

@@ -3,8 +3,6 @@
 //! A delivery joins its line when the message first lists the subscription. Only the head of a line
 //! has a copy in the broker. The machine sees one message, so the store finds whose turn it is.
 
-use std::time::Duration;
-
 use chrono::{DateTime, Utc};
 
 use super::{Applied, Context, Facts, NewCopy, Outcome};
@@ -107,7 +105,9 @@ impl Facts {
             return Outcome::Ignored;
         };
         let attempt = self.deliveries.get(name).map_or(0, |delivery| delivery.attempts) + 1;
-        let copy = NewCopy::to_queue(subscription, attempt, Duration::ZERO);
+        // A replay or a backfill under `per_second` opens its deliveries in the future.
+        let after = (open.since - context.now).to_std().unwrap_or_default();
+        let copy = NewCopy::to_queue(subscription, attempt, after);
         open.turn = Some(Turn::Head { sequence: *sequence });
         open.expect(&copy, true, context.now);
         Outcome::Applied(Applied { copies: vec![copy], ..Applied::default() })

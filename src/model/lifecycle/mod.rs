@@ -28,7 +28,7 @@ pub use open::{Missing, Open, SLACK};
 pub use publish::{CLAIM_FOR, Publish, PublishChange, Setback, SetbackCause, Unsent};
 pub use report::{DeliveryChange, Report, Retry};
 
-use super::{Catalog, DeliveryStatus, Matched, Status, healing::HandOut};
+use super::{Catalog, DeliveryStatus, Matched, Operation, Status, healing::HandOut};
 
 /// All that is known of one message.
 #[derive(Debug, Clone, Default, PartialEq)]
@@ -50,6 +50,8 @@ pub struct Facts {
     /// The tracked deliveries that have not ended, or that stop a line, by subscription.
     pub open: BTreeMap<String, Open>,
     pub erased_at: Option<DateTime<Utc>>,
+    /// Only a record: nothing follows from these.
+    pub operations: Vec<Operation>,
 }
 
 /// The parts of the event that the machine reads. They never change.
@@ -161,10 +163,13 @@ impl Facts {
             Change::Reindex => Outcome::applied_if(self.index(None, context)),
         };
         if let Outcome::Applied(applied) = &mut outcome {
+            self.note_operation(change, context);
             // A held delivery gets its copy when its turn comes.
             applied.copies.retain(|copy| !self.is_held(&copy.subscription));
             self.unsent_copies.extend(applied.copies.iter().map(|copy| copy.subscription.clone()));
-            if is_past_expiry && self.expire(None, context) {
+            // The relay ends an expired head, in a transaction that gives the next one its turn.
+            let is_a_turn = matches!(change, Change::TurnCame(_));
+            if is_past_expiry && !is_a_turn && self.expire(None, context) {
                 applied.copies.retain(|copy| self.unsent_copies.contains(&copy.subscription));
                 applied.is_recovery = false;
             }

@@ -165,6 +165,8 @@ impl Facts {
         listed
             .iter()
             .filter(|(name, _)| !bound.includes(name) && !has_reported(name))
+            // In a line, the copy goes out when its turn comes, which may have been already.
+            .filter(|(name, _)| self.turn(name).is_none())
             .filter_map(|(name, _)| catalog.get(name))
             .map(|subscription| NewCopy::to_queue(subscription, 1, Duration::ZERO))
             .collect()

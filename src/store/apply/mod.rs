@@ -3,20 +3,24 @@
 //! Every change to a stored message goes through [`Store::apply`]. The one exception is
 //! [`Store::confirm_plainly`], a shortcut that a test holds to the machine's answer.
 
+mod copies;
 pub(super) mod read;
 mod turns;
 mod write;
 
 use std::collections::BTreeMap;
 
+use copies::DueCopies;
 use sqlx::PgConnection;
-use tokio::sync::Notify;
 use uuid::Uuid;
 
 use super::{Result, Store};
-use crate::model::{
-    Catalog, Status,
-    lifecycle::{Change, Context, Facts, NewCopy, Outcome},
+use crate::{
+    model::{
+        Catalog, Status,
+        lifecycle::{Change, Context, Facts, NewCopy, Outcome},
+    },
+    runtime::hand_over::HandOver,
 };
 
 /// How often a transaction that lost a race, such as a deadlock, is tried again.
@@ -44,11 +48,9 @@ impl Store {
         let mut races = 0;
         while let Some(part) = parts.pop() {
             match self.run_atomically(async |db| self.apply_together(db, part).await).await {
-                Ok((applied, has_copies)) => {
+                Ok((applied, DueCopies { claimed, has_unclaimed })) => {
                     outcomes.extend(applied.into_iter().map(Ok));
-                    if has_copies {
-                        self.new_copies.notify_one();
-                    }
+                    self.new_copies.put(claimed, has_unclaimed);
                 }
                 Err(error) if error.is_race() && races < RACES => {
                     races += 1;
@@ -65,29 +67,30 @@ impl Store {
         Ok(outcomes)
     }
 
-    /// Also says whether the outbox has new copies.
     async fn apply_together(
         &self,
         db: &mut PgConnection,
         changes: &[(Uuid, Change)],
-    ) -> sqlx::Result<(Vec<Outcome>, bool)> {
+    ) -> sqlx::Result<(Vec<Outcome>, DueCopies)> {
         let Some(mut snapshot) = read::lock(db, changes).await? else {
-            return Ok((vec![Outcome::NotFound; changes.len()], false));
+            return Ok((vec![Outcome::NotFound; changes.len()], DueCopies::default()));
         };
         let catalog = self.catalog_at(db, snapshot.catalog_version).await?;
         let outcomes = snapshot.apply(changes, &catalog);
         write::all(db, &snapshot.messages).await?;
         let turns = turns::that_have_come(db, &snapshot.messages, &catalog).await?;
+        let mut due = DueCopies::default();
+        due.insert(db, &snapshot.messages, self.new_copies.is_open()).await?;
         if let Some(mut next) = read::lock(db, &turns).await? {
             next.apply(&turns, &catalog);
             write::all(db, &next.messages).await?;
+            due.insert(db, &next.messages, self.new_copies.is_open()).await?;
         }
-        let has_copies = snapshot.messages.values().any(|message| !message.copies.is_empty());
-        Ok((outcomes, has_copies || !turns.is_empty()))
+        Ok((outcomes, due))
     }
 
-    /// Is notified whenever this instance has put copies in the outbox.
-    pub fn new_copies(&self) -> &Notify {
+    /// How the relay hears of the copies that this instance puts in the outbox.
+    pub fn new_copies(&self) -> &HandOver {
         &self.new_copies
     }
 }

@@ -12,7 +12,7 @@ use uuid::Uuid;
 use super::{Locked, Messages, turns};
 use crate::{
     model::{
-        DeliveryStatus, Failure, Matched, MaybeNewer, Status,
+        DeliveryStatus, Failure, Matched, MaybeNewer, Operation, Status,
         lifecycle::{Change, Delivery, EventFacts, Facts, Open, Ordering, Publish, Turn, Unsent},
     },
     store::column,
@@ -91,14 +91,16 @@ async fn lock_trackers(
         tracked: Option<Vec<String>>,
         untracked: Option<Vec<String>>,
         erased_at: Option<DateTime<Utc>>,
+        #[sqlx(json(nullable))]
+        operations: Option<Vec<Operation>>,
         now: DateTime<Utc>,
         catalog_version: Uuid,
     }
     let query = sqlx::query_as(
         "SELECT id, status, published_at, publish_attempts, last_error, tracked, untracked, erased_at,
-            now(), (SELECT version FROM ackgate.catalog_version) AS catalog_version
+            operations, now(), (SELECT version FROM ackgate.catalog_version) AS catalog_version
         FROM (
-            SELECT id, status, published_at, publish_attempts, last_error, tracked, untracked, erased_at
+            SELECT id, status, published_at, publish_attempts, last_error, tracked, untracked, erased_at, operations
             FROM ackgate.tracker WHERE id = ANY ($1) ORDER BY id FOR NO KEY UPDATE
         ) AS locked",
     );
@@ -122,6 +124,7 @@ async fn lock_trackers(
             publish_attempts: row.publish_attempts,
             last_error: row.last_error,
             erased_at: row.erased_at,
+            operations: row.operations.unwrap_or_default(),
             subscriptions: row.tracked.map(|tracked| Matched { tracked, untracked }),
             ..Facts::default()
         };

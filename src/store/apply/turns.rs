@@ -44,6 +44,7 @@ impl Locked {
 
 /// The first in a line gets its turn, unless an earlier message has yet to join. The relay works out
 /// of order, but any message that was accepted before this one was sent is visible in the outbox.
+/// One that failed before the subscription was added will never join by itself, and does not count.
 pub(super) async fn that_have_come(
     db: &mut PgConnection,
     messages: &Messages,
@@ -66,7 +67,7 @@ pub(super) async fn that_have_come(
             WHERE subscription = name AND ordering_key = key ORDER BY place LIMIT 1) AS first
         WHERE place > 0 AND NOT EXISTS (
             SELECT FROM ackgate.outbox
-            WHERE ordering_key = key AND ordering_number < place AND EXISTS (
+            WHERE ordering_key = key AND ordering_number < place AND isfinite(due_at) AND EXISTS (
                 SELECT FROM ackgate.events, unnest($3::text[], $4::text[], $5::text[]) AS binding (owner, source, topic)
                 WHERE id = outbox.message_id AND owner = name AND exchange = binding.source AND '.' || routing_key ~ topic
                 OFFSET 0)

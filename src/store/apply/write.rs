@@ -16,7 +16,6 @@ pub(super) async fn all(db: &mut PgConnection, messages: &Messages) -> sqlx::Res
     ended_deliveries(db, messages).await?;
     first_publishes(db, messages).await?;
     finished_outbox_rows(db, messages).await?;
-    new_copies(db, messages).await?;
     erasures(db, messages).await
 }
 
@@ -32,6 +31,7 @@ impl Locked {
         self.facts.publish != self.stored.publish
             || self.facts.subscriptions != self.stored.subscriptions
             || self.facts.erased_at != self.stored.erased_at
+            || self.facts.operations != self.stored.operations
             || self.facts.status() != self.stored_status
             || self.changed_deliveries().any(|(_, delivery)| delivery.lease_expires_at.is_none())
     }
@@ -54,9 +54,11 @@ async fn trackers(db: &mut PgConnection, messages: &Messages) -> sqlx::Result<()
         "UPDATE ackgate.tracker
         SET changed_at = now(), status = given.status, published_at = given.published_at,
             publish_attempts = given.publish_attempts, last_error = given.last_error,
-            tracked = given.tracked::text[], untracked = given.untracked::text[], erased_at = given.erased_at
+            tracked = given.tracked::text[], untracked = given.untracked::text[], erased_at = given.erased_at,
+            operations = given.operations
         FROM unnest($1::uuid[], $2::text[], $3::timestamptz[], $4::integer[], $5::text[], $6::text[], $7::text[],
-            $8::timestamptz[]) AS given (id, status, published_at, publish_attempts, last_error, tracked, untracked, erased_at)
+            $8::timestamptz[], $9::jsonb[])
+            AS given (id, status, published_at, publish_attempts, last_error, tracked, untracked, erased_at, operations)
         WHERE tracker.id = ANY (ARRAY[given.id])",
     )
     .bind(ids)
@@ -69,7 +71,8 @@ async fn trackers(db: &mut PgConnection, messages: &Messages) -> sqlx::Result<()
     .bind(column(&facts, |facts| facts.last_error.as_deref()))
     .bind(column(&facts, |facts| Some(array_literal(&facts.subscriptions.as_ref()?.tracked))))
     .bind(column(&facts, |facts| Some(array_literal(&facts.subscriptions.as_ref()?.untracked))))
-    .bind(column(&facts, |facts| facts.erased_at));
+    .bind(column(&facts, |facts| facts.erased_at))
+    .bind(column(&facts, |facts| (!facts.operations.is_empty()).then_some(Json(&facts.operations))));
     query.execute(db).await.map(drop)
 }
 
@@ -236,33 +239,6 @@ async fn finished_outbox_rows(db: &mut PgConnection, messages: &Messages) -> sql
         WHERE message_id = ANY (ARRAY[id]) AND subscription = ANY (ARRAY[name])",
     );
     query.bind(ids).bind(names).execute(db).await.map(drop)
-}
-
-async fn new_copies(db: &mut PgConnection, messages: &Messages) -> sqlx::Result<()> {
-    // A later change in the same transaction may have taken a copy back.
-    let wanted = messages.iter().flat_map(|(id, Locked { copies, facts, payload_bytes, .. })| {
-        let wanted =
-            copies.values().filter(|copy| facts.unsent_copies.contains(&copy.subscription));
-        wanted.map(|copy| ((*id, *payload_bytes, facts.turn(&copy.subscription)), copy))
-    });
-    let (keys, copies): (Vec<_>, Vec<_>) = wanted.unzip();
-    if keys.is_empty() {
-        return Ok(());
-    }
-    let query = sqlx::query(
-        "INSERT INTO ackgate.outbox (message_id, subscription, exchange, attempt, due_at, resend, payload_bytes, sequence)
-        SELECT id, name, exchange, attempt, now() + make_interval(secs => after), true, bytes, sequence
-        FROM unnest($1::uuid[], $2::integer[], $3::text[], $4::text[], $5::integer[], $6::float8[], $7::bigint[])
-            AS given (id, bytes, name, exchange, attempt, after, sequence)",
-    )
-    .bind(column(&keys, |(id, ..)| *id))
-    .bind(column(&keys, |(_, bytes, _)| *bytes))
-    .bind(column(&copies, |copy| copy.subscription.as_str()))
-    .bind(column(&copies, |copy| copy.exchange.as_str()))
-    .bind(column(&copies, |copy| copy.attempt))
-    .bind(column(&copies, |copy| copy.after.as_secs_f64()))
-    .bind(column(&keys, |(.., turn)| turn.and_then(Turn::sequence)));
-    query.execute(db).await.map(drop)
 }
 
 /// Takes out all of an event that could identify someone, and keeps digests to know it again by.

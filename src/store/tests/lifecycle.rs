@@ -47,7 +47,7 @@ impl InPostgres<'_> {
         let mut copies = Vec::new();
         for lane in [Lane::Fresh, Lane::Resend] {
             let claim = Claim { lane, rows: 10, bytes: 1000, duration: Duration::from_secs(600) };
-            copies.extend(self.store.claim(&claim).await.unwrap().copies);
+            copies.extend(self.store.claim(&claim, &mut Default::default()).await.unwrap().copies);
         }
         copies
     }

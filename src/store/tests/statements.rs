@@ -78,6 +78,8 @@ async fn every_form_of_the_search_fits_the_schema() {
             correlation_id: text(1),
             idempotency_key: text(2),
             error: text(3),
+            error_like: text(4),
+            stopped_by: time,
             message_ids: has(4).then(Vec::new),
             reader: has(5)
                 .then(|| Reader { source: Source::anonymous(), subscriptions: Vec::new() }),

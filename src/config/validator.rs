@@ -1,0 +1,86 @@
+//! Judges a payload by a JSON Schema, in a time that no payload can blow up.
+//!
+//! The `jsonschema` crate is quick to say whether a payload is valid. To say why not, it lists the
+//! faults under each branch of an `anyOf` or a `oneOf`, and in a recursive schema those double with each
+//! level of the payload. So the reason comes from a second copy of the schema, in which each such list
+//! has one more branch. That branch never matches, and ends the search once it is met too often.
+
+use std::{
+    cell::Cell,
+    panic::{AssertUnwindSafe, catch_unwind, resume_unwind},
+};
+
+use jsonschema::{
+    Keyword, ValidationError, ValidationOptions,
+    json::{JsonText, JsonTextNode},
+};
+use serde_json::{Value, json};
+
+const TRIPWIRE: &str = "ackgate-tripwire";
+const MOST_BRANCHINGS: u32 = 200;
+
+thread_local! {
+    static BRANCHINGS: Cell<u32> = const { Cell::new(0) };
+}
+
+pub struct Validator {
+    pub(super) judge: jsonschema::Validator<JsonText>,
+    pub(super) explainer: jsonschema::Validator<JsonText>,
+}
+
+impl Validator {
+    /// A JSON pointer to the fault, and what is wrong there.
+    pub fn violation(&self, payload: &[u8]) -> Option<(String, String)> {
+        let document = match JsonText::parse(payload) {
+            Ok(document) => document,
+            // Such as a lone surrogate, or a number beyond any double.
+            Err(error) => return Some((String::new(), format!("it cannot be checked: {error}"))),
+        };
+        if self.judge.is_valid(document.root()) {
+            return None;
+        }
+        BRANCHINGS.set(0);
+        let explain = AssertUnwindSafe(|| self.explainer.validate(document.root()).err());
+        Some(match catch_unwind(explain).ok().flatten() {
+            Some(error) => (error.instance_path().to_string(), error.masked().to_string()),
+            None => (String::new(), "it fits no branch of an `anyOf` or a `oneOf`".to_owned()),
+        })
+    }
+}
+
+pub(super) fn add_tripwires(schema: &mut Value) {
+    match schema {
+        Value::Array(items) => items.iter_mut().for_each(add_tripwires),
+        Value::Object(fields) => {
+            for (name, value) in fields {
+                add_tripwires(value);
+                if let ("anyOf" | "oneOf", Value::Array(branches)) = (name.as_str(), value) {
+                    branches.push(json!({TRIPWIRE: true}));
+                }
+            }
+        }
+        _ => {}
+    }
+}
+
+pub(super) fn knowing_tripwires<R>(
+    options: ValidationOptions<'_, R, JsonText>,
+) -> ValidationOptions<'_, R, JsonText> {
+    options.with_keyword(TRIPWIRE, |_, _, _| Ok(Box::new(Tripwire)))
+}
+
+struct Tripwire;
+
+impl<'i> Keyword<'i, JsonText> for Tripwire {
+    fn is_valid(&self, _: JsonTextNode<'i>) -> bool {
+        false
+    }
+
+    fn validate(&self, _: JsonTextNode<'i>) -> Result<(), ValidationError<'i>> {
+        if BRANCHINGS.replace(BRANCHINGS.get() + 1) >= MOST_BRANCHINGS {
+            // The crate has no other way to stop. Unlike a panic, this prints nothing.
+            resume_unwind(Box::new(()));
+        }
+        Ok(())
+    }
+}
