@@ -11,6 +11,7 @@ install_system_tools() {
   php -r 'require "PhpAmqpLib/autoload.php";' &>/dev/null || missing+=(php-cli php-amqplib)
   PATH=$PATH:/usr/sbin command -v pgbouncer >/dev/null || missing+=(pgbouncer)
   PATH=$PATH:/usr/sbin command -v haproxy >/dev/null || missing+=(haproxy)
+  command -v curl jq | wc -l | grep -qx 2 || missing+=(curl jq)
   command -v promtool >/dev/null || missing+=(prometheus)
   command -v chromium chromium-browser google-chrome >/dev/null || missing+=(chromium)
   ((${#missing[@]} == 0)) || apt_install "${missing[@]}"
@@ -28,4 +29,6 @@ install_tools() {
     npm ci --silent --no-audit --no-fund && cp package-lock.json node_modules/.installed || return
   fi
   PATH=$python_dir/bin:$PWD/node_modules/.bin:$PATH
+  export PYTHONPATH=$PWD/clients/python/src
+  tsc -p clients/typescript
 }

@@ -92,3 +92,18 @@ async fn php_sends_receipts_rejects_and_stops_cleanly() {
     kill(Pid::from_raw(consumer.process.id().unwrap() as i32), Signal::SIGTERM).unwrap();
     assert!(consumer.process.wait().await.unwrap().success());
 }
+
+#[tokio::test]
+#[ignore = "needs curl and jq: run scripts/test"]
+async fn a_worker_in_plain_http_acks_and_nacks() {
+    let gateway = World::new().await.gateway(&format!("{}retry = []", crate::PULLED)).await;
+    let worker = Program::new("examples/http/worker.sh", &["orders", "jq", "-e", ".is_fine"]);
+    let _worker = worker.env("ACKGATE_URL", &gateway.url).start();
+
+    let fine = gateway.post("/topics/order.created", json!({"is_fine": true})).await.id();
+    let bad = gateway.post("/topics/order.created", json!({})).await.id();
+
+    gateway.until_status(&fine, "consumed").await;
+    let dead = gateway.until_status(&bad, "dead").await;
+    assert_eq!(dead["deliveries"][0]["failures"][0]["error"], "exit code 1");
+}

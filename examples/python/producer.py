@@ -2,13 +2,10 @@
 
 import sys
 
-from ackgate import post
+import ackgate
 
 order_id, cents = sys.argv[1], int(sys.argv[2])
-event = {
-    "routing_key": "order.created",
-    "payload": {"order_id": order_id, "cents": cents},
-    # With the key, a repeat after a lost answer sends nothing twice.
-    "idempotency_key": f"order-created-{order_id}",
-}
-print(post("/events", event)["message_id"])
+order = {"order_id": order_id, "cents": cents}
+# With a key of our own, even running this program again sends nothing twice.
+sent = ackgate.Client().send("order.created", order, idempotency_key=f"order-created-{order_id}")
+print(sent.message_id)

@@ -1,0 +1,114 @@
+"""One call to the gateway, tried again until its deadline. Every call here is safe to repeat."""
+
+import asyncio
+import json
+import random
+import time
+from dataclasses import dataclass, field
+from datetime import date
+from typing import Any
+
+import httpx
+
+from ._errors import Error, Refused, Unavailable
+
+# The gateway answers within 10 s even while Postgres is silent.
+TRY_SECONDS = 15.0
+FIRST_PAUSE_SECONDS = 0.1
+LONGEST_PAUSE_SECONDS = 2.0
+
+
+def _as_text(value: object) -> str:
+    if isinstance(value, date):
+        return value.isoformat()
+    raise TypeError(f"a {type(value).__name__} cannot be sent as JSON")
+
+
+def encode(body: object) -> bytes:
+    text = json.dumps(
+        body, default=_as_text, allow_nan=False, ensure_ascii=False, separators=(",", ":")
+    )
+    return text.encode()
+
+
+@dataclass
+class Call:
+    path: str
+    # None makes it a GET.
+    body: bytes | None = None
+    headers: dict[str, str] = field(default_factory=dict)
+    # How long the gateway is asked to hold its answer back.
+    wait: float = 0.0
+    idempotency_key: str | None = None
+
+    def run(self, http: httpx.Client, deadline: float) -> Any:
+        tries = _Tries(self, deadline)
+        while True:
+            try:
+                return _read(http.send(tries.request(http)))
+            except (httpx.RequestError, Unavailable) as error:
+                time.sleep(tries.pause_after(error))
+
+    async def run_async(self, http: httpx.AsyncClient, deadline: float) -> Any:
+        tries = _Tries(self, deadline)
+        while True:
+            try:
+                return _read(await http.send(tries.request(http)))
+            except (httpx.RequestError, Unavailable) as error:
+                await asyncio.sleep(tries.pause_after(error))
+
+
+class _Tries:
+    """A deadline of 0 allows one whole try."""
+
+    def __init__(self, call: Call, deadline: float) -> None:
+        self.call = call
+        self.ends_at = time.monotonic() + deadline
+        self.try_seconds = min(TRY_SECONDS, deadline or TRY_SECONDS)
+        self.pause = FIRST_PAUSE_SECONDS
+
+    def request(self, http: httpx.Client | httpx.AsyncClient) -> httpx.Request:
+        return http.build_request(
+            "GET" if self.call.body is None else "POST",
+            self.call.path,
+            content=self.call.body,
+            headers=self.call.headers,
+            timeout=self.try_seconds + self.call.wait,
+        )
+
+    def pause_after(self, error: Exception) -> float:
+        """Raises `Unavailable` if no time would be left for another try."""
+        asked = error.retry_after if isinstance(error, _Busy) else 0.0
+        pause = asked + self.pause * random.uniform(0.5, 1.0)
+        self.pause = min(self.pause * 2, LONGEST_PAUSE_SECONDS)
+        left = self.ends_at - time.monotonic() - pause
+        if left > 0:
+            self.try_seconds = min(TRY_SECONDS, left)
+            return pause
+        if isinstance(error, Error):
+            last = Unavailable(error.code, error.detail, error.status)
+        else:
+            last = Unavailable("unreachable", f"the gateway does not answer: {error!r}")
+        last.idempotency_key = self.call.idempotency_key
+        raise last from error
+
+
+class _Busy(Unavailable):
+    retry_after = 0.0
+
+
+def _read(answer: httpx.Response) -> Any:
+    try:
+        body = answer.json()
+    except ValueError:
+        body = None
+    if answer.is_success and isinstance(body, dict):
+        return body
+    status, problem = answer.status_code, body if isinstance(body, dict) else {}
+    code = problem.get("code", "unexpected_answer")
+    detail = problem.get("detail", f"the answer (HTTP {status}) is not a gateway's")
+    if 300 <= status < 500 and status not in (408, 429):
+        raise Refused(code, detail, status, problem.get("field"), problem.get("index"))
+    busy, asked = _Busy(code, detail, status), answer.headers.get("retry-after", "")
+    busy.retry_after = float(asked) if asked.isdecimal() else 0.0
+    raise busy

@@ -1,0 +1,135 @@
+"""A worker's side of its leases: taking them, keeping them, and saying how each ended."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Coroutine
+from typing import Any
+from urllib.parse import quote
+
+import httpx
+
+from ._calls import Call, encode
+from ._errors import Error, GiveUp
+from ._types import Message
+
+# A pull is never cut off, since its messages would lose an attempt. So a stop may take this long.
+PULL_SECONDS = 2
+CHECK_SECONDS = 0.1
+MOST_IN_A_CALL = 1000
+
+log = logging.getLogger("ackgate")
+
+
+def _named(messages: list[Message]) -> list[dict[str, object]]:
+    return [{"message_id": each.message_id, "attempt": each.attempt} for each in messages]
+
+
+class Leases:
+    def __init__(self, http: httpx.AsyncClient, deadline: float, subscription: str) -> None:
+        self.http = http
+        self.deadline = deadline
+        self.path = f"subscriptions/{quote(subscription, safe='')}"
+        self.seconds = 0.0
+        # By id, each with the time at which its lease began or was last extended.
+        self.held: dict[str, tuple[Message, float]] = {}
+        self.unsent_acks: list[str] = []
+        self.is_acking = False
+        self.is_extending = False
+        self.reports: set[asyncio.Task[None]] = set()
+
+    async def pull(self, count: int) -> list[Message]:
+        body = {"max": min(count, MOST_IN_A_CALL), "wait_seconds": PULL_SECONDS}
+        call = Call(f"{self.path}/pull", encode(body), wait=PULL_SECONDS)
+        answer = await call.run_async(self.http, deadline=0)
+        self.seconds = answer["lease_seconds"]
+        messages = [Message._read(each) for each in answer["messages"]]
+        for message in messages:
+            if earlier := self.held.get(message.message_id):
+                self._lose(earlier[0])
+            self.held[message.message_id] = (message, time.monotonic())
+        return messages
+
+    async def keep(self) -> None:
+        """Extends each lease once a third of it has gone, until this is cancelled."""
+        while True:
+            await asyncio.sleep(CHECK_SECONDS)
+            now, due = time.monotonic(), []
+            for message, since in list(self.held.values()):
+                if now - since > self.seconds:
+                    self._lose(message)
+                elif now - since > self.seconds / 3:
+                    due.append(message)
+            if due and not self.is_extending:
+                self.is_extending = True
+                self._start(self._extend(due[:MOST_IN_A_CALL]))
+
+    def ack(self, message: Message) -> None:
+        if self._let_go(message):
+            self.unsent_acks.append(message.message_id)
+            if not self.is_acking:
+                self.is_acking = True
+                self._start(self._send_acks())
+
+    def nack(self, message: Message, error: BaseException) -> None:
+        if self._let_go(message):
+            gives_up = isinstance(error, GiveUp)
+            text = str(error) if gives_up else f"{type(error).__name__}: {error}"
+            text = text[:2048].encode(errors="replace").decode()
+            body = {**_named([message])[0], "error": text, "retry": not gives_up}
+            self._start(self._report("nack", body))
+
+    def release(self, messages: list[Message]) -> None:
+        if held := [each for each in messages if self._let_go(each)]:
+            self._start(self._report("release", {"leases": _named(held)}))
+
+    async def until_reported(self, but_for: int = 0) -> None:
+        while len(self.reports) + len(self.unsent_acks) > but_for:
+            await asyncio.wait(self.reports, return_when=asyncio.FIRST_COMPLETED)
+
+    def _let_go(self, message: Message) -> bool:
+        """False if the lease was lost. A handler that was told so may have returned half done."""
+        return not message.lease_lost.is_set() and bool(self.held.pop(message.message_id, None))
+
+    def _lose(self, message: Message) -> None:
+        if self._let_go(message):
+            log.warning("lost the lease on %s, which will be handed out again", message.message_id)
+            message.lease_lost.set()
+
+    def _start(self, report: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(report)
+        self.reports.add(task)
+        task.add_done_callback(self.reports.discard)
+
+    async def _extend(self, messages: list[Message]) -> None:
+        asked_at = time.monotonic()
+        body = {"leases": _named(messages), "lease_seconds": self.seconds}
+        try:
+            call = Call(f"{self.path}/extend", encode(body))
+            stale = set((await call.run_async(self.http, self.seconds / 3))["stale"])
+        except Error as error:
+            log.warning("cannot extend leases: %s", error)
+            return
+        finally:
+            self.is_extending = False
+        for message in messages:
+            if self.held.get(message.message_id, [None])[0] is not message:
+                continue
+            if message.message_id in stale:
+                self._lose(message)
+            else:
+                self.held[message.message_id] = (message, asked_at)
+
+    async def _send_acks(self) -> None:
+        """Whatever ends during one call goes in the next."""
+        while ids := self.unsent_acks[:MOST_IN_A_CALL]:
+            del self.unsent_acks[:MOST_IN_A_CALL]
+            await self._report("ack", {"message_ids": ids})
+        self.is_acking = False
+
+    async def _report(self, action: str, body: object) -> None:
+        try:
+            await Call(f"{self.path}/{action}", encode(body)).run_async(self.http, self.deadline)
+        except Error as error:
+            if error.code != "stale_attempt":
+                log.warning("cannot %s, so the lease will run out: %s", action, error)

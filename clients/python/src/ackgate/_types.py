@@ -1,0 +1,141 @@
+"""What is sent and what comes back. A status is a plain string, since later gateways add more."""
+
+import threading
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any, Self, TypedDict
+
+
+class Options(TypedDict, total=False):
+    """The optional fields of an event. A time needs a time zone."""
+
+    idempotency_key: str | None
+    ordering_key: str | int | None
+    correlation_id: str | int | None
+    exchange: str | None
+    headers: Mapping[str, object] | None
+    properties: Mapping[str, str] | None
+    priority: int | None
+    deliver_at: datetime | str | None
+    delay_seconds: float | None
+    expires_at: datetime | str | None
+    ttl_seconds: float | None
+
+
+class Event(Options):
+    """One event of a batch."""
+
+    routing_key: str
+    payload: object
+
+
+def _time(text: str | None) -> datetime | None:
+    return datetime.fromisoformat(text) if text else None
+
+
+@dataclass(frozen=True)
+class Sent:
+    """The gateway has stored the event. `duplicate` says that an earlier try had done so."""
+
+    message_id: str
+    status: str
+    duplicate: bool
+
+    @classmethod
+    def _read(cls, raw: dict[str, Any]) -> Self:
+        return cls(raw["message_id"], raw["status"], raw["duplicate"])
+
+
+@dataclass(frozen=True)
+class Failure:
+    attempt: int
+    at: datetime
+    error: str
+
+
+@dataclass(frozen=True)
+class Delivery:
+    """A message's progress in one subscription."""
+
+    subscription: str
+    status: str
+    attempts: int
+    held_by: str | None
+    failures: list[Failure]
+
+    @classmethod
+    def _read(cls, raw: dict[str, Any]) -> Self:
+        failures = [
+            Failure(each["attempt"], datetime.fromisoformat(each["at"]), each["error"])
+            for each in raw["failures"]
+        ]
+        held_by = raw.get("held_by")
+        return cls(raw["subscription"], raw["status"], raw["attempts"], held_by, failures)
+
+
+@dataclass(frozen=True)
+class Status:
+    """What became of a message. `raw` is the gateway's whole answer."""
+
+    message_id: str
+    status: str
+    routing_key: str
+    last_error: str | None
+    deliveries: list[Delivery]
+    raw: dict[str, Any] = field(repr=False)
+
+    @classmethod
+    def _read(cls, raw: dict[str, Any]) -> Self:
+        return cls(
+            message_id=raw["message_id"],
+            status=raw["status"],
+            routing_key=raw["routing_key"],
+            last_error=raw.get("last_error"),
+            deliveries=[Delivery._read(each) for each in raw["deliveries"]],
+            raw=raw,
+        )
+
+
+@dataclass(slots=True)
+class Push:
+    """One attempt at a message, as an endpoint gets it."""
+
+    message_id: str
+    routing_key: str
+    payload: Any
+    attempt: int
+    accepted_at: datetime
+    correlation_id: str | None
+    ordering_key: str | None
+    sequence: int | None
+
+
+@dataclass(slots=True)
+class Message(Push):
+    """One attempt at a message, as a handler gets it. `raw` has all that the gateway sent."""
+
+    headers: dict[str, Any]
+    properties: dict[str, str]
+    priority: int
+    expires_at: datetime | None
+    raw: dict[str, Any] = field(repr=False)
+    lease_lost: threading.Event = field(default_factory=threading.Event, repr=False)
+
+    @classmethod
+    def _read(cls, raw: dict[str, Any]) -> Self:
+        return cls(
+            message_id=raw["message_id"],
+            routing_key=raw["routing_key"],
+            payload=raw.get("payload"),
+            attempt=raw["attempt"],
+            accepted_at=datetime.fromisoformat(raw["accepted_at"]),
+            correlation_id=raw.get("correlation_id"),
+            ordering_key=raw.get("ordering_key"),
+            sequence=raw.get("sequence"),
+            headers=raw["headers"],
+            properties=raw["properties"],
+            priority=raw["priority"],
+            expires_at=_time(raw.get("expires_at")),
+            raw=raw,
+        )

@@ -1,0 +1,134 @@
+"""The loop behind `work`. It pulls as many messages as it can start, and runs their handlers."""
+
+import asyncio
+import inspect
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import httpx
+
+from ._errors import GiveUp, Unavailable
+from ._leases import Leases, log
+from ._stop import Stop
+from ._types import Message
+
+Handler = Callable[[Message], object]
+
+# Handlers that end within this time of one another make room for one pull, not one each.
+GATHER_SECONDS = 0.01
+PAUSE_SECONDS = 1.0
+
+
+class Worker:
+    def __init__(
+        self,
+        http: httpx.AsyncClient,
+        deadline: float,
+        subscription: str,
+        handle: Handler,
+        concurrency: int,
+        stop: Stop,
+    ) -> None:
+        if concurrency < 1:
+            raise ValueError("concurrency must be 1 or more")
+        self.leases = Leases(http, deadline, subscription)
+        self.handle = handle
+        self.is_async = inspect.iscoroutinefunction(handle)
+        self.concurrency = concurrency
+        self.stop = stop
+        self.is_cancelled = False
+        self.threads = ThreadPoolExecutor(concurrency, "ackgate")
+        self.running: set[asyncio.Task[None]] = set()
+        self.last_in_line: dict[str, asyncio.Task[None]] = {}
+
+    async def run(self) -> None:
+        work = asyncio.create_task(self._work())
+        try:
+            await asyncio.shield(work)
+        except asyncio.CancelledError:
+            self.is_cancelled = True
+            await work
+            raise
+
+    def _is_stopping(self) -> bool:
+        return self.is_cancelled or self.stop.is_set()
+
+    async def _work(self) -> None:
+        keeping = asyncio.create_task(self.leases.keep())
+        try:
+            await self._pull_until_stopped()
+        finally:
+            await asyncio.gather(*self.running, return_exceptions=True)
+            keeping.cancel()
+            await self.leases.until_reported()
+            self.threads.shutdown(wait=False)
+
+    async def _pull_until_stopped(self) -> None:
+        last_trouble = None
+        while not self._is_stopping():
+            try:
+                messages = await self.leases.pull(self.concurrency - len(self.running))
+            except Unavailable as error:
+                if error.code != last_trouble:
+                    log.warning("cannot pull, and will keep trying: %s", error)
+                last_trouble = error.code
+                await asyncio.sleep(PAUSE_SECONDS)
+                continue
+            last_trouble = None
+            if self._is_stopping():
+                self.leases.release(messages)
+                return
+            for message in messages:
+                self._start(message)
+            await self._until_there_is_room()
+
+    async def _until_there_is_room(self) -> None:
+        if self.running:
+            await asyncio.wait(self.running, timeout=GATHER_SECONDS)
+        while len(self.running) >= self.concurrency:
+            await asyncio.wait(self.running, return_when=asyncio.FIRST_COMPLETED)
+        await self.leases.until_reported(but_for=2 * self.concurrency)
+
+    def _start(self, message: Message) -> None:
+        # A key's next message can come while a handler that has lost its lease is still at work.
+        is_ordered = message.sequence is not None
+        line = f"key {message.ordering_key}" if is_ordered else message.message_id
+        task = asyncio.create_task(self._attempt(message, self.last_in_line.get(line)))
+        self.running.add(task)
+        self.last_in_line[line] = task
+        task.add_done_callback(partial(self._forget, line))
+
+    def _forget(self, line: str, task: asyncio.Task[None]) -> None:
+        self.running.discard(task)
+        if self.last_in_line.get(line) is task:
+            del self.last_in_line[line]
+
+    async def _attempt(self, message: Message, ahead: asyncio.Task[None] | None) -> None:
+        if ahead:
+            await asyncio.wait([ahead])
+            if self._is_stopping() or message.lease_lost.is_set():
+                self.leases.release([message])
+                return
+        try:
+            if self.is_async:
+                result = self.handle(message)
+            else:
+                loop = asyncio.get_running_loop()
+                result = await loop.run_in_executor(self.threads, self._call_in_thread, message)
+            if inspect.isawaitable(result):
+                await result
+        except GiveUp as error:
+            self.leases.nack(message, error)
+        except (Exception, asyncio.CancelledError) as error:
+            log.exception("attempt %d at %s failed", message.attempt, message.message_id)
+            self.leases.nack(message, error)
+        else:
+            self.leases.ack(message)
+
+    def _call_in_thread(self, message: Message) -> object:
+        try:
+            return self.handle(message)
+        except StopIteration as error:
+            # No future can hold this one, so the attempt would never end.
+            raise RuntimeError("the handler raised StopIteration") from error

@@ -1,0 +1,75 @@
+// What is sent and what comes back. A status is a plain string, since later gateways add more.
+// Times that come back are RFC 3339 text.
+
+/** The optional fields of an event. */
+export interface Options {
+  idempotency_key?: string;
+  ordering_key?: string | number;
+  correlation_id?: string | number;
+  exchange?: string;
+  headers?: Record<string, unknown>;
+  properties?: Record<string, string>;
+  priority?: number;
+  deliver_at?: Date | string;
+  delay_seconds?: number;
+  expires_at?: Date | string;
+  ttl_seconds?: number;
+}
+
+/** One event of a batch. */
+export interface Event extends Options {
+  routing_key: string;
+  payload: unknown;
+}
+
+/** The gateway has stored the event. `duplicate` says that an earlier try had done so. */
+export interface Sent {
+  message_id: string;
+  status: string;
+  duplicate: boolean;
+}
+
+/** A message's progress in one subscription. */
+export interface Delivery {
+  subscription: string;
+  status: string;
+  attempts: number;
+  held_by?: string;
+  failures: { attempt: number; at: string; error: string }[];
+}
+
+/** What became of a message. The gateway's other fields are here too. */
+export interface Status {
+  message_id: string;
+  status: string;
+  routing_key: string;
+  last_error: string | null;
+  deliveries: Delivery[];
+  [field: string]: unknown;
+}
+
+/** One attempt at a message, as an endpoint gets it. */
+export interface Push<Payload = unknown> {
+  message_id: string;
+  routing_key: string;
+  payload: Payload;
+  attempt: number;
+  accepted_at: string;
+  correlation_id: string | null;
+  ordering_key: string | null;
+  sequence: number | null;
+}
+
+/** One attempt at a message, as a handler gets it. */
+export interface Message<Payload = unknown> extends Push<Payload> {
+  /** In place of `payload`, if someone else published a body that is not JSON. */
+  payload_base64?: string;
+  headers: Record<string, unknown>;
+  properties: Record<string, string>;
+  priority: number;
+  expires_at: string | null;
+  /** Aborts if the message is no longer this handler's. */
+  readonly lease_lost: AbortSignal;
+}
+
+export type Handler<Payload = unknown> = (message: Message<Payload>) => unknown;

@@ -1,0 +1,98 @@
+// The loop behind `work`. It pulls as many messages as it can start, and runs their handlers.
+
+import { setTimeout as sleep } from "node:timers/promises";
+import { GiveUp, Unavailable } from "./errors.js";
+import type { Gateway } from "./gateway.js";
+import { type Lease, Leases, type Log } from "./leases.js";
+import type { Handler } from "./types.js";
+
+/** Handlers that end within this time of one another make room for one pull, not one each. */
+const GATHER_MS = 10;
+const PAUSE_MS = 1000;
+const CHECK_LEASES_MS = 100;
+
+export class Worker {
+  readonly #leases: Leases;
+  readonly #lastInLine = new Map<string, Promise<void>>();
+  #running = 0;
+  #onEnded = (): void => {};
+
+  constructor(
+    gateway: Gateway,
+    subscription: string,
+    private readonly handle: Handler,
+    private readonly options: { concurrency: number; stop: AbortSignal; log: Log },
+  ) {
+    this.#leases = new Leases(gateway, subscription, options.log);
+  }
+
+  async run(): Promise<void> {
+    const keeping = setInterval(() => this.#leases.keep(), CHECK_LEASES_MS);
+    try {
+      await this.#pullUntilStopped();
+    } finally {
+      await this.#untilRunning(0);
+      clearInterval(keeping);
+      await this.#leases.untilReported();
+    }
+  }
+
+  async #pullUntilStopped(): Promise<void> {
+    const { concurrency, stop, log } = this.options;
+    let lastTrouble;
+    while (!stop.aborted) {
+      try {
+        const leases = await this.#leases.pull(concurrency - this.#running);
+        lastTrouble = undefined;
+        if (stop.aborted) return this.#leases.release(leases);
+        leases.forEach((lease) => this.#start(lease));
+      } catch (error) {
+        if (!(error instanceof Unavailable)) throw error;
+        if (error.code !== lastTrouble) log(`ackgate: cannot pull, and will keep trying: ${error}`);
+        lastTrouble = error.code;
+        await sleep(PAUSE_MS);
+      }
+      await Promise.race([this.#untilRunning(0), sleep(GATHER_MS)]);
+      await this.#untilRunning(concurrency - 1);
+      await this.#leases.untilReported(2 * concurrency);
+    }
+  }
+
+  /** A later call takes the place of an earlier one, which then never resolves. */
+  #untilRunning(atMost: number): Promise<void> {
+    return new Promise((resume) => {
+      this.#onEnded = () => void (this.#running <= atMost && resume());
+      this.#onEnded();
+    });
+  }
+
+  #start(lease: Lease): void {
+    // A key's next message can come while a handler that has lost its lease is still at work.
+    const { message_id, ordering_key, sequence } = lease.message;
+    const line = sequence === null ? message_id : `key ${ordering_key}`;
+    this.#running++;
+    const attempt = this.#attempt(lease, this.#lastInLine.get(line)).finally(() => {
+      if (this.#lastInLine.get(line) === attempt) this.#lastInLine.delete(line);
+      this.#running--;
+      this.#onEnded();
+    });
+    this.#lastInLine.set(line, attempt);
+  }
+
+  async #attempt(lease: Lease, ahead?: Promise<void>): Promise<void> {
+    const { message } = lease;
+    if (ahead) {
+      await ahead;
+      if (this.options.stop.aborted || message.lease_lost.aborted)
+        return this.#leases.release([lease]);
+    }
+    try {
+      await this.handle.call(undefined, message);
+      this.#leases.ack(lease);
+    } catch (error) {
+      this.#leases.nack(lease, error);
+      if (!(error instanceof GiveUp))
+        this.options.log(`ackgate: attempt ${message.attempt} at ${message.message_id}:`, error);
+    }
+  }
+}
