@@ -9,9 +9,9 @@ const SERIES = [
   ["published", "info"],
   ["consumed", "good"],
 ];
-const SPAN_SECONDS = 120;
+const SPAN_SECONDS = 600;
 /** Each rate spans at least this, since instances report their totals in steps. */
-const SMOOTHING_SECONDS = 3;
+const SMOOTHING_SECONDS = 5;
 const [HEIGHT, LEFT, TOP, BOTTOM] = [210, 52, 10, 186];
 
 /** @type {{at: number, totals: import("./api.js").Totals}[]} */
@@ -39,10 +39,13 @@ function ceiling(highest) {
   return ([2, 4, 6, 8].find((step) => step * power >= highest) ?? 10) * power;
 }
 
-/** Adds a sample and draws them all. @param {import("./api.js").Stats} stats @param {number} width */
-export function chart({ counted_at, totals }, width) {
-  const at = Date.parse(counted_at) / 1000;
-  if (at > (samples.at(-1)?.at ?? 0)) samples.push({ at, totals });
+/** Adds samples, oldest first, and draws all. @param {import("./api.js").Sample[]} more @param {number} width */
+export function chart(more, width) {
+  for (const { counted_at, totals } of more) {
+    const at = Date.parse(counted_at) / 1000;
+    if (at > (samples.at(-1)?.at ?? 0)) samples.push({ at, totals });
+  }
+  const at = samples[samples.length - 1].at;
   samples = samples.filter((each) => each.at > at - SPAN_SECONDS);
 
   const lines = SERIES.map(([name, tone]) => ({ name, tone, points: rates(name) }));
@@ -63,7 +66,7 @@ export function chart({ counted_at, totals }, width) {
       svg("line", { x1: LEFT, x2: width, y1: y(rate), y2: y(rate) }),
       svg("text", { x: LEFT - 8, y: y(rate) + 4, "text-anchor": "end" }, number(rate)),
     ]),
-    svg("text", { x: LEFT, y: HEIGHT - 4 }, "2 min ago"),
+    svg("text", { x: LEFT, y: HEIGHT - 4 }, `${SPAN_SECONDS / 60} min ago`),
     svg("text", { x: width, y: HEIGHT - 4, "text-anchor": "end" }, "now"),
     ...lines.map(({ tone, points }) =>
       svg("polyline", {

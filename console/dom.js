@@ -21,7 +21,8 @@ export function fill(parent, ...children) {
 }
 
 /** @param {string} title @param {Child[]} children */
-export const card = (title, ...children) => el("section", "card", el("h2", {}, title), ...children);
+export const card = (title, ...children) =>
+  keyed(title, el("section", "card stack", el("h2", {}, title), ...children));
 
 /** @param {string} title @param {Child[]} hint */
 export const empty = (title, ...hint) => el("p", "empty", el("strong", {}, title), ...hint);
@@ -33,29 +34,41 @@ export const notice = (tone, ...children) =>
 /** @param {string} text */
 export const code = (text) => el("code", {}, text);
 
+/** @param {string} href @param {Child[]} children */
+export const link = (href, ...children) => el("a", { href }, ...children);
+
 /** @param {string} label @param {() => unknown} onclick */
 export const button = (label, onclick, className = "") =>
-  el("button", { type: "button", className, onclick }, label);
+  keyed(label, el("button", { type: "button", className, onclick }, label));
 
-/** @param {string[]} headings @param {Child[][]} rows */
+/**
+ * Says which thing an element shows, so that a refresh never makes it show another.
+ * @template {HTMLElement} T @param {string} key @param {T} element
+ */
+export function keyed(key, element) {
+  element.dataset.key = key;
+  return element;
+}
+
+/**
+ * In a narrow window each row becomes a list, with the headings as labels.
+ * @param {string[]} headings @param {[key: string, ...cells: Child[]][]} rows
+ */
 export function table(headings, rows) {
   const head = el("tr", {}, ...headings.map((heading) => el("th", {}, heading)));
-  const body = rows.map((cells) => el("tr", {}, ...cells.map((cell) => el("td", {}, cell))));
+  const cell = (/** @type {Child} */ content, /** @type {number} */ column) => {
+    const element = el("td", {}, content && el("div", {}, content));
+    element.dataset.label = headings[column];
+    return element;
+  };
+  const body = rows.map(([key, ...cells]) => keyed(key, el("tr", {}, ...cells.map(cell))));
   return el("table", {}, el("thead", {}, head), el("tbody", {}, ...body));
 }
 
-/** @param {Record<string, string>} filter */
-export const searchLink = (filter) => `#/messages?${new URLSearchParams(filter)}`;
-
-/**
- * Wraps `draw` so that the same data is not drawn twice, which would undo a text selection.
- * @template T
- * @param {(data: T) => void} draw
- */
-export function onChange(draw) {
-  let drawn = "";
-  return (/** @type {T} */ data) => {
-    if (JSON.stringify(data) !== drawn) draw(data);
-    drawn = JSON.stringify(data);
-  };
-}
+/** Leaves out those with no value. @param {[string, Child][]} fields */
+export const definitions = (fields) =>
+  el(
+    "dl",
+    {},
+    ...fields.flatMap(([name, value]) => (value ? [el("dt", {}, name), el("dd", {}, value)] : [])),
+  );

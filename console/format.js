@@ -5,7 +5,7 @@ import { el } from "./dom.js";
 const TONES = {
   good: ["consumed", "ok", "up"],
   info: ["published", "queued", "processing"],
-  warn: ["pending", "retrying", "unroutable", "paused", "alarm"],
+  warn: ["pending", "retrying", "held", "unroutable", "paused", "alarm"],
   bad: ["dead", "failed", "misconfigured", "down"],
 };
 
@@ -40,14 +40,25 @@ export function time(moment) {
   return el("time", { dateTime: moment, title: moment }, text);
 }
 
-/** Changes white space only: parsing and printing would round large numbers. @param {string} json */
+/** Letters take the place of their escapes, except those that turn text round. @param {string} token */
+const readable = (token) =>
+  JSON.stringify(JSON.parse(token)).replace(
+    /\p{Bidi_Control}/gu,
+    (letter) => `\\u${letter.charCodeAt(0).toString(16).padStart(4, "0")}`,
+  );
+
+/** Goes token by token, since parsing and printing would round large numbers. @param {string} json */
 export function indent(json) {
   let depth = 0;
   const newLine = () => `\n${"  ".repeat(depth)}`;
   return json.replace(/"(?:[^"\\]|\\.)*"|[{[]\s*[}\]]|[{}[\],:]|\s+/g, (token) => {
+    if (token.startsWith('"')) return readable(token);
     if (token === "{" || token === "[") return (depth++, token + newLine());
     if (token === "}" || token === "]") return (depth--, newLine() + token);
     if (token === ",") return token + newLine();
     return token === ":" ? ": " : token.trim();
   });
 }
+
+/** A string as it is, and any other value as JSON. @param {unknown} value */
+export const plain = (value) => (typeof value === "string" ? value : JSON.stringify(value));

@@ -1,89 +1,97 @@
-// Shows the view that the address names, keeps it fresh, and asks for a key when one is needed.
+// Shows the view that the address names, keeps it fresh, and says when it no longer is.
 
-import { Problem, key } from "./api.js";
-import { deadLetters } from "./dead-letters.js";
-import { button, code, el, fill, notice } from "./dom.js";
-import { message } from "./message.js";
-import { overview } from "./overview.js";
-import { search } from "./search.js";
+import { Problem, SHORT_SECONDS, key, request } from "./api.js";
+import { el, fill } from "./dom.js";
+import { time } from "./format.js";
+import { leave } from "./place.js";
+import { update } from "./update.js";
+import { audit } from "./views/audit.js";
+import { deadLetters } from "./views/dead-letters.js";
+import { askForKey } from "./views/key.js";
+import { message } from "./views/message.js";
+import { overview } from "./views/overview.js";
+import { search } from "./views/search.js";
+import { subscription } from "./views/subscription.js";
 
 /**
- * @typedef {(page: HTMLElement, query: URLSearchParams, id: string) =>
+ * `again` has the view refreshed at once. Without `everySeconds`, nothing else does.
+ * @typedef {{page: HTMLElement, query: URLSearchParams, id: string, again: () => void}} Context
+ * @typedef {(context: Context) =>
  *   {title: string, everySeconds?: number, refresh: () => Promise<void>}} View
  */
 
+/** @type {Record<string, View | undefined>} */
+const VIEWS = {
+  "/messages": search,
+  "/messages/": message,
+  "/subscriptions/": subscription,
+  "/dead-letters": deadLetters,
+  "/audit": audit,
+};
+const RETRY_SECONDS = 2;
+
 const main = /** @type {HTMLElement} */ (document.querySelector("main"));
 const forgetKey = /** @type {HTMLElement} */ (document.querySelector("#forget-key"));
+const complaint = el("p", { className: "notice bad complaint", role: "alert" });
+/**
+ * What is known of the view on show.
+ * @type {{freshAt?: Date, ofRefresh?: Problem, ofGateway?: Problem}}
+ */
+let trouble = {};
 
-/** @param {Problem} problem */
-function askForKey(problem) {
-  // A header can hold nothing else, and a pasted key often brings spaces along.
-  const input = el("input", {
-    type: "password",
-    required: true,
-    autocomplete: "off",
-    pattern: "\\s*[!-~]+\\s*",
-  });
-  const form = el(
-    "form",
-    "card stack narrow",
-    el("h1", {}, "Operator key"),
-    el(
-      "p",
-      "muted",
-      "It stays in this tab. To get one, add what this prints to the settings, and restart:",
-    ),
-    code("ackgate key NAME --operator"),
-    key.get() && notice("bad", problem.message),
-    el("label", {}, "Key", input),
-    el("button", "good", "Open the console"),
-  );
-  form.onsubmit = (event) => {
-    event.preventDefault();
-    key.set(input.value.trim().replace(/^ACKGATE_KEY=/, ""));
-    show();
-  };
-  fill(main, form);
-  input.focus();
+function complain() {
+  const { freshAt, ofGateway, ofRefresh = ofGateway } = trouble;
+  const since = ofRefresh && freshAt ? [" This page is from ", time(freshAt.toISOString())] : [];
+  update(complaint, ofRefresh?.message, ...since);
+  main.classList.toggle("stale", since.length > 0);
 }
 
 async function show() {
   const [path, ...query] = location.hash.slice(1).split("?");
   const [, section = "", id = ""] = path.split("/");
-  const view =
-    section === "dead-letters"
-      ? deadLetters
-      : section !== "messages"
-        ? overview
-        : id
-          ? message
-          : search;
-  const page = el("div", "stack");
-  const { title, everySeconds, refresh } = view(page, new URLSearchParams(query.join("?")), id);
-  fill(main, page);
-  main.classList.remove("stale");
-  document.title = `${title} · Ackgate`;
+  const [page, arrive] = [el("div", "stack"), leave(main)];
+  let [isDue, wake] = [false, () => {}];
+  const { title, everySeconds, refresh } = (VIEWS[`/${section}${id && "/"}`] ?? overview)({
+    page,
+    query: new URLSearchParams(query.join("?")),
+    id: new URLSearchParams(`id=${id}`).get("id") ?? "",
+    again: () => ((isDue = true), wake()),
+  });
   document.querySelector("dialog")?.close();
+  fill(main, complaint, page);
+  trouble = { ofGateway: trouble.ofGateway };
+  complain();
+  arrive(false);
+  document.title = `${title} · Ackgate`;
   forgetKey.hidden = !key.get();
   for (const link of document.querySelectorAll("nav a")) {
     link.ariaCurrent = link.getAttribute("href") === `#/${section}` ? "page" : null;
   }
 
-  /** @type {HTMLElement | undefined} */
-  let complaint;
   while (page.isConnected) {
-    const problem = await refresh().catch((/** @type {Problem} */ error) => error);
-    complaint?.remove();
+    isDue = false;
+    const problem = (await refresh().catch((/** @type {Problem} */ error) => error)) || undefined;
     if (!page.isConnected) return;
-    if (problem instanceof Problem && ["unauthorized", "forbidden"].includes(problem.code))
-      return askForKey(problem);
-    main.classList.toggle("stale", Boolean(problem && everySeconds));
-    if (problem) {
-      complaint = notice("bad", problem.message, " ", !everySeconds && button("Try again", show));
-      main.prepend(complaint);
-    }
-    if (!everySeconds) return;
-    await new Promise((resume) => setTimeout(resume, everySeconds * 1000));
+    if (problem && ["unauthorized", "forbidden"].includes(problem.code))
+      return askForKey(main, problem, show);
+    if (!problem && !trouble.freshAt) arrive(true);
+    trouble = problem ? { ...trouble, ofRefresh: problem } : { freshAt: new Date() };
+    complain();
+    const seconds = problem?.mayPass ? RETRY_SECONDS : everySeconds;
+    await new Promise((resume) => {
+      wake = () => resume(null);
+      if (isDue || seconds) setTimeout(wake, isDue ? 0 : Number(seconds) * 1000);
+    });
+  }
+}
+
+/** Notices a gateway that hangs or has gone, also while a view asks for nothing. */
+async function watchGateway() {
+  for (;;) {
+    const problem = await request("healthz", { seconds: SHORT_SECONDS }).catch((error) => error);
+    trouble.ofGateway = problem instanceof Problem ? problem : undefined;
+    complain();
+    await new Promise((resume) => setTimeout(resume, RETRY_SECONDS * 1000));
   }
 }
 
@@ -93,3 +101,4 @@ forgetKey.onclick = () => {
 };
 addEventListener("hashchange", show);
 show();
+watchGateway();

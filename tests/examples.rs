@@ -1,9 +1,5 @@
 //! The examples, run against a real gateway. `scripts/test` installs their runtimes.
 
-use nix::{
-    sys::signal::{Signal, kill},
-    unistd::Pid,
-};
 use serde_json::json;
 
 use crate::{
@@ -71,7 +67,7 @@ async fn php_sends_receipts_rejects_and_stops_cleanly() {
     let gateway = world
         .gateway("[subscriptions.mail]\ntopics = ['order.*']\nreceipts = true\nretry = ['10ms']")
         .await;
-    let mut consumer = Program::new("php", &["examples/php/consumer.php"])
+    let consumer = Program::new("php", &["examples/php/consumer.php"])
         .env("AMQP_URL", &world.amqp_url)
         .start();
 
@@ -89,8 +85,8 @@ async fn php_sends_receipts_rejects_and_stops_cleanly() {
         .until_count("ackgate.messages WHERE source = 'adopted:mail' AND status = 'dead'", 1)
         .await;
 
-    kill(Pid::from_raw(consumer.process.id().unwrap() as i32), Signal::SIGTERM).unwrap();
-    assert!(consumer.process.wait().await.unwrap().success());
+    consumer.terminate();
+    consumer.rest().await;
 }
 
 #[tokio::test]

@@ -128,3 +128,19 @@ async fn no_mode_hands_out_what_has_expired_in_its_queue() {
     assert!(consumers.iter().all(|consumer| consumer.numbers(&expiring).is_empty()));
     assert_eq!(world.drain_ids("orders").await, [lasting]);
 }
+
+#[tokio::test]
+async fn a_key_goes_on_past_messages_whose_turn_comes_after_their_expiry() {
+    let world = World::new().await;
+    let gateway = world.gateway(ORDERED).await;
+    let ids = gateway.send_keyed(&["a"; 4]).await;
+    world.until_count("ackgate.open_deliveries", 4).await;
+    // The job that ends expired messages does not know of these.
+    let middle = format!("id IN ('{}', '{}')", ids[1], ids[2]);
+    world.sql(&format!("UPDATE ackgate.events SET expires_at = now() WHERE {middle}")).await;
+
+    gateway.consume_next(&ids[0]).await;
+
+    gateway.consume_next(&ids[3]).await;
+    assert_eq!(world.ids_with_status("expired").await.len(), 2);
+}

@@ -11,6 +11,8 @@ mod backfill;
 mod bad_input;
 mod broker_faults;
 mod check;
+mod client_packages;
+mod clients;
 mod cloudevents;
 mod commands;
 mod compatibility;

@@ -99,3 +99,15 @@ async fn held_messages_can_be_discarded_one_by_one_or_by_a_prune() {
     );
     assert_eq!(world.count("ackgate.open_deliveries").await, 0);
 }
+
+#[tokio::test]
+async fn a_replay_into_lines_keeps_to_per_second() {
+    let world = World::new().await;
+    let gateway = world.gateway(&format!("{ORDERED}on_dead = 'skip'")).await;
+    gateway.send_keyed(&["a", "b"]).await;
+    kill(&gateway, 2).await;
+
+    gateway.post("/replays", json!({"status": "dead", "per_second": 0.001})).await.ok();
+
+    assert_eq!(world.count("ackgate.outbox WHERE due_at > now() + '10min'").await, 1);
+}

@@ -113,3 +113,17 @@ async fn a_proxy_that_cannot_reach_the_endpoint_or_hangs_up_is_an_outage() {
     };
     join_all([504, 521, 1, 2].map(outage)).await;
 }
+
+#[tokio::test]
+async fn a_wait_ends_with_the_url_or_the_rate_limit_that_caused_it() {
+    let world = World::new().await;
+    let away = Endpoint::with_retry_after(async |_, _| (429, Some("3600".to_owned()))).await;
+    let mended = Endpoint::new(async |_, _| 204).await;
+    let gateway = world.gateway(&pushed_to(&away.url, "rate_limit = 0.0001")).await;
+    gateway.send("order.a").await;
+    world.until_count("ackgate.push_waits", 2).await;
+
+    gateway.reload(&pushed_to(&mended.url, "rate_limit = 100")).await;
+
+    gateway.until_status(&gateway.send("order.b").await, "consumed").await;
+}

@@ -173,3 +173,18 @@ async fn a_pending_message_that_one_queue_has_stays_discarded() {
         .problem(409, "stale_attempt");
     assert_eq!(gateway.message(&id).await["status"], "discarded");
 }
+
+#[tokio::test]
+async fn a_call_does_the_rest_and_then_fails_if_one_message_cannot_be_changed() {
+    let world = World::new().await;
+    let gateway = world.gateway(PULLED).await;
+    let ids = dead_letters(&gateway, &["a", "b", "c"]).await;
+    let curse = format!("CHECK (message_id <> '{}' OR status = 'dead')", ids[1]);
+    world.sql(&format!("ALTER TABLE ackgate.deliveries ADD {curse}")).await;
+
+    let answer = gateway.post("/discards", json!({"status": "dead"})).await;
+
+    let detail = answer.problem(503, "database_unavailable")["detail"].as_str().unwrap();
+    assert!(detail.starts_with("1 of the messages"), "{detail}");
+    assert_eq!(world.ids_with_status("dead").await, [ids[1].clone()].into());
+}

@@ -94,3 +94,17 @@ async fn a_pathological_payload_or_pattern_is_answered() {
         gateway.post_raw("/topics/order.a", &[], payload).await.problem(422, "schema_violation");
     }
 }
+
+#[tokio::test]
+async fn a_repeat_of_what_an_earlier_schema_let_in_is_still_a_duplicate() {
+    let gateway = World::new().await.launch(SETTINGS).file("order.json", "{}").connected().await;
+    let send =
+        async |key| gateway.post(&format!("/topics/order.a?idempotency_key={key}"), json!(1)).await;
+    let id = send("a").await.id();
+
+    std::fs::write(gateway.folder.path().join("order.json"), "false").unwrap();
+    gateway.reload(SETTINGS).await;
+
+    assert_eq!(send("a").await.id(), id);
+    send("b").await.problem(422, "schema_violation");
+}

@@ -14,6 +14,7 @@ mod stock;
 #[allow(dead_code, unused_imports)]
 #[path = "../../tests/support/mod.rs"]
 mod support;
+mod workers;
 
 use std::time::Duration;
 
@@ -36,6 +37,9 @@ pub struct Options {
     time: Duration,
     #[arg(long, default_value_t = 512)]
     payload_bytes: usize,
+    /// How many messages a client's worker, or its bare loop, takes at a time
+    #[arg(long, default_value_t = 100)]
+    concurrency: usize,
     /// Be the stateless bridge to this broker, in a process of its own as the gateway is
     #[arg(long, hide = true)]
     bridge_to: Option<String>,
@@ -105,6 +109,13 @@ pub enum Case {
     BridgeArrival,
     /// The same through the gateway
     Arrival,
+    /// A bare loop of pull and ack in Python, and the client's two workers
+    BarePython,
+    PlainPython,
+    AsyncPython,
+    /// The same in TypeScript
+    BareTypescript,
+    Typescript,
     /// Five minutes of single POSTs, pulling and retention
     Steady,
 }
@@ -124,7 +135,9 @@ impl Case {
             | Self::Backfill => Some(Self::BrokerLimit),
             Self::Single | Self::Keyed | Self::Management => Some(Self::Bridge),
             Self::RoundTrips | Self::LongLines | Self::Search => None,
-            Self::Fields => None,
+            Self::Fields | Self::BarePython | Self::BareTypescript => None,
+            Self::PlainPython | Self::AsyncPython => Some(Self::BarePython),
+            Self::Typescript => Some(Self::BareTypescript),
             Self::Schema => Some(Self::Fields),
             Self::Ordered => Some(Self::Pull),
             Self::Blocked => Some(Self::Ordered),
@@ -190,6 +203,11 @@ impl Case {
             Self::OneKey => ordering::one_key(world).await,
             Self::LongLines => ordering::long_lines(world).await,
             Self::Replay => consuming::replay(world).await,
+            Self::BarePython => workers::measure(world, options, "python3", "bare").await,
+            Self::PlainPython => workers::measure(world, options, "python3", "plain").await,
+            Self::AsyncPython => workers::measure(world, options, "python3", "asyncio").await,
+            Self::BareTypescript => workers::measure(world, options, "node", "bare").await,
+            Self::Typescript => workers::measure(world, options, "node", "client").await,
             Self::Batch => publishing::measure(world, single.batched()).await,
         }
     }

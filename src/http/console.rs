@@ -17,18 +17,28 @@ pub fn routes() -> Router<Api> {
     let files = files!(
         "index.html",
         "style.css",
+        "controls.css",
         "views.css",
         "icon.svg",
         "main.js",
         "api.js",
+        "bulk.js",
+        "chart.js",
+        "dialog.js",
         "dom.js",
         "format.js",
-        "chart.js",
-        "confirm.js",
-        "overview.js",
-        "search.js",
-        "message.js",
-        "dead-letters.js"
+        "links.js",
+        "place.js",
+        "state.js",
+        "timeline.js",
+        "update.js",
+        "views/audit.js",
+        "views/dead-letters.js",
+        "views/key.js",
+        "views/message.js",
+        "views/overview.js",
+        "views/search.js",
+        "views/subscription.js"
     );
     // Links are relative, so that a proxy may serve the gateway under a path.
     let router = Router::new().route("/console/", get(Redirect::to("../console")));

@@ -15,7 +15,7 @@ pub use consumers::{Attempt, Consumer, MODES, Mode, Reply};
 pub use endpoint::Endpoint;
 pub use gateway::{Answer, Gateway, PUSH_SECRET, client};
 pub use launch::Launch;
-pub use program::Program;
+pub use program::{Program, Running};
 pub use proxy::Proxy;
 pub use servers::Server;
 pub use world::World;

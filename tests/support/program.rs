@@ -2,6 +2,10 @@
 
 use std::process::Stdio;
 
+use nix::{
+    sys::signal::{Signal, kill},
+    unistd::Pid,
+};
 use tokio::{
     io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Lines},
     process::{Child, ChildStdout, Command},
@@ -51,6 +55,20 @@ impl Program {
 }
 
 impl Running {
+    pub fn terminate(&self) {
+        kill(Pid::from_raw(self.process.id().unwrap() as i32), Signal::SIGTERM).unwrap();
+    }
+
+    /// Waits until it has ended well, and gives the lines that were not yet read.
+    pub async fn rest(mut self) -> Vec<String> {
+        let mut rest = Vec::new();
+        while let Some(line) = timeout(PATIENCE, self.lines.next_line()).await.unwrap().unwrap() {
+            rest.push(line);
+        }
+        assert!(self.process.wait().await.unwrap().success());
+        rest
+    }
+
     pub async fn tell(&mut self, line: &str) {
         self.process
             .stdin

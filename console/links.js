@@ -1,0 +1,41 @@
+// The console's own addresses. All that a view shows follows from its address, so it can be shared.
+
+import { button, el } from "./dom.js";
+
+/** @param {Record<string, string>} filter */
+export const searchLink = (filter) => `#/messages?${new URLSearchParams(filter)}`;
+
+/** @param {string} id */
+export const messageLink = (id) => `#/messages/${encodeURIComponent(id)}`;
+
+/** @param {string} name */
+export const subscriptionLink = (name) => `#/subscriptions/${encodeURIComponent(name)}`;
+
+/** The address holds the cursor of each page after the first. @param {URLSearchParams} query */
+export function paging(query) {
+  const [path, cursors] = [location.hash.split("?")[0], query.getAll("page")];
+  const turn = (/** @type {string} */ label, /** @type {string[] | false} */ to) => {
+    const rest = [...query].filter(([name]) => name !== "page");
+    const pages = (to || []).map((cursor) => ["page", cursor]);
+    const address = `${path}?${new URLSearchParams([...rest, ...pages])}`;
+    // A button that is really disabled would drop the focus.
+    return Object.assign(
+      button(label, () => to && (location.hash = address)),
+      { ariaDisabled: String(!to) },
+    );
+  };
+  return {
+    /** @type {Record<string, string>} */
+    from: cursors.length ? { cursor: cursors[cursors.length - 1] } : {},
+    /** @param {string | null} next */
+    buttons: (next) =>
+      Boolean(next || cursors.length) &&
+      el(
+        "div",
+        "row pages",
+        turn("Previous", cursors.length > 0 && cursors.slice(0, -1)),
+        el("small", {}, `Page ${cursors.length + 1}`),
+        turn("Next", next ? [...cursors, next] : false),
+      ),
+  };
+}

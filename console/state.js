@@ -1,0 +1,45 @@
+// Saying how a subscription and the broker are, in every view that does.
+
+import { code, el, notice } from "./dom.js";
+import { badge, time, tone } from "./format.js";
+
+/** @import { Stats, Subscription } from "./api.js" */
+
+/** @type {Record<string, string>} */
+const BROKER_TROUBLES = {
+  alarm: "The broker is short of memory or disk",
+  down: "There is no link to the broker",
+};
+
+/** @param {Stats} stats */
+export const brokerNotice = ({ broker }) =>
+  broker.state !== "up" &&
+  notice(
+    tone(broker.state),
+    `${BROKER_TROUBLES[broker.state] ?? broker.state}. Events are stored, and go out when that ends. `,
+    code(broker.detail ?? ""),
+  );
+
+/** @param {Subscription} subscription */
+const hasNoConsumers = ({ state, mode, depth, consumers }) =>
+  state === "ok" && mode === "amqp" && Boolean(depth) && !consumers;
+
+/** @param {Subscription} subscription */
+const isStalled = ({ state, paused_by }) => state === "paused" && !paused_by;
+
+/** @param {Subscription} subscription */
+export function stateBadge(subscription) {
+  if (hasNoConsumers(subscription)) return badge("paused", "no consumers");
+  return badge(subscription.state, isStalled(subscription) ? "stalled" : subscription.state);
+}
+
+/** Why it hands nothing out, and since when. @param {Subscription} subscription */
+export function trouble(subscription) {
+  const { state, detail, paused_by, state_since, url } = subscription;
+  if (hasNoConsumers(subscription)) return el("span", {}, "No consumer reads its queue.");
+  if (state === "ok" || !detail) return false;
+  const what = isStalled(subscription)
+    ? ["Pushes to ", code(url ?? "its endpoint"), " are stalled"]
+    : [paused_by ? `Paused by ${paused_by}` : `It has been ${state}`];
+  return el("span", {}, ...what, " since ", time(state_since), ": ", code(detail));
+}

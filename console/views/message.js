@@ -1,0 +1,158 @@
+// One message: what happened to it, what it waits for, and what it holds.
+
+import { call, poll, request } from "../api.js";
+import { actions } from "../bulk.js";
+import { openDialog } from "../dialog.js";
+import { button, card, code, definitions, el, link, notice, table } from "../dom.js";
+import { badge, indent, number, plain, time, tone } from "../format.js";
+import { messageLink, searchLink, subscriptionLink } from "../links.js";
+import { brokerNotice, trouble } from "../state.js";
+import { timeline } from "../timeline.js";
+import { update } from "../update.js";
+
+/** @import { Delivery, Message, Stats } from "../api.js" */
+
+/** More would freeze the page. */
+const SHOWN_CHARACTERS = 200_000;
+const WAITING = ["pending", "held", "queued", "retrying", "processing", "untracked"];
+
+/** @param {string} id @param {() => void} again */
+function cancel(id, again) {
+  const dialog = openDialog();
+  const run = async () => {
+    await call(`messages/${id}/cancel`, {}).finally(again);
+    dialog.say("good", "The message is cancelled.");
+  };
+  dialog.ask(
+    { title: "Cancel this message?", label: "Cancel the message", tone: "bad", run },
+    el("p", "muted", "It will never be published. This cannot be undone."),
+  );
+}
+
+/** @param {Message} message @param {() => void} again */
+function heading({ message_id, routing_key, status, erased_at }, again) {
+  const selector = { message_ids: [message_id] };
+  const isUnsent = ["scheduled", "pending", "unroutable"].includes(status);
+  const buttons = el(
+    "div",
+    "row end",
+    isUnsent && button("Cancel", () => cancel(message_id, again)),
+    ["failed", "unroutable"].includes(status) && actions(selector, again),
+    !erased_at && actions(selector, again, ["Erase"]),
+  );
+  return el("div", "row", el("h1", {}, routing_key), badge(status), buttons);
+}
+
+/** @param {Delivery} delivery @param {Stats | false} stats */
+function whyItWaits({ subscription: name, status, held_by }, stats) {
+  const subscription = stats && stats.subscriptions.find((each) => each.name === name);
+  const why = WAITING.includes(status) && subscription && trouble(subscription);
+  const ahead = held_by ? link(messageLink(held_by), code(held_by)) : "an earlier message";
+  return [
+    status === "held" && notice("warn", `${name}: it waits for `, ahead, ", which has the same key."),
+    why && notice("warn", `${name}: `, why),
+  ];
+}
+
+/** @param {Message} message @param {() => void} again */
+function deliveries({ message_id, deliveries }, again) {
+  const list = table(
+    ["Subscription", "Status", "Attempts", ""],
+    deliveries.map(({ subscription, status, attempts }) => [
+      subscription,
+      link(subscriptionLink(subscription), subscription),
+      badge(status),
+      String(attempts),
+      status === "dead" && actions({ message_ids: [message_id], subscription }, again),
+    ]),
+  );
+  return deliveries.length > 0 && card("Deliveries", list);
+}
+
+/** @param {Message} message */
+function details(message) {
+  const { ordering_key, expires_at } = message;
+  /** @param {[string, unknown][]} fields @returns {[string, Node][]} */
+  const shown = (fields) => fields.map(([name, value]) => [name, code(plain(value))]);
+  const own = /** @type {const} */ ([
+    "message_id",
+    "source",
+    "exchange",
+    "priority",
+    "correlation_id",
+    "idempotency_key",
+    "publish_attempts",
+  ]).filter((name) => message[name] !== null);
+  const [headers, properties] = [message.headers, message.properties].map(Object.entries);
+  return [
+    card(
+      "Details",
+      definitions([
+        ...shown(own.map((name) => [name.replace("_", " "), message[name]])),
+        ["ordering key", ordering_key && link(searchLink({ ordering_key }), code(ordering_key))],
+        ["expires", expires_at && time(expires_at)],
+        ...shown(properties.map(([name, value]) => [name.replace("_", " "), value])),
+      ]),
+    ),
+    headers.length > 0 && card("Headers", definitions(shown(headers))),
+  ];
+}
+
+/** `readable` is absent if the payload is too long, or is not JSON. @param {string} exact */
+function forms(exact) {
+  if (exact.length > SHOWN_CHARACTERS) return { exact };
+  try {
+    JSON.parse(exact);
+    return { exact, readable: indent(exact) };
+  } catch {
+    return { exact };
+  }
+}
+
+/** @type {import("../main.js").View} */
+export function message({ page, id, again }) {
+  const path = `messages/${encodeURIComponent(id)}`;
+  /** @type {ReturnType<typeof forms> | undefined} */
+  let payload;
+  let isExact = false;
+
+  async function payloadCard() {
+    const { exact, readable } = (payload ??= forms(await request(`${path}/payload`)));
+    const toggle = button("Show as sent", () => ((isExact = !isExact), again()), "quiet end");
+    if (isExact) toggle.textContent = "Show indented";
+    return el(
+      "section",
+      "card stack",
+      el("div", "row", el("h2", {}, "Payload"), readable && toggle),
+      exact.length > SHOWN_CHARACTERS &&
+        el("p", "muted", `The first ${number(SHOWN_CHARACTERS)} characters:`),
+      el("pre", {}, (!isExact && readable) || exact.slice(0, SHOWN_CHARACTERS)),
+    );
+  }
+
+  async function refresh() {
+    /** @type {Message} */
+    const message = await poll(path);
+    const { status, last_error, erased_at } = message;
+    const isWaiting = [message, ...message.deliveries].some((it) => WAITING.includes(it.status));
+    // A key that is no operator's may read its own messages, but not the stats.
+    const stats = isWaiting && (await poll("stats").catch(() => false));
+    const content = erased_at
+      ? card("Payload", el("p", "muted", "An operator has erased it."))
+      : await payloadCard();
+    update(
+      page,
+      heading(message, again),
+      stats && brokerNotice(stats),
+      last_error && notice(tone(status), "Not published: ", code(last_error)),
+      ...message.deliveries.flatMap((delivery) => whyItWaits(delivery, stats)),
+      el(
+        "div",
+        "columns",
+        el("div", "stack", card("Timeline", timeline(message)), deliveries(message, again)),
+        el("div", "stack", ...details(message), content),
+      ),
+    );
+  }
+  return { title: "Message", everySeconds: 1, refresh };
+}

@@ -1,0 +1,165 @@
+// Finding messages, and acting on all that are found.
+
+import { call } from "../api.js";
+import { actions } from "../bulk.js";
+import { code, el, empty, fill, link, table } from "../dom.js";
+import { badge, time } from "../format.js";
+import { messageLink, paging, searchLink } from "../links.js";
+import { update } from "../update.js";
+
+/** @import { Message } from "../api.js" */
+
+/** What can be done with all messages of each status, beside erasing them. */
+const VERBS = /** @type {Record<string, ("Replay" | "Discard")[] | undefined>} */ ({
+  scheduled: ["Discard"],
+  pending: ["Discard"],
+  unroutable: ["Replay", "Discard"],
+  failed: ["Replay", "Discard"],
+  cancelled: [],
+  published: ["Replay", "Discard"],
+  consumed: ["Replay"],
+  dead: ["Replay", "Discard"],
+  discarded: [],
+  expired: [],
+});
+const TEXTS = {
+  id: "Message id",
+  subscription: "Subscription",
+  topic: "Topic, such as order.*",
+  routing_key: "Routing key",
+  payload: "Payload, such as customer.id=42",
+  correlation_id: "Correlation id",
+  idempotency_key: "Idempotency key",
+  ordering_key: "Ordering key",
+};
+/** An error may have several lines. */
+const ERRORS = { error: "Error contains", error_like: "Error is like" };
+const TIMES = { since: "Accepted since", until: "Accepted before" };
+/** Empty pages are passed over only for so long, since each costs Postgres a scan. */
+const SEARCH_SECONDS = 5;
+
+/** @param {string} moment */
+function localTime(moment) {
+  const date = new Date(moment);
+  return isNaN(+date)
+    ? ""
+    : new Date(+date - date.getTimezoneOffset() * 60000).toISOString().slice(0, 19);
+}
+
+/** @param {Record<string, string>} filter @param {() => unknown} again */
+function filters(filter, again) {
+  const options = ["", ...Object.keys(VERBS)].map((value) =>
+    el("option", { value, selected: value === filter.status }, value || "any"),
+  );
+  /** @param {Record<string, string>} labels @param {(name: string, value: string) => HTMLElement} field */
+  const fields = (labels, field) =>
+    Object.entries(labels).map(([name, label]) =>
+      el("label", {}, label, field(name, filter[name] ?? "")),
+    );
+  const form = el(
+    "form",
+    "card filters",
+    el("label", {}, "Status", el("select", { name: "status" }, ...options)),
+    ...fields(TEXTS, (name, value) => el("input", { name, value, spellcheck: false })),
+    ...fields(TIMES, (name, value) =>
+      el("input", { name, type: "datetime-local", step: "1", value: localTime(value) }),
+    ),
+    ...fields(ERRORS, (name, value) => el("textarea", { name, value, rows: 1, spellcheck: false })),
+    el("button", "good", "Search"),
+  );
+  form.onkeydown = (event) => {
+    if (event.key !== "Enter" || event.shiftKey || !(event.target instanceof HTMLTextAreaElement))
+      return;
+    event.preventDefault();
+    form.requestSubmit();
+  };
+  form.onsubmit = (event) => {
+    event.preventDefault();
+    const given = /** @type {HTMLInputElement[]} */ ([...form.elements])
+      .map(({ name, value }) => [name, value.trim()])
+      .filter(([name, value]) => name && value);
+    const { id, ...wanted } = Object.fromEntries(
+      given.map(([name, value]) => [name, name in TIMES ? new Date(value).toISOString() : value]),
+    );
+    const before = location.hash;
+    location.hash = id ? messageLink(id) : searchLink(wanted);
+    if (location.hash === before) again();
+  };
+  return form;
+}
+
+/** @param {Message[]} messages */
+const list = (messages) =>
+  table(
+    ["Message", "Status", "Routing key", "Deliveries", "Accepted"],
+    messages.map(({ message_id, status, routing_key, accepted_at, deliveries }) => [
+      message_id,
+      link(messageLink(message_id), el("code", "whole", message_id)),
+      badge(status),
+      code(routing_key),
+      deliveries.length > 0 &&
+        el(
+          "div",
+          "row",
+          ...deliveries.map((each) => badge(each.status, `${each.subscription}: ${each.status}`)),
+        ),
+      time(accepted_at),
+    ]),
+  );
+
+/** @param {Record<string, string>} filter @param {() => unknown} again */
+function bulkButtons(filter, again) {
+  const lacksSubscription = filter.status === "consumed" && !filter.subscription;
+  const verbs = lacksSubscription ? [] : (VERBS[filter.status] ?? []);
+  const hint = lacksSubscription
+    ? "To replay consumed messages, name a subscription."
+    : "To replay or discard many at once, choose a status such as dead.";
+  return el(
+    "div",
+    "row",
+    el("p", "muted", verbs.length ? "All that match this search:" : hint),
+    Object.keys(filter).length > 0 && actions(filter, again, [...verbs, "Erase"]),
+  );
+}
+
+/** @param {boolean} hasMore @param {boolean} isFiltered */
+function nothing(hasMore, isFiltered) {
+  if (hasMore) return empty("None so far", "Next looks further back. A time narrows the search.");
+  const why = "Keys and ids must match exactly, and finished messages are kept only for a while.";
+  return isFiltered
+    ? empty("No message matches", why)
+    : empty("No messages yet", "POST an event to ", code("/events"), " and it appears here.");
+}
+
+/** @type {import("../main.js").View} */
+export function search({ page, query, again }) {
+  const filter = Object.fromEntries([...query].filter(([name]) => name !== "page"));
+  const [pages, results] = [paging(query), el("section", "card stack", empty("Searching…"))];
+  fill(page, filters(filter, again), results);
+
+  /** @returns {Promise<{messages: Message[], next_cursor: string | null}>} */
+  async function find() {
+    const until = performance.now() + SEARCH_SECONDS * 1000;
+    for (let from = pages.from; ;) {
+      const answer = await call(`messages?${new URLSearchParams({ ...filter, ...from })}`);
+      const isOver = performance.now() > until || !page.isConnected;
+      if (answer.messages.length || !answer.next_cursor || isOver) return answer;
+      from = { cursor: answer.next_cursor };
+    }
+  }
+
+  async function refresh() {
+    const { messages, next_cursor } = await find().catch((error) => {
+      update(results, empty("The search failed"));
+      throw error;
+    });
+    update(
+      results,
+      Boolean(messages.length || next_cursor) && bulkButtons(filter, again),
+      pages.buttons(next_cursor),
+      messages.length ? list(messages) : nothing(Boolean(next_cursor), query.size > 0),
+      messages.length > 10 && pages.buttons(next_cursor),
+    );
+  }
+  return { title: "Messages", refresh };
+}

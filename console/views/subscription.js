@@ -1,0 +1,111 @@
+// One subscription: how it is, its blocked keys, and pausing and backfilling it.
+
+import { Problem, call, poll } from "../api.js";
+import { actions, confirm } from "../bulk.js";
+import { openDialog } from "../dialog.js";
+import { button, card, code, definitions, el, empty, link, notice, table } from "../dom.js";
+import { count, duration, number, time, tone } from "../format.js";
+import { messageLink, paging, searchLink } from "../links.js";
+import { brokerNotice, stateBadge, trouble } from "../state.js";
+import { update } from "../update.js";
+
+/** @import { Stats, Subscription } from "../api.js" */
+/** @typedef {{ordering_key: string, message_id: string, waiting: number, since: string}} Blocked */
+
+/** @param {Subscription} subscription @param {() => void} again */
+function pauseOrResume({ name, paused_by }, again) {
+  const [verb, effect] = paused_by
+    ? ["Resume", "Its consumers get all that has waited."]
+    : ["Pause", "It hands nothing out until it is resumed. Messages wait, and use no attempt."];
+  return button(verb, () => {
+    const [dialog, reason, action] = [openDialog(), el("input"), verb.toLowerCase()];
+    const run = async () => {
+      await call(`subscriptions/${name}/${action}`, { reason: reason.value });
+      dialog.say("good", `${name} is ${action}d.`);
+      again();
+    };
+    dialog.ask(
+      { title: `${verb} ${name}?`, label: `${verb} ${name}`, tone: "good", run },
+      el("p", "muted", effect),
+      el("label", {}, "Reason", reason),
+    );
+  });
+}
+
+/** @param {string} subscription @param {() => void} again */
+function backfill(subscription, again) {
+  const [dialog, since] = [openDialog(), el("input", { type: "datetime-local", step: "1" })];
+  const run = () => {
+    const period = since.value && { since: new Date(since.value).toISOString() };
+    return confirm("Backfill", { subscription, ...period }, again, dialog);
+  };
+  dialog.ask(
+    { title: `Backfill ${subscription}`, label: "Count", tone: "good", run },
+    el("p", "muted", "It gets the stored messages that match its topics and that it never had."),
+    el("label", {}, "Accepted since (leave it empty for all)", since),
+  );
+}
+
+/** @param {Subscription} subscription */
+function details({ name: subscription, mode, oldest_open_seconds: lag, ...rest }) {
+  const dead = searchLink({ subscription, status: "dead" });
+  return definitions([
+    ["Mode", mode + (rest.ordered ? ", ordered" : "")],
+    ["Queue", code(rest.queue)],
+    ["Pushes to", rest.url && code(rest.url)],
+    ["In this state since", time(rest.state_since)],
+    ["Lag", lag === null ? "–" : duration(lag)],
+    ["In queue", number(rest.depth)],
+    ["Consumers", mode === "amqp" && number(rest.consumers)],
+    ["Retrying", count(rest.retrying)],
+    ["Dead", rest.dead ? link(dead, count(rest.dead)) : "0"],
+    ["Messages", link(searchLink({ subscription }), "see them all")],
+  ]);
+}
+
+/** @type {import("../main.js").View} */
+export function subscription({ page, query, id: name, again }) {
+  const pages = paging(query);
+  async function blockedKeys() {
+    /** @type {{keys: Blocked[], next_cursor: string | null}} */
+    const { keys, next_cursor } = await poll(
+      `subscriptions/${name}/blocked?${new URLSearchParams(pages.from)}`,
+    );
+    const list = table(
+      ["Key", "Dead message", "Waiting", "Since", ""],
+      keys.map(({ ordering_key, message_id, waiting, since }) => [
+        message_id,
+        link(searchLink({ ordering_key }), code(ordering_key)),
+        link(messageLink(message_id), code(message_id)),
+        count(waiting),
+        time(since),
+        actions({ subscription: name, message_ids: [message_id] }, again),
+      ]),
+    );
+    const none = empty("No blocked keys", "A dead letter stops the messages behind it.");
+    return card("Blocked keys", keys.length ? list : none, pages.buttons(next_cursor));
+  }
+
+  async function refresh() {
+    /** @type {Stats} */
+    const stats = await poll("stats");
+    const found = stats.subscriptions.find((each) => each.name === name);
+    if (!found) throw new Problem("not_found", "There is no such subscription.", false);
+    const why = trouble(found);
+    const buttons = el(
+      "div",
+      "row end",
+      found.mode !== "amqp" && pauseOrResume(found, again),
+      button("Backfill", () => backfill(name, again)),
+    );
+    update(
+      page,
+      el("div", "row", el("h1", {}, name), stateBadge(found), buttons),
+      brokerNotice(stats),
+      why && notice(found.state === "misconfigured" ? tone(found.state) : "warn", why),
+      card("Details", details(found)),
+      found.ordered && (await blockedKeys()),
+    );
+  }
+  return { title: name, everySeconds: 2, refresh };
+}

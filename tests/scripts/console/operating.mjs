@@ -1,0 +1,92 @@
+// Every view and every operator's call, with markup wherever a user's text is shown.
+import assert from "node:assert/strict";
+import * as on from "./browser.mjs";
+const { MARKUP, api, askFor, click, confirm, inspect, kill, open, page, row, sees, send } = on;
+
+const hostile = {
+  routing_key: "order.<b>",
+  payload: { [MARKUP]: MARKUP, customer: { id: 42 } },
+  headers: { [MARKUP]: MARKUP },
+  properties: { type: MARKUP },
+  correlation_id: MARKUP,
+  ordering_key: MARKUP,
+};
+const [dead] = await send({ ...hostile, idempotency_key: MARKUP });
+const [held] = await send(hostile);
+await kill(MARKUP);
+
+await open(`messages/${held}`);
+await sees(`orders: it waits for ${dead}`);
+await inspect("held");
+await page.getByRole("link", { name: dead }).click();
+await sees("orders: attempt 1 failed");
+assert.equal(await page.getByText(MARKUP, { exact: true }).count(), 7);
+await inspect("message");
+
+await open("dead-letters");
+await sees(MARKUP);
+await click("Discard");
+await sees("Discard 1 message?");
+await inspect("hostile-confirm");
+await click("Not now");
+
+await open("subscriptions/orders");
+await click("Pause");
+await page.getByLabel("Reason").fill(MARKUP);
+await confirm("Pause orders", "orders is paused");
+await sees("Paused by anonymous since");
+await sees(dead, row(MARKUP));
+await inspect("subscription");
+
+await askFor("break the settings");
+await open("");
+await sees("The last reload was refused");
+await sees("<b>not a setting</b>");
+await sees(/^\d+ s$/, row("Paused by anonymous"));
+await inspect("overview");
+// The chart has a past as soon as the page is loaded.
+while ((await api("stats/history")).samples.length < 3) await page.waitForTimeout(200);
+await page.reload();
+const points = await page.locator("polyline").first().getAttribute("points");
+assert(points.split(" ").length >= 2, points);
+
+await open("subscriptions/orders");
+await click("Resume");
+await confirm("Resume orders", "orders is resumed");
+await click("Discard", row(dead));
+await confirm("Discard 1 message", "1 message discarded");
+await sees("No blocked keys");
+
+await askFor("add a subscription");
+await open("subscriptions/late");
+await click("Backfill");
+await click("Count");
+await confirm("Backfill 2 messages", "2 messages backfilled");
+await open("audit");
+await sees(MARKUP, row("pause"));
+await inspect("hostile-audit");
+
+const body = `{"name": "Ren\\u00e9", "id": 9007199254740993}`;
+const { message_id: scheduled } = await api("topics/order.later?delay_seconds=999", body);
+await open(`messages/${scheduled}`);
+await sees('"René"');
+await sees("9007199254740993");
+await click("Show as sent");
+await sees("Ren\\u00e9");
+await click("Cancel");
+await confirm("Cancel the message", "is cancelled");
+await sees("The message: cancelled");
+
+await open("messages");
+await page.getByLabel("Topic").fill("order.*");
+await page.getByLabel("Payload").fill("customer.id=42");
+await click("Search");
+await sees("Erase");
+assert.equal(await row("order.<b>").count(), 2);
+await inspect("hostile-search");
+await click("Erase");
+await confirm("Erase 2 messages", "2 messages erased");
+await sees("No message matches");
+await open(`messages/${dead}`);
+await sees("An operator has erased it");
+await on.finish();
