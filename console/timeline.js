@@ -21,7 +21,8 @@ export function timeline(message) {
   for (const { subscription, status, failures, consumed_at } of deliveries) {
     for (const { at, attempt, error } of failures)
       steps.push([at, "bad", `${subscription}: attempt ${attempt} failed`, error]);
-    if (status === "dead") steps.push([failures.at(-1)?.at ?? null, "bad", `${subscription}: dead`]);
+    if (status === "dead")
+      steps.push([failures.at(-1)?.at ?? null, "bad", `${subscription}: dead`]);
     steps.push([consumed_at, "good", `${subscription}: consumed`]);
   }
   for (const { at, action, subscription } of operations)

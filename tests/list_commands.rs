@@ -84,3 +84,22 @@ async fn cancel_does_what_it_can_and_names_the_rest() {
     assert!(error.contains(&published) && !error.contains(&scheduled), "{error}");
     assert_eq!(gateway.message(&scheduled).await["status"], "cancelled");
 }
+
+#[tokio::test]
+async fn tail_prints_an_old_message_that_comes_to_match_behind_a_page_of_newer_ones() {
+    let gateway = World::new().await.gateway(ORDERS).await;
+    let later = |key| json!({"routing_key": key, "payload": 1, "delay_seconds": 999});
+    let old = gateway.post("/events", later("order.old")).await.id();
+    let newer = gateway.post("/events/batch", json!(vec![later("order.new"); 250])).await.ids();
+    gateway.post("/discards", json!({"status": "scheduled", "message_ids": newer})).await.ok();
+    let mut tail = gateway.command().spawn(&["tail", "--status", "discarded"]);
+    let mut lines = BufReader::new(tail.stdout.take().unwrap()).lines();
+    let mut next = async || tokio::time::timeout(PATIENCE, lines.next_line()).await.unwrap();
+    for _ in 0..10 {
+        next().await.unwrap();
+    }
+
+    gateway.post("/discards", json!({"status": "scheduled"})).await.ok();
+
+    assert!(next().await.unwrap().unwrap().starts_with(&old));
+}

@@ -47,7 +47,11 @@ export function deadLetters({ page, again }) {
       return own.length || (dead && !isWhole) ? section(name, isWhole ? 0 : dead, own, again) : [];
     });
     const hint = "A message lands here when a subscription has used up its retries, or gives up.";
-    update(page, ...sections, !sections.length && el("div", "card", empty("No dead letters", hint)));
+    update(
+      page,
+      ...sections,
+      !sections.length && el("div", "card", empty("No dead letters", hint)),
+    );
   }
   return { title: "Dead letters", everySeconds: 10, refresh };
 }

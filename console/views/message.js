@@ -49,7 +49,8 @@ function whyItWaits({ subscription: name, status, held_by }, stats) {
   const why = WAITING.includes(status) && subscription && trouble(subscription);
   const ahead = held_by ? link(messageLink(held_by), code(held_by)) : "an earlier message";
   return [
-    status === "held" && notice("warn", `${name}: it waits for `, ahead, ", which has the same key."),
+    status === "held" &&
+      notice("warn", `${name}: it waits for `, ahead, ", which has the same key."),
     why && notice("warn", `${name}: `, why),
   ];
 }

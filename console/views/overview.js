@@ -70,7 +70,9 @@ function subscriptions(all) {
           link(subscriptionLink(name), name),
           each.mode,
           el("div", {}, stateBadge(each), why && el("small", "clipped", why)),
-          lag === null ? "–" : el("span", lag > SLOW_SECONDS ? "whole warn" : "whole", duration(lag)),
+          lag === null
+            ? "–"
+            : el("span", lag > SLOW_SECONDS ? "whole warn" : "whole", duration(lag)),
           number(each.depth),
           count(each.retrying),
           each.ordered ? alarming(each.blocked_keys, subscriptionLink(name)) : "–",

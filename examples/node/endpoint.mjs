@@ -18,7 +18,9 @@ const server = createServer(async (request, response) => {
   try {
     // Over the body as it came: parsing and printing it again would change the bytes.
     const body = await buffer(request);
-    const [status, text] = handle(verify_push(process.env.PUSH_SECRET ?? "", request.headers, body));
+    const [status, text] = handle(
+      verify_push(process.env.PUSH_SECRET ?? "", request.headers, body),
+    );
     response.writeHead(status).end(text);
   } catch (error) {
     response.writeHead(error instanceof BadSignature ? 401 : 500).end(String(error));

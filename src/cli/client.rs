@@ -66,7 +66,8 @@ pub struct Pages<'a> {
     request: Option<RequestBuilder>,
     /// The field that holds a page's items.
     list: &'a str,
-    cursor: Option<String>,
+    /// Where the next page begins.
+    pub cursor: Option<String>,
     /// Whether to wait out a short outage.
     pub is_patient: bool,
 }

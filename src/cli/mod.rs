@@ -14,6 +14,7 @@ mod selector;
 mod send;
 mod serve;
 mod status;
+mod tail;
 
 use std::{io::Write, path::PathBuf, process::ExitCode};
 
@@ -46,7 +47,7 @@ enum Command {
     /// List messages, newest first
     List(list::List),
     /// Print messages as they are accepted
-    Tail(list::Tail),
+    Tail(tail::Options),
     /// Cancel messages that cannot have reached a queue
     Cancel(cancel::Options),
     /// Send dead, failed or unroutable messages again, or consumed ones

@@ -48,6 +48,13 @@ pub struct Period {
     until: Option<String>,
 }
 
+impl Selector {
+    /// Whether a message may come to match some time after it was accepted.
+    pub fn may_match_later(&self) -> bool {
+        self.status.is_some() || self.error.is_some() || self.error_like.is_some()
+    }
+}
+
 fn time(text: &str) -> Result<String, std::convert::Infallible> {
     let ago =
         humantime::parse_duration(text).ok().and_then(|ago| chrono::TimeDelta::from_std(ago).ok());

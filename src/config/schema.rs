@@ -1,6 +1,12 @@
 //! `[schemas.NAME]`
 
-use std::path::{Path, PathBuf};
+use std::{
+    path::{Path, PathBuf},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+};
 
 use jsonschema::{PatternOptions, Retrieve, Uri, json::JsonText};
 use serde::Deserialize;
@@ -32,8 +38,9 @@ impl Section {
         check_section_name(name)?;
         require(!self.topics.is_empty(), "topics", "needs a pattern, such as [\"order.*\"]")?;
         check_patterns("topics", &self.topics)?;
+        let has_branches = Arc::<AtomicBool>::default();
         let compile = |edit| {
-            compile(&inputs.path(&self.file), inputs, edit)
+            compile(&inputs.path(&self.file), inputs, edit, has_branches.clone())
                 .map_err(|error| Mistake::new("file", error))
         };
         Ok(Schema {
@@ -42,6 +49,7 @@ impl Section {
             validator: Validator {
                 judge: compile(|_| {})?,
                 explainer: compile(validator::add_tripwires)?,
+                has_branches: has_branches.load(Relaxed),
             },
             is_enforced: self.enforce.unwrap_or(true),
         })
@@ -56,13 +64,14 @@ fn compile(
     path: &Path,
     inputs: &Inputs,
     edit: Edit,
+    has_branches: Arc<AtomicBool>,
 ) -> Result<jsonschema::Validator<JsonText>, Error> {
     let path = std::path::absolute(path)?;
     let schema = read(&path, inputs, edit)?;
     let address = Url::from_file_path(&path).map_err(|()| "is no usable path")?;
     let published_in = schema["$id"].as_str().and_then(|id| Url::parse(id).ok()?.join(".").ok());
     let folder = address.join(".")?;
-    let options = validator::knowing_tripwires(jsonschema::options_for::<JsonText>())
+    let options = validator::knowing_tripwires(jsonschema::options_for::<JsonText>(), has_branches)
         .with_base_uri(address.as_str())
         .with_retriever(LocalFiles { inputs: inputs.clone(), edit, folder, published_in })
         // This engine takes linear time on any text, at the price of look-around.

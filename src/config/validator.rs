@@ -8,6 +8,10 @@
 use std::{
     cell::Cell,
     panic::{AssertUnwindSafe, catch_unwind, resume_unwind},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
 };
 
 use jsonschema::{
@@ -18,6 +22,8 @@ use serde_json::{Value, json};
 
 const TRIPWIRE: &str = "ackgate-tripwire";
 const MOST_BRANCHINGS: u32 = 200;
+/// Each value can be a fault under one branch, and each fault takes some hundred bytes.
+const MOST_VALUES_UNDER_BRANCHES: usize = 20_000;
 
 thread_local! {
     static BRANCHINGS: Cell<u32> = const { Cell::new(0) };
@@ -26,6 +32,7 @@ thread_local! {
 pub struct Validator {
     pub(super) judge: jsonschema::Validator<JsonText>,
     pub(super) explainer: jsonschema::Validator<JsonText>,
+    pub(super) has_branches: bool,
 }
 
 impl Validator {
@@ -41,6 +48,10 @@ impl Validator {
         }
         BRANCHINGS.set(0);
         let explain = AssertUnwindSafe(|| self.explainer.validate(document.root()).err());
+        let values = payload.iter().filter(|byte| **byte == b',').count();
+        if self.has_branches && values > MOST_VALUES_UNDER_BRANCHES {
+            return Some((String::new(), "it has too many values to say where".to_owned()));
+        }
         Some(match catch_unwind(explain).ok().flatten() {
             Some(error) => (error.instance_path().to_string(), error.masked().to_string()),
             None => (String::new(), "it fits no branch of an `anyOf` or a `oneOf`".to_owned()),
@@ -63,10 +74,15 @@ pub(super) fn add_tripwires(schema: &mut Value) {
     }
 }
 
+/// Sets `has_any` if the schema turns out to have one.
 pub(super) fn knowing_tripwires<R>(
     options: ValidationOptions<'_, R, JsonText>,
+    has_any: Arc<AtomicBool>,
 ) -> ValidationOptions<'_, R, JsonText> {
-    options.with_keyword(TRIPWIRE, |_, _, _| Ok(Box::new(Tripwire)))
+    options.with_keyword(TRIPWIRE, move |_, _, _| {
+        has_any.store(true, Relaxed);
+        Ok(Box::new(Tripwire))
+    })
 }
 
 struct Tripwire;

@@ -85,7 +85,8 @@ impl Action {
                 vec![plain(status)]
             }
             (_, None, Some(_)) => vec![plain(Some(Dead))],
-            (_, None, None) => [Dead, Failed, Unroutable].map(|status| plain(Some(status))).into(),
+            // A failed message may be unroutable once it is replayed, and must not be met again.
+            (_, None, None) => [Dead, Unroutable, Failed].map(|status| plain(Some(status))).into(),
         }
     }
 

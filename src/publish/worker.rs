@@ -43,6 +43,8 @@ pub struct Worker {
     publisher: Publisher,
     bookmark: Bookmark,
     claim_by: Instant,
+    /// What was handed over comes next, or a backlog in Postgres would keep it waiting.
+    has_just_claimed: bool,
     /// Batches whose answers Postgres has yet to take. Dropping one would have it published again.
     unsettled: Vec<Sent>,
     settle_from: Instant,
@@ -104,14 +106,24 @@ impl Worker {
     pub fn new(relay: Arc<Relay>, lane: Lane) -> Self {
         let (publisher, bookmark, unsettled) = Default::default();
         let now = Instant::now();
-        Self { relay, lane, publisher, bookmark, claim_by: now, unsettled, settle_from: now }
+        Self {
+            relay,
+            lane,
+            publisher,
+            bookmark,
+            claim_by: now,
+            has_just_claimed: false,
+            unsettled,
+            settle_from: now,
+        }
     }
 
     async fn next_batch(&mut self, run: &Run) -> anyhow::Result<Vec<Outgoing>> {
         let can_publish = self.relay.topology.can_publish();
         let way_in = self.relay.way_in(self.lane);
         let has_unclaimed = way_in.attend(can_publish && !run.stop.is_cancelled());
-        let is_poll_due = Instant::now() >= self.claim_by;
+        let yields_turn = std::mem::take(&mut self.has_just_claimed) && !way_in.is_empty();
+        let is_poll_due = Instant::now() >= self.claim_by && !yields_turn;
         if is_poll_due {
             self.claim_by = Instant::now() + POLL_EVERY;
         }
@@ -123,6 +135,7 @@ impl Worker {
             }
             self.give_back(copies);
         } else if is_poll_due || has_unclaimed {
+            self.has_just_claimed = true;
             return self.claim(run).await.context("cannot read the outbox");
         }
         Ok(Vec::new())
@@ -148,7 +161,7 @@ impl Worker {
     }
 
     async fn publish(&mut self, mut copies: Vec<Outgoing>, run: &Run) -> Sent {
-        let Self { relay, publisher, .. } = self;
+        let Self { relay, publisher, unsettled, .. } = self;
         let spans: Vec<Span> = copies.iter().map_while(span).collect();
         let publishing = async {
             let newest = copies.last().map(|copy| copy.catalog_version).unwrap_or_default();
@@ -164,10 +177,19 @@ impl Worker {
             run.stop.cancelled().await;
             sleep_until(*relay.finish_by.get_or_init(|| Instant::now() + FINISH_WITHIN)).await;
         };
+        // Earlier answers must not wait for as long as an alarm holds this batch up.
+        let settling = async {
+            while !unsettled.is_empty() {
+                sleep(POLL_EVERY).await;
+                let _ = relay.settle_all(unsettled, run).await;
+            }
+            std::future::pending().await
+        };
         let published = tokio::select! {
             biased;
             () = out_of_time => Err("the gateway stopped before the broker confirmed"),
             published = publishing => published.ok_or(BROKER_IS_AWAY),
+            never = settling => never,
         };
         copies.iter_mut().for_each(|copy| copy.payload = Vec::new());
         let sent = match published {
@@ -189,12 +211,9 @@ impl Worker {
 
     async fn settle(&mut self, run: &Run) -> anyhow::Result<()> {
         let started = Instant::now();
-        while let Some(sent) = self.unsettled.first() {
-            self.relay
-                .settle(sent, &run.health)
-                .await
-                .context("cannot record what was published")?;
-            self.unsettled.remove(0);
+        if !self.unsettled.is_empty() {
+            let settled = self.relay.settle_all(&mut self.unsettled, run).await;
+            settled.context("cannot record what was published")?;
             self.settle_from = started + SETTLE_EVERY;
         }
         Ok(())
@@ -209,6 +228,14 @@ fn span(copy: &Outgoing) -> Option<Span> {
 }
 
 impl Relay {
+    async fn settle_all(&self, unsettled: &mut Vec<Sent>, run: &Run) -> store::Result<()> {
+        while let Some(sent) = unsettled.first() {
+            self.settle(sent, &run.health).await?;
+            unsettled.remove(0);
+        }
+        Ok(())
+    }
+
     /// Counts the answers, and ends the spans.
     fn observe(&self, sent: &Sent, mut spans: Vec<Span>) {
         let mut published = 0;

@@ -4,9 +4,8 @@ import asyncio
 import os
 import sys
 
-import httpx
-
 import ackgate
+import httpx
 
 kind, count = sys.argv[1], int(sys.argv[2])
 

@@ -35,7 +35,9 @@ export function verify_push<Payload = unknown>(
   const expected = Buffer.from(`v1,${mac.digest("base64")}`);
   const signatures = (given.get("webhook-signature") ?? "").split(" ").map((s) => Buffer.from(s));
   const refuse = (detail: string) => new BadSignature({ code: "bad_signature", detail });
-  if (!signatures.some((each) => each.length === expected.length && timingSafeEqual(each, expected)))
+  if (
+    !signatures.some((each) => each.length === expected.length && timingSafeEqual(each, expected))
+  )
     throw refuse("the signature does not fit the body and the secret");
   if (!(Math.abs(Date.now() / 1000 - Number(signedAt)) <= TOLERANCE_SECONDS))
     throw refuse("the timestamp is more than 5 minutes from now");

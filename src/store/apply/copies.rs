@@ -39,6 +39,9 @@ impl DueCopies {
         }
         let due = rows.iter().filter(|(.., copy)| copy.after.is_zero());
         let due_bytes: usize = due.clone().map(|(_, bytes, ..)| *bytes as usize).sum();
+        // A copy's time to live counts from its claim, so one that expires must not wait in memory.
+        let may_claim =
+            may_claim && due.clone().all(|(id, ..)| messages[id].facts.event.expires_at.is_none());
         let claim = (may_claim && due_bytes <= BATCH_BYTES).then_some(CLAIM_FOR.as_secs_f64());
         self.has_unclaimed |= claim.is_none() && due.count() > 0;
         let query = sqlx::query(

@@ -41,7 +41,9 @@ def send():
 
 def calls():
     event = {"routing_key": "order.a", "payload": "Zoë"}
-    first = done(gate.send(**event, idempotency_key="é", deliver_at=datetime(2999, 1, 1, tzinfo=UTC)))
+    first = done(
+        gate.send(**event, idempotency_key="é", deliver_at=datetime(2999, 1, 1, tzinfo=UTC))
+    )
     again = done(gate.send(**event, idempotency_key="é"))
     assert again == ackgate.Sent(first.message_id, "something", True), again
     assert done(gate.status(first.message_id, wait="published", timeout=0.1)).status == "something"

@@ -4,7 +4,8 @@ import * as on from "./browser.mjs";
 const { api, click, confirm, inspect, key, kill, open, page, sees, send } = on;
 
 const statuses = async (status) => (await api(`messages?status=${status}`)).messages.length;
-const group = (text) => page.locator(".group").filter({ has: page.getByText(text, { exact: true }) });
+const group = (text) =>
+  page.locator(".group").filter({ has: page.getByText(text, { exact: true }) });
 await page.clock.setFixedTime(Date.now() - 24 * 3600 * 1000);
 await send({}, 27);
 const trace = (n) => `no order ${n}\n  at charge (billing.js:${n})`;

@@ -136,7 +136,9 @@ class AsyncClient:
     ) -> None:
         """Cancelling its task is a clean stop too."""
         with stop_or_signal(stop) as signal:
-            await Worker(self._http, self._deadline, subscription, handle, concurrency, signal).run()
+            await Worker(
+                self._http, self._deadline, subscription, handle, concurrency, signal
+            ).run()
 
     async def close(self) -> None:
         await self._http.aclose()

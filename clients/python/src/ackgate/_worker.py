@@ -120,7 +120,7 @@ class Worker:
                 await result
         except GiveUp as error:
             self.leases.nack(message, error)
-        except (Exception, asyncio.CancelledError) as error:
+        except (Exception, asyncio.CancelledError) as error:  # noqa: BLE001 - a failed attempt
             log.exception("attempt %d at %s failed", message.attempt, message.message_id)
             self.leases.nack(message, error)
         else:

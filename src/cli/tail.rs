@@ -1,0 +1,94 @@
+//! `ackgate tail`
+//!
+//! Lists go by the time of acceptance. An older message may commit, or come to match, after a newer
+//! one, so each round reads some way back and prints what it has not seen.
+
+use std::{
+    collections::{BTreeSet, VecDeque},
+    time::{Duration, Instant},
+};
+
+use clap::Args;
+use serde_json::Value;
+use uuid::Uuid;
+
+use super::{
+    client::{Client, Pages},
+    list::{MESSAGE_FIELDS, Output},
+    print_row,
+    selector::Selector,
+};
+
+const SHORTEST_REST: Duration = Duration::from_millis(500);
+/// It rests this many times as long as a round took.
+const REST: u32 = 3;
+/// How many of the newest messages it begins with.
+const SHOWN_AT_FIRST: usize = 10;
+const MOST_PAGES: usize = 100;
+/// The ids of that many full pages.
+const MOST_REMEMBERED: usize = 200 * MOST_PAGES;
+
+#[derive(Args)]
+pub struct Options {
+    #[command(flatten)]
+    selector: Selector,
+    #[command(flatten)]
+    output: Output,
+}
+
+fn id(message: &Value) -> Uuid {
+    message["message_id"].as_str().and_then(|id| id.parse().ok()).unwrap_or_default()
+}
+
+/// The matches, newest first, at least as far back as `mark`. Also gives where it has stopped.
+async fn read_back(
+    client: &Client,
+    selector: &Selector,
+    mark: Uuid,
+    is_patient: bool,
+) -> anyhow::Result<(Vec<Value>, Uuid)> {
+    let mut pages = Pages::new(client, "messages", selector, "messages");
+    pages.is_patient = is_patient;
+    let (mut found, mut reached) = (Vec::new(), Uuid::nil());
+    for _ in 0..MOST_PAGES {
+        found.extend(pages.next(usize::MAX).await?.unwrap_or_default());
+        reached = pages.cursor.as_ref().and_then(|id| id.parse().ok()).unwrap_or_default();
+        if reached <= mark {
+            break;
+        }
+    }
+    Ok((found, reached))
+}
+
+impl Options {
+    pub async fn run(self) -> anyhow::Result<()> {
+        let client = self.output.gateway.client()?;
+        // Nothing is known of the messages below `floor`, so they are never taken for new.
+        let (mut seen, mut floor) = (BTreeSet::new(), None);
+        // The newest id of all at each of the last rounds.
+        let mut newest = VecDeque::from([Uuid::max()]);
+        loop {
+            let (started, is_first) = (Instant::now(), floor.is_none());
+            let mut any = Pages::new(&client, "messages", &Selector::default(), "messages");
+            any.is_patient = !is_first;
+            newest.push_back(any.next(1).await?.iter().flatten().map(id).max().unwrap_or_default());
+            let mark = match self.selector.may_match_later() {
+                true => floor.unwrap_or_default(),
+                false => newest[0].min(newest[1]),
+            };
+            newest.pop_front_if(|_| !is_first);
+            let (mut new, reached) = read_back(&client, &self.selector, mark, !is_first).await?;
+            let floor = floor.get_or_insert(reached);
+            new.retain(|message| id(message) >= *floor && seen.insert(id(message)));
+            while seen.len() > MOST_REMEMBERED {
+                seen.pop_first();
+                *floor = seen.first().copied().unwrap_or_default();
+            }
+            for message in new.iter().take(if is_first { SHOWN_AT_FIRST } else { new.len() }).rev()
+            {
+                print_row(message, &MESSAGE_FIELDS, self.output.json)?;
+            }
+            tokio::time::sleep(SHORTEST_REST.max(started.elapsed() * REST)).await;
+        }
+    }
+}
