@@ -48,7 +48,10 @@ async fn every_route_refuses_no_key_a_wrong_key_and_another_teams_key() {
             call(&gateway, "ak_wrong", method.clone(), &path, json!({}))
                 .await
                 .problem(401, "unauthorized");
-            let answer = call(&gateway, &theirs, method, &path, event.clone()).await;
+            let cloud_event =
+                json!({"specversion": "1.0", "id": "1", "source": "s", "type": "order.x"});
+            let body = if path == "/cloudevents" { cloud_event } else { event.clone() };
+            let answer = call(&gateway, &theirs, method, &path, body).await;
             match template.as_str() {
                 "/messages" => assert_eq!(answer.ok()["messages"], json!([])),
                 _ if template.contains("{id}") => drop(answer.problem(404, "not_found")),
