@@ -76,8 +76,10 @@ export async function confirm(verb, selector, onDone, dialog = openDialog()) {
   const confirmed = isBackfill ? { ...period, until: as_of } : { ...selector, as_of };
   const rate = el("input", { type: "number", min: "0.001", step: "any", placeholder: "No limit" });
   async function run() {
-    // `as_of` keeps out what has died or failed since, but a message can take on other statuses too.
-    if (selector.status && !["dead", "failed"].includes(String(selector.status))) {
+    // `as_of` keeps out what has died or failed since, but a message can come to match in other ways.
+    const mayGrow = ["status", "subscription", "error", "error_like"].some((it) => selector[it]);
+    const isFixed = selector.message_ids || ["dead", "failed"].includes(String(selector.status));
+    if (mayGrow && !isFixed && !isBackfill) {
       const now = (await count(confirmed)).matched;
       if (now > matched || !dialog.isOpen())
         return dialog.say("warn", `${messages(now)} match by now, so nothing was ${done}.`);

@@ -9,7 +9,7 @@ const SERIES = [
   ["published", "info"],
   ["consumed", "good"],
 ];
-const SPAN_SECONDS = 600;
+const LONGEST_SPAN_SECONDS = 600;
 /** Each rate spans at least this, since instances report their totals in steps. */
 const SMOOTHING_SECONDS = 5;
 const [HEIGHT, LEFT, TOP, BOTTOM] = [210, 52, 10, 186];
@@ -46,13 +46,14 @@ export function chart(more, width) {
     if (at > (samples.at(-1)?.at ?? 0)) samples.push({ at, totals });
   }
   const at = samples[samples.length - 1].at;
-  samples = samples.filter((each) => each.at > at - SPAN_SECONDS);
+  samples = samples.filter((each) => each.at > at - LONGEST_SPAN_SECONDS);
+  const minutes = Math.max(1, Math.ceil((at - samples[0].at) / 60));
 
   const lines = SERIES.map(([name, tone]) => ({ name, tone, points: rates(name) }));
   const top = ceiling(
     Math.max(...lines.flatMap(({ points }) => points.map(({ rate }) => rate)), 0),
   );
-  const x = (/** @type {number} */ then) => width - ((at - then) / SPAN_SECONDS) * (width - LEFT);
+  const x = (/** @type {number} */ then) => width - ((at - then) / (minutes * 60)) * (width - LEFT);
   const y = (/** @type {number} */ rate) => BOTTOM - (rate / top) * (BOTTOM - TOP);
   const drawing = svg(
     "svg",
@@ -66,7 +67,7 @@ export function chart(more, width) {
       svg("line", { x1: LEFT, x2: width, y1: y(rate), y2: y(rate) }),
       svg("text", { x: LEFT - 8, y: y(rate) + 4, "text-anchor": "end" }, number(rate)),
     ]),
-    svg("text", { x: LEFT, y: HEIGHT - 4 }, `${SPAN_SECONDS / 60} min ago`),
+    svg("text", { x: LEFT, y: HEIGHT - 4 }, `${minutes} min ago`),
     svg("text", { x: width, y: HEIGHT - 4, "text-anchor": "end" }, "now"),
     ...lines.map(({ tone, points }) =>
       svg("polyline", {

@@ -25,13 +25,15 @@ const VERBS = /** @type {Record<string, ("Replay" | "Discard")[] | undefined>} *
 const TEXTS = {
   id: "Message id",
   subscription: "Subscription",
-  topic: "Topic, such as order.*",
+  topic: "Topic",
   routing_key: "Routing key",
-  payload: "Payload, such as customer.id=42",
+  payload: "Payload",
   correlation_id: "Correlation id",
   idempotency_key: "Idempotency key",
   ordering_key: "Ordering key",
 };
+/** @type {Record<string, string | undefined>} */
+const EXAMPLES = { topic: "order.*", payload: "customer.id=42" };
 /** An error may have several lines. */
 const ERRORS = { error: "Error contains", error_like: "Error is like" };
 const TIMES = { since: "Accepted since", until: "Accepted before" };
@@ -60,7 +62,9 @@ function filters(filter, again) {
     "form",
     "card filters",
     el("label", {}, "Status", el("select", { name: "status" }, ...options)),
-    ...fields(TEXTS, (name, value) => el("input", { name, value, spellcheck: false })),
+    ...fields(TEXTS, (name, value) =>
+      el("input", { name, value, placeholder: EXAMPLES[name] ?? "", spellcheck: false }),
+    ),
     ...fields(TIMES, (name, value) =>
       el("input", { name, type: "datetime-local", step: "1", value: localTime(value) }),
     ),

@@ -47,13 +47,15 @@ export class Gateway {
   async call<Answer>(call: Call): Promise<Answer> {
     const body = call.body === undefined ? undefined : JSON.stringify(call.body, finite);
     const deadline = call.deadline ?? this.#deadline;
-    const endsAt = seconds() + deadline;
+    const endsAt = seconds() + (deadline && deadline + (call.wait ?? 0));
     let left = deadline || TRY_SECONDS;
     for (let step = FIRST_PAUSE_SECONDS; ; step = Math.min(step * 2, LONGEST_PAUSE_SECONDS)) {
       const tried = await this.#try<Answer>(call, body, Math.min(left, TRY_SECONDS));
       if ("answer" in tried) return tried.answer;
       const status = tried.problem.status ?? 0;
-      if (status >= 300 && status < 500 && status !== 408 && status !== 429)
+      // A proxy with no gateway behind it may say 404, which tells nothing of an earlier try.
+      const isFinal = tried.problem.code !== "unexpected_answer" || step === FIRST_PAUSE_SECONDS;
+      if (status >= 300 && status < 500 && status !== 408 && status !== 429 && isFinal)
         throw new Refused(tried.problem);
       const pause = tried.retryAfter + (step * (1 + Math.random())) / 2;
       left = endsAt - seconds() - pause;

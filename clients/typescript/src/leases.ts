@@ -16,6 +16,8 @@ export interface Lease {
   message: Message;
   /** When it began, or was last extended. */
   since: number;
+  /** For how many seconds. */
+  length: number;
   lost: AbortController;
 }
 
@@ -52,7 +54,12 @@ export class Leases {
     });
     this.#seconds = answer.lease_seconds;
     return answer.messages.map((message) => {
-      const lease = { message, since: seconds(), lost: new AbortController() };
+      const lease = {
+        message,
+        since: seconds(),
+        length: this.#seconds,
+        lost: new AbortController(),
+      };
       Object.defineProperty(message, "lease_lost", { get: () => lease.lost.signal });
       const earlier = this.#held.get(message.message_id);
       if (earlier) this.#lose(earlier);
@@ -63,10 +70,10 @@ export class Leases {
 
   /** Extends each lease of which a third has gone. */
   keep(): void {
-    const olderThan = (time: number) =>
-      [...this.#held.values()].filter(({ since }) => seconds() - since > time);
-    olderThan(this.#seconds).forEach((lease) => this.#lose(lease));
-    const due = olderThan(this.#seconds / 3).slice(0, MOST_IN_A_CALL);
+    const goneBy = (share: number) =>
+      [...this.#held.values()].filter(({ since, length }) => seconds() - since > length * share);
+    goneBy(1).forEach((lease) => this.#lose(lease));
+    const due = goneBy(1 / 3).slice(0, MOST_IN_A_CALL);
     if (due.length > 0 && !this.#isExtending) this.#track(this.#extend(due));
   }
 
@@ -114,17 +121,17 @@ export class Leases {
   }
 
   async #extend(leases: Lease[]): Promise<void> {
-    const askedAt = seconds();
+    const [since, length] = [seconds(), this.#seconds];
     this.#isExtending = true;
     try {
       const { stale } = await this.gateway.call<{ stale: string[] }>({
         path: `${this.#path}/extend`,
-        body: { leases: leases.map(named), lease_seconds: this.#seconds },
-        deadline: this.#seconds / 3,
+        body: { leases: leases.map(named), lease_seconds: length },
+        deadline: length / 3,
       });
       for (const lease of leases) {
         if (stale.includes(lease.message.message_id)) this.#lose(lease);
-        else lease.since = askedAt;
+        else Object.assign(lease, { since, length });
       }
     } catch (error) {
       this.log(`ackgate: cannot extend leases: ${error}`);

@@ -1,7 +1,8 @@
 // The loop behind `work`. It pulls as many messages as it can start, and runs their handlers.
 
 import { setTimeout as sleep } from "node:timers/promises";
-import { GiveUp, Unavailable } from "./errors.js";
+import { types } from "node:util";
+import { AckgateError, GiveUp, Refused } from "./errors.js";
 import type { Gateway } from "./gateway.js";
 import { type Lease, Leases, type Log } from "./leases.js";
 import type { Handler } from "./types.js";
@@ -40,14 +41,18 @@ export class Worker {
   async #pullUntilStopped(): Promise<void> {
     const { concurrency, stop, log } = this.options;
     let lastTrouble;
+    let hasPulled = false;
     while (!stop.aborted) {
       try {
         const leases = await this.#leases.pull(concurrency - this.#running);
         lastTrouble = undefined;
+        hasPulled = true;
         if (stop.aborted) return this.#leases.release(leases);
         leases.forEach((lease) => this.#start(lease));
       } catch (error) {
-        if (!(error instanceof Unavailable)) throw error;
+        if (!(error instanceof AckgateError)) throw error;
+        const isFromProxy = error.code === "unexpected_answer" && hasPulled;
+        if (error instanceof Refused && !isFromProxy) throw error;
         if (error.code !== lastTrouble) log(`ackgate: cannot pull, and will keep trying: ${error}`);
         lastTrouble = error.code;
         await sleep(PAUSE_MS);
@@ -87,7 +92,8 @@ export class Worker {
         return this.#leases.release([lease]);
     }
     try {
-      await this.handle.call(undefined, message);
+      if (types.isGeneratorObject(await this.handle.call(undefined, message)))
+        throw new TypeError("the handler is a generator, so none of it has run");
       this.#leases.ack(lease);
     } catch (error) {
       this.#leases.nack(lease, error);

@@ -6,6 +6,7 @@ import random
 import time
 from dataclasses import dataclass, field
 from datetime import date
+from decimal import Decimal
 from typing import Any
 
 import httpx
@@ -31,6 +32,11 @@ def encode(body: object) -> bytes:
     return text.encode()
 
 
+def decode(body: bytes) -> Any:
+    # `int` refuses thousands of digits, and one such payload would fail a whole pull.
+    return json.loads(body, parse_int=lambda text: int(text) if len(text) < 600 else Decimal(text))
+
+
 @dataclass
 class Call:
     path: str
@@ -45,7 +51,7 @@ class Call:
         tries = _Tries(self, deadline)
         while True:
             try:
-                return _read(http.send(tries.request(http)))
+                return _read(http.send(tries.request(http)), tries.is_in_doubt)
             except (httpx.RequestError, Unavailable) as error:
                 time.sleep(tries.pause_after(error))
 
@@ -53,7 +59,7 @@ class Call:
         tries = _Tries(self, deadline)
         while True:
             try:
-                return _read(await http.send(tries.request(http)))
+                return _read(await http.send(tries.request(http)), tries.is_in_doubt)
             except (httpx.RequestError, Unavailable) as error:
                 await asyncio.sleep(tries.pause_after(error))
 
@@ -63,7 +69,8 @@ class _Tries:
 
     def __init__(self, call: Call, deadline: float) -> None:
         self.call = call
-        self.ends_at = time.monotonic() + deadline
+        self.ends_at = time.monotonic() + (deadline and deadline + call.wait)
+        self.is_in_doubt = False
         self.try_seconds = min(TRY_SECONDS, deadline or TRY_SECONDS)
         self.pause = FIRST_PAUSE_SECONDS
 
@@ -78,6 +85,7 @@ class _Tries:
 
     def pause_after(self, error: Exception) -> float:
         """Raises `Unavailable` if no time would be left for another try."""
+        self.is_in_doubt = True
         asked = error.retry_after if isinstance(error, _Busy) else 0.0
         pause = asked + self.pause * random.uniform(0.5, 1.0)
         self.pause = min(self.pause * 2, LONGEST_PAUSE_SECONDS)
@@ -97,9 +105,9 @@ class _Busy(Unavailable):
     retry_after = 0.0
 
 
-def _read(answer: httpx.Response) -> Any:
+def _read(answer: httpx.Response, is_in_doubt: bool) -> Any:
     try:
-        body = answer.json()
+        body = decode(answer.content)
     except ValueError:
         body = None
     if answer.is_success and isinstance(body, dict):
@@ -107,7 +115,9 @@ def _read(answer: httpx.Response) -> Any:
     status, problem = answer.status_code, body if isinstance(body, dict) else {}
     code = problem.get("code", "unexpected_answer")
     detail = problem.get("detail", f"the answer (HTTP {status}) is not a gateway's")
-    if 300 <= status < 500 and status not in (408, 429):
+    # A proxy with no gateway behind it may say 404, which tells nothing of an earlier try.
+    is_final = "code" in problem or not is_in_doubt
+    if 300 <= status < 500 and status not in (408, 429) and is_final:
         raise Refused(code, detail, status, problem.get("field"), problem.get("index"))
     busy, asked = _Busy(code, detail, status), answer.headers.get("retry-after", "")
     busy.retry_after = float(asked) if asked.isdecimal() else 0.0

@@ -31,8 +31,8 @@ class Leases:
         self.deadline = deadline
         self.path = f"subscriptions/{quote(subscription, safe='')}"
         self.seconds = 0.0
-        # By id, each with the time at which its lease began or was last extended.
-        self.held: dict[str, tuple[Message, float]] = {}
+        # By id, each with when its lease began or was last extended, and for how many seconds.
+        self.held: dict[str, tuple[Message, float, float]] = {}
         self.unsent_acks: list[str] = []
         self.is_acking = False
         self.is_extending = False
@@ -46,8 +46,8 @@ class Leases:
         messages = [Message._read(each) for each in answer["messages"]]
         for message in messages:
             if earlier := self.held.get(message.message_id):
-                self._lose(earlier[0])
-            self.held[message.message_id] = (message, time.monotonic())
+                self.lose(earlier[0])
+            self.held[message.message_id] = (message, time.monotonic(), self.seconds)
         return messages
 
     async def keep(self) -> None:
@@ -55,10 +55,10 @@ class Leases:
         while True:
             await asyncio.sleep(CHECK_SECONDS)
             now, due = time.monotonic(), []
-            for message, since in list(self.held.values()):
-                if now - since > self.seconds:
-                    self._lose(message)
-                elif now - since > self.seconds / 3:
+            for message, since, seconds in list(self.held.values()):
+                if now - since > seconds:
+                    self.lose(message)
+                elif now - since > seconds / 3:
                     due.append(message)
             if due and not self.is_extending:
                 self.is_extending = True
@@ -91,7 +91,7 @@ class Leases:
         """False if the lease was lost. A handler that was told so may have returned half done."""
         return not message.lease_lost.is_set() and bool(self.held.pop(message.message_id, None))
 
-    def _lose(self, message: Message) -> None:
+    def lose(self, message: Message) -> None:
         if self._let_go(message):
             log.warning("lost the lease on %s, which will be handed out again", message.message_id)
             message.lease_lost.set()
@@ -102,11 +102,11 @@ class Leases:
         task.add_done_callback(self.reports.discard)
 
     async def _extend(self, messages: list[Message]) -> None:
-        asked_at = time.monotonic()
-        body = {"leases": _named(messages), "lease_seconds": self.seconds}
+        asked_at, seconds = time.monotonic(), self.seconds
+        body = {"leases": _named(messages), "lease_seconds": seconds}
         try:
             call = Call(f"{self.path}/extend", encode(body))
-            stale = set((await call.run_async(self.http, self.seconds / 3))["stale"])
+            stale = set((await call.run_async(self.http, seconds / 3))["stale"])
         except Error as error:
             log.warning("cannot extend leases: %s", error)
             return
@@ -116,9 +116,9 @@ class Leases:
             if self.held.get(message.message_id, [None])[0] is not message:
                 continue
             if message.message_id in stale:
-                self._lose(message)
+                self.lose(message)
             else:
-                self.held[message.message_id] = (message, asked_at)
+                self.held[message.message_id] = (message, asked_at, seconds)
 
     async def _send_acks(self) -> None:
         """Whatever ends during one call goes in the next."""

@@ -2,7 +2,6 @@
 
 import base64
 import hmac
-import json
 import re
 import time
 from collections.abc import Iterable
@@ -10,6 +9,7 @@ from datetime import UTC, datetime
 from typing import Protocol
 from urllib.parse import unquote
 
+from ._calls import decode
 from ._errors import BadSignature
 from ._types import Push
 
@@ -46,7 +46,7 @@ def verify_push(secret: str, headers: Headers, body: bytes | str) -> Push:
         return unquote(given[f"ackgate-{name}"]) if f"ackgate-{name}" in given else None
 
     try:
-        payload = json.loads(body)
+        payload = decode(body)
     except ValueError:
         # Only someone who publishes straight to the broker can send a body that is not JSON.
         payload = None

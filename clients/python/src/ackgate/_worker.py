@@ -8,7 +8,7 @@ from functools import partial
 
 import httpx
 
-from ._errors import GiveUp, Unavailable
+from ._errors import Error, GiveUp, Refused
 from ._leases import Leases, log
 from ._stop import Stop
 from ._types import Message
@@ -69,7 +69,10 @@ class Worker:
         while not self._is_stopping():
             try:
                 messages = await self.leases.pull(self.concurrency - len(self.running))
-            except Unavailable as error:
+            except Error as error:
+                is_from_proxy = error.code == "unexpected_answer" and self.leases.seconds > 0
+                if isinstance(error, Refused) and not is_from_proxy:
+                    raise
                 if error.code != last_trouble:
                     log.warning("cannot pull, and will keep trying: %s", error)
                 last_trouble = error.code
@@ -118,9 +121,15 @@ class Worker:
                 result = await loop.run_in_executor(self.threads, self._call_in_thread, message)
             if inspect.isawaitable(result):
                 await result
+            if inspect.isgenerator(result) or inspect.isasyncgen(result):
+                raise TypeError("the handler is a generator, so none of it has run")
         except GiveUp as error:
             self.leases.nack(message, error)
-        except (Exception, asyncio.CancelledError) as error:  # noqa: BLE001 - a failed attempt
+        except (Exception, asyncio.CancelledError) as error:
+            if (task := asyncio.current_task()) and task.cancelling():
+                # The loop is being torn down, but a thread goes on. A nack would start a second one.
+                self.leases.lose(message)
+                raise
             log.exception("attempt %d at %s failed", message.attempt, message.message_id)
             self.leases.nack(message, error)
         else:
@@ -129,6 +138,6 @@ class Worker:
     def _call_in_thread(self, message: Message) -> object:
         try:
             return self.handle(message)
-        except StopIteration as error:
-            # No future can hold this one, so the attempt would never end.
-            raise RuntimeError("the handler raised StopIteration") from error
+        except (StopIteration, SystemExit) as error:
+            # No future can hold the first, and the second would cut off all other handlers.
+            raise RuntimeError(f"the handler raised {error!r}") from error
