@@ -85,6 +85,11 @@ pub struct Bridge {
 impl Bridge {
     pub async fn start(world: &World) -> Self {
         declare_queue(world).await;
+        Self::to(world)
+    }
+
+    /// For queues that are there already.
+    pub fn to(world: &World) -> Self {
         let mut process = Command::new(std::env::current_exe().unwrap())
             .args(["--bridge-to", world.amqp_url.as_str()])
             .stdin(Stdio::piped())

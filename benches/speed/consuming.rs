@@ -28,7 +28,6 @@ use crate::{
 
 const PULLERS: usize = 8;
 const MINUTE: Duration = Duration::from_secs(60);
-const STEADY_MINUTES: u32 = 5;
 /// Senders stay this far ahead of the consumers, so that the load is as much as they can take.
 const STEADY_WINDOW: usize = 10_000;
 const DEAD_LETTERS: usize = 50_000;
@@ -42,6 +41,15 @@ pub fn pullers(
     gateway: &Gateway,
     on_acked: impl Fn(usize) + Clone + Send + 'static,
 ) -> JoinSet<()> {
+    pullers_of(gateway, &["orders"; PULLERS], on_acked)
+}
+
+/// One for each name.
+pub fn pullers_of(
+    gateway: &Gateway,
+    names: &[impl AsRef<str>],
+    on_acked: impl Fn(usize) + Clone + Send + 'static,
+) -> JoinSet<()> {
     #[derive(Deserialize)]
     struct Pulled {
         messages: Vec<Message>,
@@ -50,21 +58,22 @@ pub fn pullers(
     struct Message {
         message_id: String,
     }
-    let pull = |_| {
+    let pull = |name: &str| {
+        let [to_pull, to_ack] = ["pull", "ack"].map(|call| format!("/subscriptions/{name}/{call}"));
         let (url, on_acked) = (gateway.url.clone(), on_acked.clone());
         async move {
             let mut client = Client::connect(&url).await;
             loop {
-                let answer = client.post("/subscriptions/orders/pull", "", r#"{"max":100}"#).await;
+                let answer = client.post(&to_pull, "", r#"{"max":100}"#).await;
                 let Pulled { messages } = serde_json::from_slice(answer).unwrap();
                 let ids: Vec<_> = messages.into_iter().map(|each| each.message_id).collect();
                 let ack = json!({"message_ids": ids}).to_string();
-                client.post("/subscriptions/orders/ack", "", &ack).await;
+                client.post(&to_ack, "", &ack).await;
                 on_acked(ids.len());
             }
         }
     };
-    (0..PULLERS).map(pull).collect()
+    names.iter().map(|name| pull(name.as_ref())).collect()
 }
 
 pub async fn by_pull(world: &World, load: Load) -> Sample {
@@ -96,12 +105,17 @@ pub async fn until_consumed(world: &World, gateway: &Gateway, load: Load) -> Sam
     }
 }
 
-/// Sends, pulls and deletes for five minutes. Prints each minute's rate, and gives the last.
-pub async fn steady(world: &World, load: Load) -> Sample {
+/// Sends, pulls and deletes for some minutes. Prints each minute's rate, and gives the last.
+pub async fn steady(world: &World, load: Load, minutes: u32, holds_a_snapshot: bool) -> Sample {
     let gateway = world.gateway(&format!("retention = '15s'\n{}", settings("mode = 'pull'"))).await;
+    let mut reader = world.db().await;
+    if holds_a_snapshot {
+        let begin = "BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT count(*) FROM ackgate.events";
+        sqlx::raw_sql(begin).execute(&mut reader).await.unwrap();
+    }
     let window = Arc::new(Semaphore::new(STEADY_WINDOW));
     let acked = Arc::new(AtomicUsize::new(0));
-    let load = load.sustained(STEADY_MINUTES * MINUTE, window.clone());
+    let load = load.sustained(minutes * MINUTE, window.clone());
     let counted = acked.clone();
     let _pullers = pullers(&gateway, move |count| {
         window.add_permits(count);
@@ -109,7 +123,7 @@ pub async fn steady(world: &World, load: Load) -> Sample {
     });
     let (sent, rates) = tokio::join!(load.send_to(&gateway.url), async {
         let mut rates = Vec::new();
-        for _ in 0..STEADY_MINUTES {
+        for _ in 0..minutes {
             sleep(MINUTE).await;
             rates.push(acked.swap(0, Relaxed) as f64 / MINUTE.as_secs_f64());
         }

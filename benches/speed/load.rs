@@ -30,8 +30,8 @@ pub struct Load {
     events_per_request: usize,
     authorization: Option<String>,
     is_keyed: bool,
-    /// How many ordering keys to choose among, if any.
-    ordering_keys: Option<u32>,
+    /// Where in the body each request gets one of so many numbers, if anywhere.
+    choice: Option<(usize, u32)>,
     is_paced: bool,
     is_stamped: bool,
     /// Each request takes a permit, which whoever consumes its event gives back.
@@ -71,7 +71,7 @@ impl Load {
             events_per_request: 1,
             authorization: None,
             is_keyed: false,
-            ordering_keys: None,
+            choice: None,
             is_paced: false,
             is_stamped: false,
             window: None,
@@ -114,7 +114,21 @@ impl Load {
 
     pub fn with_ordering_keys(self, count: u32) -> Self {
         let body = self.body.replacen('{', &format!("{KEY_START}00000000\","), 1);
-        Self { ordering_keys: Some(count), body, ..self }
+        Self { choice: Some((KEY_START.len(), count)), body, ..self }
+    }
+
+    /// The routing keys are `order.00000000` and those after it.
+    pub fn with_topics(self, count: u32) -> Self {
+        let at = self.body.find("created").unwrap();
+        Self {
+            choice: Some((at, count)),
+            body: self.body.replacen("created", "00000000", 1),
+            ..self
+        }
+    }
+
+    pub fn crowded(self) -> Self {
+        Self { connections: 1024, ..self }
     }
 
     pub fn paced(self) -> Self {
@@ -167,9 +181,9 @@ impl Load {
                 let stamp = (clock() - from.elapsed()).as_micros().to_string();
                 self.body.replace_range(at..at + STAMP_DIGITS, &stamp);
             }
-            if let Some(count) = self.ordering_keys {
+            if let Some((at, count)) = self.choice {
                 let key = format!("{:08}", rand::random_range(..count));
-                self.body.replace_range(KEY_START.len()..KEY_START.len() + key.len(), &key);
+                self.body.replace_range(at..at + key.len(), &key);
             }
             let key = self
                 .is_keyed

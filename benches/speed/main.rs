@@ -1,15 +1,19 @@
 //! The gateway beside its baselines, on private servers. `docs/performance.md` gives the method.
 
 mod baselines;
+mod case;
 mod client;
 mod consuming;
+mod distance;
 mod healing;
 mod history;
 mod load;
+mod neighbours;
 mod ordering;
 mod pacing;
 mod publishing;
 mod report;
+mod scale;
 mod stock;
 #[allow(dead_code, unused_imports)]
 #[path = "../../tests/support/mod.rs"]
@@ -18,8 +22,9 @@ mod workers;
 
 use std::time::Duration;
 
-use clap::{Parser, ValueEnum};
-use report::{Report, Sample};
+use case::Case;
+use clap::Parser;
+use report::Report;
 use support::World;
 
 #[global_allocator]
@@ -48,177 +53,13 @@ pub struct Options {
     bench: bool,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, ValueEnum)]
-pub enum Case {
-    /// lapin with 1,024 confirms in flight; no HTTP, no database
-    BrokerLimit,
-    /// Batches of 100
-    Batch,
-    /// A backlog of 100,000
-    SmallBacklog,
-    /// A backlog of a million
-    LargeBacklog,
-    /// A million open deliveries whose queue is gone
-    Refill,
-    /// Consumers that are slow, stopped or busy with urgent messages, each 100,000 behind
-    Behind,
-    /// A million of five million stored messages to a new subscription
-    Backfill,
-    /// Single POSTs beside a search of five million payloads
-    Search,
-    /// RabbitMQ's own HTTP API for publishing
-    Management,
-    /// HTTP, publish, await the confirm, 202; no database
-    Bridge,
-    /// Single POSTs over 256 connections
-    Single,
-    /// The same, each with a fresh idempotency key
-    Keyed,
-    /// The same with 20 fields, without a schema and with one
-    Fields,
-    Schema,
-    /// The same, beside 1,000 requests that wait
-    Waiters,
-    /// The same, beside a million scheduled messages
-    Scheduled,
-    /// The same, while retention works through five million messages; also times look-ups
-    Stored,
-    /// Single POSTs through to `consumed`, by pulling 100 at a time
-    Pull,
-    /// The same by push
-    Push,
-    /// Pull with order, over 10,000 keys
-    Ordered,
-    /// The same, beside a dead letter with 100,000 behind it
-    Blocked,
-    /// Two commits and a way through a queue, one after another; no gateway
-    RoundTrips,
-    /// One key, pulled and acked one message at a time
-    OneKey,
-    /// A backlog of a million over 10 keys
-    LongLines,
-    /// Push to endpoints that take 5 and 500 a second, from two instances
-    Limited,
-    /// 50,000 dead letters in one call
-    Replay,
-    /// The bridge at 2,000 events a second
-    PacedBridge,
-    /// The gateway at 2,000 events a second
-    Paced,
-    /// From the POST to an AMQP consumer, through the bridge at 2,000 events a second
-    BridgeArrival,
-    /// The same through the gateway
-    Arrival,
-    /// A bare loop of pull and ack in Python, and the client's two workers
-    BarePython,
-    PlainPython,
-    AsyncPython,
-    /// The same in TypeScript
-    BareTypescript,
-    Typescript,
-    /// Five minutes of single POSTs, pulling and retention
-    Steady,
-}
-
-impl Case {
-    fn baseline(self) -> Option<Self> {
-        match self {
-            Self::BrokerLimit | Self::Bridge | Self::PacedBridge | Self::BridgeArrival => None,
-            Self::Replay | Self::Steady | Self::Behind | Self::Limited => None,
-            Self::Waiters | Self::Scheduled | Self::Stored | Self::Pull | Self::Push => {
-                Some(Self::Single)
-            }
-            Self::Batch
-            | Self::SmallBacklog
-            | Self::LargeBacklog
-            | Self::Refill
-            | Self::Backfill => Some(Self::BrokerLimit),
-            Self::Single | Self::Keyed | Self::Management => Some(Self::Bridge),
-            Self::RoundTrips | Self::LongLines | Self::Search => None,
-            Self::Fields | Self::BarePython | Self::BareTypescript => None,
-            Self::PlainPython | Self::AsyncPython => Some(Self::BarePython),
-            Self::Typescript => Some(Self::BareTypescript),
-            Self::Schema => Some(Self::Fields),
-            Self::Ordered => Some(Self::Pull),
-            Self::Blocked => Some(Self::Ordered),
-            Self::OneKey => Some(Self::RoundTrips),
-            Self::Paced => Some(Self::PacedBridge),
-            Self::Arrival => Some(Self::BridgeArrival),
-        }
-    }
-
-    /// Whose database this case uses, if that takes too long to fill for each round.
-    fn stock_of(self) -> Option<Self> {
-        match self {
-            Self::Scheduled => Some(self),
-            Self::Stored | Self::Backfill | Self::Search => Some(Self::Stored),
-            _ => None,
-        }
-    }
-
-    async fn stock(self) -> World {
-        let world = World::new().await;
-        match self {
-            Self::Scheduled => stock::unsent(&world, 1_000_000, "at + '30 days'").await,
-            _ => stock::finished(&world).await,
-        }
-        world
-    }
-
-    async fn measure(self, world: &World, options: &Options) -> Sample {
-        let single = load::Load::single(options);
-        match self {
-            Self::BrokerLimit => baselines::broker_limit(world, options).await,
-            Self::Bridge => baselines::bridge(world, single).await,
-            Self::PacedBridge => baselines::bridge(world, single.paced()).await,
-            Self::Waiters => publishing::beside_waiters(world, single).await,
-            Self::Stored => stock::with_retention(world, single).await,
-            Self::SmallBacklog => publishing::drain(world, 100_000).await,
-            Self::LargeBacklog => publishing::drain(world, 1_000_000).await,
-            Self::Single | Self::Scheduled => publishing::measure(world, single).await,
-            Self::Fields => publishing::with_fields(world, single, false).await,
-            Self::Schema => publishing::with_fields(world, single, true).await,
-            Self::Keyed => publishing::measure(world, single.keyed()).await,
-            Self::Paced => publishing::measure(world, single.paced()).await,
-            Self::Management => baselines::management_api(world, options).await,
-            Self::BridgeArrival => {
-                let bridge = baselines::Bridge::start(world).await;
-                consuming::arrival(world, &bridge.address, single.paced()).await
-            }
-            Self::Arrival => {
-                let gateway = world.gateway(&publishing::settings("")).await;
-                consuming::arrival(world, &gateway.url, single.paced()).await
-            }
-            Self::Refill => healing::refill(world).await,
-            Self::Backfill => history::backfill(world).await,
-            Self::Search => history::beside_a_search(world, single).await,
-            Self::Behind => healing::behind(world).await,
-            Self::Limited => pacing::limited_endpoints().await,
-            Self::Steady => consuming::steady(world, single).await,
-            Self::Pull => consuming::by_pull(world, single).await,
-            Self::Push => consuming::by_push(world, single).await,
-            Self::Ordered => ordering::many_keys(world, single).await,
-            Self::Blocked => ordering::beside_a_blocked_key(world, single).await,
-            Self::RoundTrips => ordering::round_trips(world).await,
-            Self::OneKey => ordering::one_key(world).await,
-            Self::LongLines => ordering::long_lines(world).await,
-            Self::Replay => consuming::replay(world).await,
-            Self::BarePython => workers::measure(world, options, "python3", "bare").await,
-            Self::PlainPython => workers::measure(world, options, "python3", "plain").await,
-            Self::AsyncPython => workers::measure(world, options, "python3", "asyncio").await,
-            Self::BareTypescript => workers::measure(world, options, "node", "bare").await,
-            Self::Typescript => workers::measure(world, options, "node", "client").await,
-            Self::Batch => publishing::measure(world, single.batched()).await,
-        }
-    }
-}
-
 #[tokio::main]
 async fn main() {
     let options = Options::parse();
     if let Some(amqp_url) = &options.bridge_to {
         return baselines::serve_bridge(amqp_url).await;
     }
+    rlimit::increase_nofile_limit(u64::MAX).unwrap();
     let mut cases: Vec<Case> =
         options.cases.iter().flat_map(|case| [case.baseline(), Some(*case)]).flatten().collect();
     cases.sort();

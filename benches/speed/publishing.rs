@@ -72,7 +72,7 @@ async fn wal_position(world: &World) -> f64 {
 }
 
 /// Gives how many were waiting at first, up to 100,000.
-async fn until_published(world: &World) -> f64 {
+pub async fn until_published(world: &World) -> f64 {
     let mut db = world.db().await;
     let started = Instant::now();
     let mut waiting = async |limit: i64| -> i64 {

@@ -1,0 +1,223 @@
+//! What can be measured, and against which baseline.
+
+use clap::ValueEnum;
+
+use crate::{
+    Options, baselines, consuming, distance, healing, history, load,
+    neighbours::{self, Trouble},
+    ordering, pacing, publishing,
+    report::Sample,
+    scale, stock,
+    support::World,
+    workers,
+};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, ValueEnum)]
+pub enum Case {
+    /// lapin with 1,024 confirms in flight; no HTTP, no database
+    BrokerLimit,
+    /// Batches of 100
+    Batch,
+    /// A backlog of 100,000
+    SmallBacklog,
+    /// A backlog of a million
+    LargeBacklog,
+    /// A million open deliveries whose queue is gone
+    Refill,
+    /// Consumers that are slow, stopped or busy with urgent messages, each 100,000 behind
+    Behind,
+    /// A million of five million stored messages to a new subscription
+    Backfill,
+    /// Single POSTs beside a search of five million payloads
+    Search,
+    /// RabbitMQ's own HTTP API for publishing
+    Management,
+    /// HTTP, publish, await the confirm, 202; no database
+    Bridge,
+    /// Single POSTs over 256 connections
+    Single,
+    /// The same, each with a fresh idempotency key
+    Keyed,
+    /// The same with 20 fields, without a schema and with one
+    Fields,
+    Schema,
+    /// The same, beside 1,000 requests that wait
+    Waiters,
+    /// The same, beside a million scheduled messages
+    Scheduled,
+    /// The same, while retention works through five million messages; also times look-ups
+    Stored,
+    /// Single POSTs through to `consumed`, by pulling 100 at a time
+    Pull,
+    /// The same by push
+    Push,
+    /// Pull with order, over 10,000 keys
+    Ordered,
+    /// The same, beside a dead letter with 100,000 behind it
+    Blocked,
+    /// Two commits and a way through a queue, one after another; no gateway
+    RoundTrips,
+    /// One key, pulled and acked one message at a time
+    OneKey,
+    /// A backlog of a million over 10 keys
+    LongLines,
+    /// Push to endpoints that take 5 and 500 a second, from two instances
+    Limited,
+    /// 50,000 dead letters in one call
+    Replay,
+    /// The bridge at 2,000 events a second
+    PacedBridge,
+    /// The gateway at 2,000 events a second
+    Paced,
+    /// From the POST to an AMQP consumer, through the bridge at 2,000 events a second
+    BridgeArrival,
+    /// The same through the gateway
+    Arrival,
+    /// A bare loop of pull and ack in Python, and the client's two workers
+    BarePython,
+    PlainPython,
+    AsyncPython,
+    /// The same in TypeScript
+    BareTypescript,
+    Typescript,
+    /// Five minutes of single POSTs, pulling and retention
+    Steady,
+    /// Ten minutes of that, while another session holds a snapshot open
+    Snapshot,
+    /// Single POSTs to 300 subscriptions, each with its own topic
+    Many,
+    /// Deliveries to 20 subscriptions with one topic, by pull
+    FanOut,
+    /// Payloads of 1 MiB from 256 connections, pulled by 50 workers
+    Large,
+    /// Single POSTs over 1,024 connections, and the same with a server 2 or 10 ms away
+    Crowd,
+    Postgres2,
+    Postgres10,
+    Broker2,
+    Broker10,
+    /// Single POSTs beside a neighbour that behaves, and beside one that does not
+    Neighbour,
+    FullQueue,
+    NoQuorum,
+    Failing,
+    HungPush,
+    Searches,
+}
+
+impl Case {
+    pub fn baseline(self) -> Option<Self> {
+        match self {
+            Self::BrokerLimit | Self::Bridge | Self::PacedBridge | Self::BridgeArrival => None,
+            Self::Replay | Self::Steady | Self::Behind | Self::Limited => None,
+            Self::Waiters | Self::Scheduled | Self::Stored | Self::Pull | Self::Push => {
+                Some(Self::Single)
+            }
+            Self::Batch
+            | Self::SmallBacklog
+            | Self::LargeBacklog
+            | Self::Refill
+            | Self::Backfill => Some(Self::BrokerLimit),
+            Self::Single | Self::Keyed | Self::Management => Some(Self::Bridge),
+            Self::RoundTrips | Self::LongLines | Self::Search => None,
+            Self::Fields | Self::BarePython | Self::BareTypescript => None,
+            Self::PlainPython | Self::AsyncPython => Some(Self::BarePython),
+            Self::Typescript => Some(Self::BareTypescript),
+            Self::Snapshot | Self::Large | Self::Crowd | Self::Neighbour => None,
+            Self::Many => Some(Self::Single),
+            Self::FanOut => Some(Self::Pull),
+            Self::Postgres2 | Self::Postgres10 | Self::Broker2 | Self::Broker10 => {
+                Some(Self::Crowd)
+            }
+            Self::FullQueue | Self::NoQuorum | Self::Failing | Self::HungPush | Self::Searches => {
+                Some(Self::Neighbour)
+            }
+            Self::Schema => Some(Self::Fields),
+            Self::Ordered => Some(Self::Pull),
+            Self::Blocked => Some(Self::Ordered),
+            Self::OneKey => Some(Self::RoundTrips),
+            Self::Paced => Some(Self::PacedBridge),
+            Self::Arrival => Some(Self::BridgeArrival),
+        }
+    }
+
+    /// Whose database this case uses, if that takes too long to fill for each round.
+    pub fn stock_of(self) -> Option<Self> {
+        match self {
+            Self::Scheduled => Some(self),
+            Self::Stored | Self::Backfill | Self::Search => Some(Self::Stored),
+            _ => None,
+        }
+    }
+
+    pub async fn stock(self) -> World {
+        let world = World::new().await;
+        match self {
+            Self::Scheduled => stock::unsent(&world, 1_000_000, "at + '30 days'").await,
+            _ => stock::finished(&world).await,
+        }
+        world
+    }
+
+    pub async fn measure(self, world: &World, options: &Options) -> Sample {
+        let single = load::Load::single(options);
+        match self {
+            Self::BrokerLimit => baselines::broker_limit(world, options).await,
+            Self::Bridge => baselines::bridge(world, single).await,
+            Self::PacedBridge => baselines::bridge(world, single.paced()).await,
+            Self::Waiters => publishing::beside_waiters(world, single).await,
+            Self::Stored => stock::with_retention(world, single).await,
+            Self::SmallBacklog => publishing::drain(world, 100_000).await,
+            Self::LargeBacklog => publishing::drain(world, 1_000_000).await,
+            Self::Single | Self::Scheduled => publishing::measure(world, single).await,
+            Self::Fields => publishing::with_fields(world, single, false).await,
+            Self::Schema => publishing::with_fields(world, single, true).await,
+            Self::Keyed => publishing::measure(world, single.keyed()).await,
+            Self::Paced => publishing::measure(world, single.paced()).await,
+            Self::Management => baselines::management_api(world, options).await,
+            Self::BridgeArrival => {
+                let bridge = baselines::Bridge::start(world).await;
+                consuming::arrival(world, &bridge.address, single.paced()).await
+            }
+            Self::Arrival => {
+                let gateway = world.gateway(&publishing::settings("")).await;
+                consuming::arrival(world, &gateway.url, single.paced()).await
+            }
+            Self::Refill => healing::refill(world).await,
+            Self::Backfill => history::backfill(world).await,
+            Self::Search => history::beside_a_search(world, single).await,
+            Self::Behind => healing::behind(world).await,
+            Self::Limited => pacing::limited_endpoints().await,
+            Self::Steady => consuming::steady(world, single, 5, false).await,
+            Self::Snapshot => consuming::steady(world, single, 10, true).await,
+            Self::Many => scale::many_subscriptions(world, single).await,
+            Self::FanOut => scale::fan_out(world, single).await,
+            Self::Large => scale::large_payloads(world).await,
+            Self::Crowd => publishing::measure(world, single.crowded()).await,
+            Self::Postgres2 => distance::measure(world, single, "DATABASE_URL", 2).await,
+            Self::Postgres10 => distance::measure(world, single, "DATABASE_URL", 10).await,
+            Self::Broker2 => distance::measure(world, single, "AMQP_URL", 2).await,
+            Self::Broker10 => distance::measure(world, single, "AMQP_URL", 10).await,
+            Self::Neighbour => neighbours::measure(world, single, Trouble::None).await,
+            Self::FullQueue => neighbours::measure(world, single, Trouble::FullQueue).await,
+            Self::NoQuorum => neighbours::measure(world, single, Trouble::NoQuorum).await,
+            Self::Failing => neighbours::measure(world, single, Trouble::Failing).await,
+            Self::HungPush => neighbours::measure(world, single, Trouble::HungPush).await,
+            Self::Searches => neighbours::measure(world, single, Trouble::Searches).await,
+            Self::Pull => consuming::by_pull(world, single).await,
+            Self::Push => consuming::by_push(world, single).await,
+            Self::Ordered => ordering::many_keys(world, single).await,
+            Self::Blocked => ordering::beside_a_blocked_key(world, single).await,
+            Self::RoundTrips => ordering::round_trips(world).await,
+            Self::OneKey => ordering::one_key(world).await,
+            Self::LongLines => ordering::long_lines(world).await,
+            Self::Replay => consuming::replay(world).await,
+            Self::BarePython => workers::measure(world, options, "python3", "bare").await,
+            Self::PlainPython => workers::measure(world, options, "python3", "plain").await,
+            Self::AsyncPython => workers::measure(world, options, "python3", "asyncio").await,
+            Self::BareTypescript => workers::measure(world, options, "node", "bare").await,
+            Self::Typescript => workers::measure(world, options, "node", "client").await,
+            Self::Batch => publishing::measure(world, single.batched()).await,
+        }
+    }
+}
