@@ -9,3 +9,13 @@ CREATE TABLE ackgate.push_waits (
     not_before   timestamptz NOT NULL,
     PRIMARY KEY (subscription, cause)
 );
+
+-- Postgres's default takes several times as long on a large payload. Stored rows stay as they are.
+DO $$
+BEGIN
+    ALTER TABLE ackgate.events ALTER payload SET COMPRESSION lz4;
+EXCEPTION WHEN feature_not_supported THEN NULL;
+END $$;
+
+-- A queue has refused this first publish, so the others have it.
+ALTER TABLE ackgate.outbox ADD was_nacked boolean NOT NULL DEFAULT false;

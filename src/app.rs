@@ -87,7 +87,7 @@ pub async fn serve(
 
     requests.run(LeaseExpiry::new(store.clone(), reports.clone()));
     requests.run(Healer::new(store.clone(), topology.clone(), progress));
-    requests.run(Expirer(store.clone()));
+    requests.run(Expirer::new(store.clone()));
     requests.run(Indexer(store.clone()));
     requests.run(Retention::new(store.clone(), relay, config.clone()));
     let (waiters, poller) = Waiters::new(store.clone(), requests.stop.clone());

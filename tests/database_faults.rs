@@ -175,3 +175,31 @@ async fn a_lease_that_ends_while_the_standby_is_awaited_uses_no_attempt() {
     assert_eq!(world.count("ackgate.deliveries WHERE failures <> '[]'").await, 0);
     assert_eq!(gateway.pull(1).await[0]["attempt"], 1);
 }
+
+#[tokio::test]
+async fn a_full_disk_gives_503_loses_nothing_and_ends_unaided() {
+    let world = World::on(Server::start("postgres"), Server::shared_rabbitmq()).await;
+    let gateway = world.gateway(ORDERS).await;
+    // The size of a WAL segment, so that it is the tables that run out of room.
+    world.postgres.command("limit-files 16777216").await;
+    let mut ids = Vec::new();
+    let refusal = loop {
+        let noise = rand::distr::SampleString::sample_string(
+            &rand::distr::Alphanumeric,
+            &mut rand::rng(),
+            500_000,
+        );
+        let answer = gateway.post("/topics/order.a", json!(noise)).await;
+        if answer.status != 202 || ids.len() > 100 {
+            break answer;
+        }
+        ids.push(answer.id());
+    };
+
+    refusal.problem(503, "database_unavailable");
+    world.postgres.command("limit-files unlimited").await;
+
+    ids.push(first_accepted(&gateway).await);
+    gateway.get("/readyz").await.ok();
+    crate::broker_faults::assert_all_arrive(&world, &ids.into_iter().collect()).await;
+}

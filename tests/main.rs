@@ -35,6 +35,7 @@ mod lenient;
 mod limits;
 mod list_commands;
 mod listing;
+mod neighbours;
 mod observing;
 mod order;
 mod order_blocked;

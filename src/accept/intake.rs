@@ -1,6 +1,6 @@
 //! Turns events into messages: many requests, one statement, and only then a 202.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use super::{
     idempotency::{self, Plan},
@@ -53,12 +53,20 @@ pub struct Writer {
     batches: Batches<Submission, store::Result<Answer>>,
     /// The events of the last batch, for which the next may have to wait on the relay.
     events_written: usize,
+    /// The last look for idempotency keys found some.
+    expects_repeats: bool,
 }
 
 impl Intake {
     pub fn new(store: Store, relay: Arc<Relay>, jobs: Jobs) -> (Self, Writer) {
         let (submitter, batches) = batch::channel(WEIGHTS);
-        let writer = Writer { store: store.clone(), relay, batches, events_written: 0 };
+        let writer = Writer {
+            store: store.clone(),
+            relay,
+            batches,
+            events_written: 0,
+            expects_repeats: false,
+        };
         (Self { store, jobs, submitter }, writer)
     }
 
@@ -134,17 +142,24 @@ impl Writer {
         result.or_else(|error| if error.is_about_data() { Ok(()) } else { Err(error) })
     }
 
-    /// Looks the keys up, then inserts what is new. If another instance takes a key in between, the
-    /// unique index fails the insert and we look again. So no transaction spans two statements.
-    async fn write(&self, submissions: &[Submission]) -> store::Result<Vec<Answer>> {
-        let Self { store, relay, .. } = self;
+    /// Most keys are new, so the first try takes all for new. If one is not, the insert stores nothing,
+    /// and the next try looks them up. So no transaction spans two statements.
+    async fn write(&mut self, submissions: &[Submission]) -> store::Result<Vec<Answer>> {
+        let Self { store, relay, expects_repeats, .. } = self;
         let keys = idempotency::keys(submissions);
-        let mut races = 0;
+        let (mut races, mut looks_first) = (0, *expects_repeats);
         loop {
-            let first_uses =
-                if keys.is_empty() { Default::default() } else { store.first_uses(&keys).await? };
+            let mut first_uses = HashMap::new();
+            if looks_first && !keys.is_empty() {
+                first_uses = store.first_uses(&keys).await?;
+                *expects_repeats = !first_uses.is_empty();
+            }
             let mut plan = Plan::new(first_uses);
-            let answers = submissions.iter().map(|submission| plan.admit(submission)).collect();
+            let answers = Vec::from_iter(submissions.iter().map(|each| plan.admit(each)));
+            // What would be refused as a new event may be a repeat.
+            if !std::mem::replace(&mut looks_first, true) && answers.iter().any(Result::is_err) {
+                continue;
+            }
             if plan.messages.is_empty() && plan.batch_keys.is_empty() {
                 store.wait_for_standby().await?;
                 return Ok(answers);

@@ -11,12 +11,12 @@ use tokio::time::{Instant, sleep};
 use uuid::Uuid;
 
 use super::{Connection, Error, Result, in_time, properties, short};
-use crate::model::Outgoing;
+use crate::model::{Outgoing, lifecycle::SetbackCause};
 
 /// Well inside the relay's claim, so that a slow broker does not cause two instances to send.
 const CONFIRM_DEADLINE: Duration = Duration::from_secs(10);
-/// The broker spends more on each message when many are unconfirmed. Smaller claims would avoid
-/// that too, but each claim walks the index entries that the last vacuum has not yet removed.
+/// The broker spends more on each message when many are unconfirmed, while Postgres spends less on each
+/// when a claim is large. So a claim is published in groups of this size.
 const MOST_IN_FLIGHT: usize = 128;
 
 /// What the broker said of one message.
@@ -32,6 +32,10 @@ pub enum Reply {
     Refused(String),
     /// No reply came, for this reason. The message may or may not be in its queues.
     Missing(String),
+    /// The same, over a connection that seemed to be well.
+    Overdue,
+    /// The relay has not sent the message, because of what it expects.
+    HeldBack(SetbackCause),
 }
 
 #[derive(Debug, Clone)]
@@ -51,9 +55,16 @@ impl From<Reply> for Answer {
 #[derive(Default)]
 pub struct Publisher {
     channel: Option<(Arc<Connection>, Channel)>,
+    spares_the_connection: bool,
 }
 
 impl Publisher {
+    /// Many unconfirmed messages make the broker stop reading a connection, so a timeout usually
+    /// ends it. One message does not.
+    pub fn for_probes() -> Self {
+        Self { channel: None, spares_the_connection: true }
+    }
+
     /// Publishes the copies and gives their replies, in the same order.
     pub async fn publish(
         &mut self,
@@ -118,7 +129,9 @@ impl Publisher {
             confirms = confirm_all(&channel, batch) => confirms?,
             error = connection.lost() => return Err(error),
             () = overdue(connection) => {
-                connection.give_up(&Error::Timeout);
+                if !self.spares_the_connection {
+                    connection.give_up(&Error::Timeout);
+                }
                 return Err(Error::Timeout);
             }
         };
@@ -148,6 +161,7 @@ impl From<Error> for Reply {
         match error {
             Error::NotFound(reason) => Self::NoExchange(reason),
             Error::Refused(reason) => Self::Refused(reason),
+            Error::Timeout => Self::Overdue,
             _ => Self::Missing(error.to_string()),
         }
     }

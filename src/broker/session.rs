@@ -11,7 +11,33 @@ pub struct Session {
     address: Address,
     /// For nothing else, because one that an alarm has blocked cannot even send acks.
     pub publishing: Arc<Connection>,
-    readers: parking_lot::Mutex<HashMap<String, Slot>>,
+    readers: parking_lot::Mutex<Readers>,
+}
+
+/// With the two for publishing and the topology, this stays within the limits of hosted brokers.
+const READING_CONNECTIONS: usize = 12;
+/// Each takes two channels or so, and some brokers allow a connection only 128.
+const MOST_READERS_TO_A_CONNECTION: usize = 40;
+
+#[derive(Default)]
+struct Readers {
+    slots: Vec<Slot>,
+    by_name: HashMap<String, Slot>,
+}
+
+impl Readers {
+    fn slot(&mut self, name: &str) -> Slot {
+        let count = self.by_name.len();
+        let slot = self.by_name.entry(name.to_owned()).or_insert_with(|| {
+            let place = match count / MOST_READERS_TO_A_CONNECTION {
+                ..READING_CONNECTIONS => count % READING_CONNECTIONS,
+                beyond => beyond,
+            };
+            self.slots.resize_with(self.slots.len().max(place + 1), Slot::default);
+            self.slots[place].clone()
+        });
+        slot.clone()
+    }
 }
 
 type Slot = Arc<Mutex<Option<Arc<Connection>>>>;
@@ -30,10 +56,10 @@ impl Session {
         self.publishing.lost().await
     }
 
-    /// Each subscription reads on a connection of its own, so that its large messages hold up no
-    /// other's.
+    /// A subscription's large messages hold up whoever reads on the same connection. So the first few
+    /// get one each, and only further ones share.
     pub async fn reader(&self, name: &str) -> Result<Arc<Connection>> {
-        let slot = self.readers.lock().entry(name.to_owned()).or_default().clone();
+        let slot = self.readers.lock().slot(name);
         let mut slot = slot.lock().await;
         if let Some(lost) = slot.take_if(|connection| !connection.is_open()) {
             let error = lost.lost().await;
@@ -42,14 +68,19 @@ impl Session {
         Ok(match &*slot {
             Some(connection) => connection.clone(),
             None => slot
-                .insert(Connection::open(&self.address, &format!("ackgate {name}")).await?.into())
+                .insert(Connection::open(&self.address, "ackgate consuming").await?.into())
                 .clone(),
         })
     }
 
     pub async fn close(&self) {
-        let readers: Vec<_> =
-            self.readers.lock().values().filter_map(|slot| slot.try_lock().ok()?.take()).collect();
+        let readers: Vec<_> = self
+            .readers
+            .lock()
+            .slots
+            .iter()
+            .filter_map(|slot| slot.try_lock().ok()?.take())
+            .collect();
         let all = readers.iter().map(Arc::as_ref).chain([&*self.publishing]);
         join_all(all.map(Connection::close)).await;
     }

@@ -131,6 +131,9 @@ impl Job for Reader {
         let name = self.queue.name();
         if let Err(error) = self.fill_batch().await {
             (self.consumer, self.batch) = (None, Vec::new());
+            if let Queue::RejectedBy(subscription) = &self.queue {
+                self.shared.topology.doubt_bindings(&subscription.name);
+            }
             return Err(error).context(format!("cannot read {name}"));
         }
         self.record_batch(run).await.context(format!("cannot record what is in {name}"))?;

@@ -180,7 +180,10 @@ impl Puller {
         self.store.check_writable().await?;
         let connection = declared.session.reader(&subscription.name).await?;
         let consumer = Consumer::open(connection, &subscription.queue, size as u16).await;
-        let consumer = consumer.inspect_err(|_| self.topology.check_soon())?;
+        let consumer = consumer.inspect_err(|_| {
+            self.topology.doubt_bindings(&subscription.name);
+            self.topology.check_soon();
+        })?;
         let (subscription, opened) = (subscription.clone(), Instant::now());
         Ok(Window { subscription, consumer, size, opened, last_needed: opened })
     }

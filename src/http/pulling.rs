@@ -27,6 +27,8 @@ use crate::{
 const DEFAULT_WAIT: Duration = Duration::from_secs(20);
 /// Lets a burst that the broker is still sending come in one answer.
 const LINGER: Duration = Duration::from_millis(10);
+/// A key's next message waits for this one to be handled, so lingering would slow the whole line.
+const LINGER_IN_ORDER: Duration = Duration::from_micros(1);
 
 pub fn routes() -> Routes {
     Routes::new().routes(routes!(pull))
@@ -127,7 +129,7 @@ async fn pull(
     let pull = Pull {
         max: request.max.unwrap_or(1),
         wait: seconds("wait_seconds", request.wait_seconds, limits::WAIT)?.unwrap_or(DEFAULT_WAIT),
-        linger: LINGER,
+        linger: if named.0.ordered { LINGER_IN_ORDER } else { LINGER },
         lease: named.lease(request.lease_seconds)?,
     };
     if !(1..=limits::PULL_MESSAGES).contains(&pull.max) {

@@ -6,13 +6,22 @@ use std::time::Duration;
 use crate::{
     model::lifecycle::{Change, Outcome},
     runtime::job::{Job, Run},
-    store::Store,
+    store::{Store, bookmark::Bookmark},
 };
 
 const CHECK_EVERY: Duration = Duration::from_millis(500);
 const PAGE: usize = 1000;
 
-pub struct Expirer(pub Store);
+pub struct Expirer {
+    store: Store,
+    bookmark: Bookmark,
+}
+
+impl Expirer {
+    pub fn new(store: Store) -> Self {
+        Self { store, bookmark: Bookmark::default() }
+    }
+}
 
 impl Job for Expirer {
     fn name(&self) -> &'static str {
@@ -20,11 +29,14 @@ impl Job for Expirer {
     }
 
     async fn pass(&mut self, run: &Run) -> anyhow::Result<Duration> {
-        let due = self.0.due_expiries(&run.health.messages_set_aside(), PAGE).await?;
+        let due = self
+            .store
+            .due_expiries(&run.health.messages_set_aside(), PAGE, &mut self.bookmark)
+            .await?;
         let changes =
             Vec::from_iter(due.iter().map(|(id, _)| (*id, Change::Expired { claim: None })));
         let mut done = Vec::new();
-        for (&(id, at), outcome) in due.iter().zip(self.0.apply(&changes).await?) {
+        for (&(id, at), outcome) in due.iter().zip(self.store.apply(&changes).await?) {
             match outcome {
                 Err(error) => run.health.set_aside(id, error),
                 Ok(Outcome::Unreadable) => run.health.set_aside(id, Outcome::UNREADABLE),
@@ -32,7 +44,7 @@ impl Job for Expirer {
             }
         }
         if !done.is_empty() {
-            self.0.forget_expiries(&done).await?;
+            self.store.forget_expiries(&done).await?;
         }
         Ok(if due.len() == PAGE { Duration::ZERO } else { CHECK_EVERY })
     }

@@ -8,6 +8,7 @@ use std::{
 };
 
 use chrono::{DateTime, Utc};
+use uuid::Uuid;
 
 use super::indexing;
 use crate::{
@@ -32,6 +33,10 @@ const PREFETCH_PATIENCE: Duration = Duration::from_secs(15);
 const LONGEST_GAP: Duration = Duration::from_secs(30);
 /// Healing waits while resends are this far behind, so that a large loss holds up no one's retries.
 const RESENDS_BEHIND: Duration = Duration::from_secs(1);
+/// No transaction that is still open can add a delivery that was expected longer ago than this.
+const SETTLED_AFTER: Duration = Duration::from_secs(10);
+/// A restore or a failover may bring older ones back.
+const FROM_START_EVERY: Duration = Duration::from_secs(300);
 
 pub struct Healer {
     store: Store,
@@ -41,7 +46,17 @@ pub struct Healer {
     /// When each queue was last found gone. No patience is needed for what it held.
     vanished_at: HashMap<String, DateTime<Utc>>,
     /// The subscriptions that may have lost copies, and the times before which those were expected.
-    losses: Vec<(String, ByPriority)>,
+    losses: HashMap<String, ByPriority>,
+    /// By subscription, where the next search may begin. Behind that are only ended deliveries, which
+    /// stay in the index for as long as someone holds an old snapshot.
+    searched: HashMap<String, Searched>,
+    /// The last pass has left more to send.
+    is_healing: bool,
+}
+
+struct Searched {
+    up_to: ByPriority,
+    from_start_at: Instant,
 }
 
 impl Job for Healer {
@@ -54,13 +69,17 @@ impl Job for Healer {
         if self.last_look.as_ref().is_none_or(|(_, last)| !Arc::ptr_eq(last, &declared)) {
             self.look(declared);
         }
-        if self.losses.is_empty() || self.store.are_resends_behind_by(RESENDS_BEHIND).await? {
+        if self.losses.is_empty()
+            || self.is_healing && self.store.are_resends_behind_by(RESENDS_BEHIND).await?
+        {
             return Ok(CHECK_EVERY);
         }
+        self.is_healing = false;
         // A page for each in turn, so that a large loss holds up no small one.
         for (name, lost_before) in std::mem::take(&mut self.losses) {
             if self.heal_page(&name, &lost_before, run).await? == PAGE {
-                self.losses.push((name, lost_before));
+                self.losses.insert(name, lost_before);
+                self.is_healing = true;
             }
         }
         Ok(Duration::ZERO)
@@ -69,8 +88,8 @@ impl Job for Healer {
 
 impl Healer {
     pub fn new(store: Store, topology: Arc<Topology>, progress: QueueProgress) -> Self {
-        let (last_look, vanished_at, losses) = Default::default();
-        Self { store, topology, progress, last_look, vanished_at, losses }
+        let (last_look, vanished_at, losses, searched, is_healing) = Default::default();
+        Self { store, topology, progress, last_look, vanished_at, losses, searched, is_healing }
     }
 
     /// Takes in what a check of the topology has found.
@@ -81,7 +100,9 @@ impl Healer {
             now - at < LONGEST_GAP && Arc::ptr_eq(&last.session, &declared.session)
         });
         all_progress.retain(|name, _| is_unbroken && catalog.get(name).is_some());
-        self.losses.clear();
+        let is_running = |name: &String| catalog.get(name).is_some_and(|it| it.pause().is_none());
+        self.losses.retain(|name, _| is_unbroken && is_running(name));
+        self.searched.retain(|name, _| is_unbroken && is_running(name));
         for subscription in catalog.subscriptions.iter().filter(|each| each.is_tracked()) {
             let name = &subscription.name;
             let Some(queue) = declared.queues.get(name) else { continue };
@@ -92,28 +113,53 @@ impl Healer {
                 all_progress.remove(name);
                 continue;
             }
-            let Some(found) = queue.found else { continue };
+            let Some(found) = queue.found.filter(|_| queue.is_fresh) else { continue };
             let progress = all_progress.entry(name.clone()).or_default();
             let empty_at = (found.messages == 0).then_some(declared.checked_at);
             progress.look(empty_at, patience(subscription), now);
             let vanished = self.vanished_at.get(name).map(|at| *at + SLACK);
             let lost_before = progress.lost_before().map(|time| time.max(vanished));
             if lost_before.iter().any(Option::is_some) {
-                self.losses.push((name.clone(), lost_before));
+                self.losses.insert(name.clone(), lost_before);
             }
         }
         self.last_look = Some((now, declared));
     }
 
+    async fn find_overdue(
+        &mut self,
+        name: &str,
+        lost_before: &ByPriority,
+        except: &[Uuid],
+    ) -> store::Result<Vec<(Uuid, DateTime<Utc>)>> {
+        let now = Instant::now();
+        let searched = (self.searched.entry(name.to_owned()))
+            .or_insert(Searched { up_to: ByPriority::default(), from_start_at: now });
+        let is_from_start = now >= searched.from_start_at;
+        let from = if is_from_start { ByPriority::default() } else { searched.up_to };
+        let overdue = self.store.overdue(name, &from, lost_before, except, PAGE).await;
+        if is_from_start {
+            // It may have failed by taking too long, so the short searches get some turns first.
+            searched.from_start_at = now + FROM_START_EVERY / if overdue.is_ok() { 1 } else { 20 };
+        }
+        let overdue = overdue?;
+        let settled = self.last_look.as_ref().map(|(_, look)| look.checked_at - SETTLED_AFTER);
+        searched.up_to = match overdue.is_empty() && except.is_empty() {
+            true => lost_before.map(|time| time.min(settled)),
+            false => from,
+        };
+        Ok(overdue)
+    }
+
     /// Gives how many deliveries it has looked at.
     async fn heal_page(
-        &self,
+        &mut self,
         name: &str,
         lost_before: &ByPriority,
         run: &Run,
     ) -> store::Result<usize> {
         let set_aside = run.health.messages_set_aside();
-        let overdue = self.store.overdue(name, lost_before, &set_aside, PAGE).await?;
+        let overdue = self.find_overdue(name, lost_before, &set_aside).await?;
         let missing = |(id, expected_before)| {
             (id, Change::Missing(Missing { subscription: name.to_owned(), expected_before }))
         };

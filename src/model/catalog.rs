@@ -10,6 +10,7 @@ use super::subscription::{Binding, Subscription};
 pub struct Catalog {
     /// Postgres renews this whenever a subscription changes.
     pub version: Uuid,
+    /// In the order of their names' bytes.
     pub subscriptions: Vec<Arc<Subscription>>,
     pub unreadable: Vec<UnreadableSubscription>,
 }
@@ -24,7 +25,7 @@ pub struct UnreadableSubscription {
 }
 
 /// The names of the subscriptions that a message is for.
-#[derive(Debug, Clone, Default, PartialEq)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Hash)]
 pub struct Matched {
     /// The subscriptions that report their successes.
     pub tracked: Vec<String>,
@@ -33,7 +34,8 @@ pub struct Matched {
 
 impl Catalog {
     pub fn get(&self, name: &str) -> Option<&Arc<Subscription>> {
-        self.subscriptions.iter().find(|subscription| subscription.name == name)
+        let place = self.subscriptions.binary_search_by_key(&name, |each| &each.name).ok()?;
+        Some(&self.subscriptions[place])
     }
 
     pub fn is_unreadable(&self, name: &str) -> bool {

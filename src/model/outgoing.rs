@@ -34,6 +34,8 @@ pub struct Outgoing {
     pub expires_at: Option<DateTime<Utc>>,
     /// How often sending it has gone wrong.
     pub setbacks: i32,
+    /// Only for a first publish: a queue has refused it, so the others have it.
+    pub was_nacked: bool,
     /// The end of the relay's claim, which is also the token that its result must bear.
     pub claimed_until: DateTime<Utc>,
     /// The version of the catalog when the copy was claimed.
@@ -71,6 +73,7 @@ impl Outgoing {
             accepted_at,
             due_at: accepted_at,
             setbacks: 0,
+            was_nacked: false,
             claimed_until,
             catalog_version,
         }

@@ -16,6 +16,11 @@ pub fn default_receipt_timeout() -> Duration {
     Duration::from_secs(30 * 60)
 }
 
+/// The exchange that leads to a subscription's queue alone, whatever the routing key.
+pub fn work_exchange(subscription: &str) -> String {
+    format!("ackgate.work.{subscription}")
+}
+
 /// How long a copy that is sent to one of our exchanges waits before it reaches its queue.
 pub fn delay_behind(exchange: &str) -> Duration {
     let milliseconds = || exchange.strip_prefix(WAIT_PREFIX)?.split_once("ms.")?.0.parse().ok();
@@ -135,9 +140,8 @@ impl Subscription {
             .collect()
     }
 
-    /// The exchange that leads to this subscription's queue alone, whatever the routing key.
     pub fn work_exchange(&self) -> String {
-        format!("ackgate.work.{}", self.name)
+        work_exchange(&self.name)
     }
 
     /// The exchange, and the queue behind it, where a retry waits out `delay`.

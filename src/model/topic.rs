@@ -1,6 +1,15 @@
 //! AMQP topic patterns: `*` stands for one word, `#` for any number of words.
 
 pub fn matches(pattern: &str, routing_key: &str) -> bool {
+    // Each event meets every subscription's patterns, and most differ from it before any wildcard.
+    let is_wild = |byte: u8| matches!(byte, b'*' | b'#');
+    let mut pairs = pattern.bytes().zip(routing_key.bytes());
+    if pairs
+        .find(|(wanted, byte)| wanted != byte || is_wild(*wanted))
+        .is_some_and(|(wanted, _)| !is_wild(wanted))
+    {
+        return false;
+    }
     let mut pattern = words(pattern);
     let mut key = words(routing_key);
     // Only the latest `#` ever needs to take another word, so there is no recursion to blow up.

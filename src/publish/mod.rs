@@ -3,6 +3,8 @@
 //! Any number of workers on any number of instances may do this at once. No transaction is open
 //! while the broker is awaited, and nothing is claimed while it is away.
 
+mod routes;
+mod send;
 mod settle;
 mod worker;
 
@@ -35,6 +37,7 @@ pub struct Relay {
     /// The exchange that the gateway declares, and so can put back.
     exchange: Arc<str>,
     fresh: HandOver,
+    routes: routes::Routes,
     published: AtomicU64,
     /// After a stop, the time at which all workers give up waiting for the broker.
     finish_by: OnceLock<Instant>,
@@ -47,6 +50,7 @@ impl Relay {
             topology,
             exchange,
             fresh: HandOver::default(),
+            routes: Default::default(),
             published: AtomicU64::new(0),
             finish_by: OnceLock::new(),
         })

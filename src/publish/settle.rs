@@ -53,10 +53,15 @@ impl Relay {
                 None if copy.is_first_publish() => confirmed.push(copy),
                 None => confirmed_copies.push(copy),
                 Some(setback) => {
-                    if answer.reply == Reply::Returned {
+                    if answer.reply == Reply::Returned
+                        || setback.cause == SetbackCause::TopologyMissing
+                    {
                         self.doubt_bindings(copy, &sent.bindings);
                     }
-                    first_setback.get_or_insert_with(|| (copy.message_id, setback.error.clone()));
+                    if !matches!(answer.reply, Reply::HeldBack(_)) {
+                        first_setback
+                            .get_or_insert_with(|| (copy.message_id, setback.error.clone()));
+                    }
                     if copy.is_first_publish() {
                         let claim = copy.claimed_until;
                         changes.push((copy, PublishChange::NotConfirmed { claim, setback }));
@@ -160,14 +165,20 @@ impl Relay {
             Reply::NoExchange(reason) | Reply::Refused(reason) => {
                 (SetbackCause::TopologyMissing, reason.as_str())
             }
-            Reply::Nacked => (SetbackCause::QueueFull, "a queue is full or unavailable"),
+            Reply::Nacked | Reply::HeldBack(SetbackCause::QueueFull) => {
+                (SetbackCause::QueueFull, "a queue is full or unavailable")
+            }
+            Reply::HeldBack(cause) => {
+                (*cause, "a queue does not confirm, and may have lost its quorum")
+            }
+            Reply::Overdue => (SetbackCause::NoAnswer, "the broker did not answer in time"),
             Reply::Missing(reason) => (SetbackCause::NoAnswer, reason.as_str()),
         };
         if cause == SetbackCause::TopologyMissing {
             self.topology.check_soon();
         }
         let maybe_sent = answer.maybe_sent_before
-            || matches!(cause, SetbackCause::QueueFull | SetbackCause::NoAnswer);
+            || matches!(answer.reply, Reply::Nacked | Reply::Overdue | Reply::Missing(_));
         Some(Setback { cause, error: error.to_owned(), maybe_sent })
     }
 }

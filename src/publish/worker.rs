@@ -7,10 +7,11 @@ use std::{
 
 use anyhow::Context;
 use tokio::time::{Instant, sleep, sleep_until, timeout_at};
+use uuid::Uuid;
 
-use super::{CLAIM_FOR, Relay, settle::Sent};
+use super::{CLAIM_FOR, Relay, send::Sender, settle::Sent};
 use crate::{
-    broker::{Answer, Publisher, Reply},
+    broker::{Answer, Reply},
     model::{Outgoing, lifecycle::Change},
     runtime::{
         hand_over::{BATCH_BYTES, BATCH_ROWS},
@@ -40,7 +41,7 @@ const STALE_AFTER: Duration = Duration::from_secs(5);
 pub struct Worker {
     relay: Arc<Relay>,
     lane: Lane,
-    publisher: Publisher,
+    sender: Sender,
     bookmark: Bookmark,
     claim_by: Instant,
     /// What was handed over comes next, or a backlog in Postgres would keep it waiting.
@@ -69,6 +70,8 @@ impl Job for Worker {
     }
 
     async fn pass(&mut self, run: &Run) -> anyhow::Result<Duration> {
+        let probed = std::iter::from_fn(|| self.sender.probes.try_join_next());
+        self.unsettled.extend(probed.flatten());
         self.settle_if_due(run).await?;
         let copies = self.next_batch(run).await?;
         let copies = self.end_expired(copies).await?;
@@ -104,12 +107,12 @@ impl Job for Worker {
 
 impl Worker {
     pub fn new(relay: Arc<Relay>, lane: Lane) -> Self {
-        let (publisher, bookmark, unsettled) = Default::default();
+        let (sender, bookmark, unsettled) = Default::default();
         let now = Instant::now();
         Self {
             relay,
             lane,
-            publisher,
+            sender,
             bookmark,
             claim_by: now,
             has_just_claimed: false,
@@ -160,18 +163,15 @@ impl Worker {
         Ok(copies)
     }
 
-    async fn publish(&mut self, mut copies: Vec<Outgoing>, run: &Run) -> Sent {
-        let Self { relay, publisher, unsettled, .. } = self;
-        let spans: Vec<Span> = copies.iter().map_while(span).collect();
+    async fn publish(&mut self, copies: Vec<Outgoing>, run: &Run) -> Sent {
+        let Self { relay, sender, unsettled, .. } = self;
+        let spans = Vec::from_iter(copies.iter().map_while(span));
+        let newest = copies.last().map(|copy| copy.catalog_version).unwrap_or_default();
+        let mut sent = Sent { copies, answers: Vec::new(), bindings: Arc::default() };
         let publishing = async {
-            let newest = copies.last().map(|copy| copy.catalog_version).unwrap_or_default();
-            let declared = relay.topology.declared_at(newest).await?;
-            for copy in copies.iter_mut().filter(|copy| copy.is_first_publish()) {
-                copy.needs_no_queue =
-                    declared.bindings.are_all_ordered_for(&copy.exchange, &copy.routing_key);
+            if let Some(declared) = relay.topology.declared_at(newest).await {
+                sender.send(relay, &declared, &mut sent).await;
             }
-            let answers = publisher.publish(&declared.session.publishing, &copies).await;
-            Some((answers, declared.bindings.clone()))
         };
         let out_of_time = async {
             run.stop.cancelled().await;
@@ -185,17 +185,14 @@ impl Worker {
             }
             std::future::pending().await
         };
-        let published = tokio::select! {
+        let reason = tokio::select! {
             biased;
-            () = out_of_time => Err("the gateway stopped before the broker confirmed"),
-            published = publishing => published.ok_or(BROKER_IS_AWAY),
+            () = out_of_time => "the gateway stopped before the broker confirmed",
+            () = publishing => BROKER_IS_AWAY,
             never = settling => never,
         };
-        copies.iter_mut().for_each(|copy| copy.payload = Vec::new());
-        let sent = match published {
-            Ok((answers, bindings)) => Sent { copies, answers, bindings },
-            Err(reason) => Sent::unanswered(copies, reason),
-        };
+        sent.answers.resize_with(sent.copies.len(), || Reply::Missing(reason.to_owned()).into());
+        sent.copies.iter_mut().for_each(|copy| copy.payload = Vec::new());
         relay.observe(&sent, spans);
         sent
     }
@@ -222,9 +219,9 @@ impl Worker {
 
 const BROKER_IS_AWAY: &str = "the broker was not available";
 
-fn span(copy: &Outgoing) -> Option<Span> {
+fn span(copy: &Outgoing) -> Option<(Uuid, Span)> {
     let span = Span::start(Step::Publish, || copy.traceparent().map(str::to_owned))?;
-    Some(span.about(copy.message_id, &copy.exchange, &copy.routing_key))
+    Some((copy.message_id, span.about(copy.message_id, &copy.exchange, &copy.routing_key)))
 }
 
 impl Relay {
@@ -237,11 +234,9 @@ impl Relay {
     }
 
     /// Counts the answers, and ends the spans.
-    fn observe(&self, sent: &Sent, mut spans: Vec<Span>) {
+    pub(super) fn observe(&self, sent: &Sent, mut spans: Vec<(Uuid, Span)>) {
         let mut published = 0;
-        for (index, (copy, Answer { reply, .. })) in
-            sent.copies.iter().zip(&sent.answers).enumerate()
-        {
+        for (copy, Answer { reply, .. }) in sent.copies.iter().zip(&sent.answers) {
             let reason = match reply {
                 Reply::Confirmed => {
                     published += u64::from(copy.is_first_publish());
@@ -250,12 +245,12 @@ impl Relay {
                 Reply::Returned => "unroutable",
                 Reply::Nacked => "nacked",
                 Reply::NoExchange(_) | Reply::Refused(_) => "refused",
-                Reply::Missing(_) => "unknown",
+                Reply::Missing(_) | Reply::Overdue => "unknown",
+                Reply::HeldBack(_) => "held_back",
             };
             METRICS.setbacks.with_label_values(&[reason]).inc();
-            if let Some(span) = spans.get_mut(index) {
-                span.fail(reason);
-            }
+            let its_own = spans.iter_mut().filter(|(id, _)| *id == copy.message_id);
+            its_own.for_each(|(_, span)| span.fail(reason));
         }
         self.published.fetch_add(published, Relaxed);
         METRICS.published.inc_by(published);

@@ -29,7 +29,7 @@ fn delays_ms(subscription: &Subscription) -> Vec<i64> {
 async fn read(db: &mut PgConnection, with_half_pruned: bool) -> sqlx::Result<Catalog> {
     let query = sqlx::query_as(
         "SELECT version, (
-            SELECT coalesce(jsonb_agg(row ORDER BY name), '[]') FROM (
+            SELECT coalesce(jsonb_agg(row ORDER BY name COLLATE \"C\"), '[]') FROM (
                 SELECT name, settings, bindings, delays_ms, pause FROM ackgate.subscriptions WHERE $1 OR NOT is_pruned) AS row)
         FROM ackgate.catalog_version",
     );

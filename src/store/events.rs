@@ -7,7 +7,7 @@ use serde_json::json;
 use sqlx::{Connection, PgConnection, types::Json};
 use uuid::Uuid;
 
-use super::{Result, Store, column};
+use super::{Error, Result, Store, column};
 use crate::model::{
     Event, Expiry, Matched, MaybeNewer, Properties, Schedule, Source, Status, lifecycle::SLACK,
 };
@@ -88,12 +88,13 @@ impl<'a> Rare<'a> {
     }
 }
 
+/// Gives `None`, and stores nothing, if any idempotency key has been used.
 async fn insert(
     db: &mut PgConnection,
     messages: &[NewMessage<'_>],
     batch_keys: &mut [(IdempotencyKey<'_>, FirstUse)],
     start: Start<'_>,
-) -> sqlx::Result<Inserted> {
+) -> sqlx::Result<Option<Inserted>> {
     let (claim, already_queued) = match start {
         Start::Outbox { claim } => (claim, None),
         Start::Queued(matched) => (None, Some(matched)),
@@ -113,6 +114,17 @@ async fn insert(
                 unnest($7::text[]) AS idempotency_key, unnest($8::text[]) AS correlation_id,
                 unnest($9::text[]) AS traceparent, unnest($10::jsonb[]) AS headers,
                 unnest($11::timestamptz[]) AS deliver_at, unnest($12::jsonb[]) AS rare
+        ), keys AS MATERIALIZED (
+            SELECT NOT EXISTS (
+                SELECT FROM unnest($7, $2) AS given (key, sender)
+                WHERE key IS NOT NULL AND (
+                    EXISTS (SELECT FROM ackgate.events WHERE idempotency_key = key AND source = sender OFFSET 0)
+                    OR (SELECT true FROM ackgate.erased_keys ORDER BY message_id LIMIT 1) AND EXISTS (
+                        SELECT FROM ackgate.erased_keys WHERE key_digest = ackgate.digest(sender, key, '') OFFSET 0))
+            ) AND NOT EXISTS (
+                SELECT FROM jsonb_to_recordset($14) AS given (key text, source text) WHERE EXISTS (
+                    SELECT FROM ackgate.batches WHERE idempotency_key = key AND source = given.source OFFSET 0)
+            ) AS are_new
         ), stored AS (
             INSERT INTO ackgate.events (id, source, exchange, routing_key, payload, priority,
                 idempotency_key, correlation_id, traceparent, headers, properties, deliver_at,
@@ -124,7 +136,7 @@ async fn insert(
                 rare ->> 'ordering_key',
                 (ARRAY(SELECT nextval('ackgate.ordering_numbers') FROM generate_series(1, $13::integer)))
                     [(rare ->> 'rank')::integer]
-            FROM given
+            FROM given WHERE (SELECT are_new FROM keys)
             RETURNING id, deliver_at, expires_at, length(payload) AS payload_bytes, ordering_key, ordering_number
         ), expiring AS (
             INSERT INTO ackgate.expiries (expires_at, message_id) SELECT expires_at, id FROM stored WHERE expires_at IS NOT NULL
@@ -140,13 +152,14 @@ async fn insert(
             INSERT INTO ackgate.batches (idempotency_key, source, fingerprint, message_ids)
             SELECT key, source, decode(fingerprint, 'hex'), ids
             FROM jsonb_to_recordset($14) AS given (key text, source text, fingerprint text, ids uuid[])
+            WHERE (SELECT are_new FROM keys)
         ), outbox AS (
             INSERT INTO ackgate.outbox (message_id, due_at, payload_bytes, ordering_key, ordering_number, claimed_until)
             SELECT id, greatest(deliver_at, now()), payload_bytes, ordering_key, ordering_number,
                 CASE WHEN deliver_at IS NULL AND expires_at IS NULL THEN now() + make_interval(secs => $17) END
             FROM stored WHERE $15 IS NULL
         )
-        SELECT now(), version AS catalog_version FROM ackgate.catalog_version",
+        SELECT now(), version AS catalog_version FROM ackgate.catalog_version WHERE (SELECT are_new FROM keys)",
         )
         .bind(column(&rows, |(new, _)| new.id))
         .bind(column(&rows, |(new, _)| new.source.as_str()))
@@ -171,7 +184,7 @@ async fn insert(
         .bind(already_queued.map(|matched| &matched.tracked))
         .bind(already_queued.map(|matched| &matched.untracked))
         .bind(claim.map(|duration| duration.as_secs_f64()));
-    query.fetch_one(db).await
+    query.fetch_optional(db).await
 }
 
 impl Store {
@@ -184,7 +197,10 @@ impl Store {
         start: Start<'_>,
     ) -> Result<Inserted> {
         let Start::Queued(Matched { tracked, .. }) = start else {
-            return self.run(async |db| insert(db, messages, batch_keys, start).await).await;
+            return self
+                .run(async |db| insert(db, messages, batch_keys, start).await)
+                .await?
+                .ok_or(Error::KeyTaken);
         };
         let open = sqlx::query(
             "INSERT INTO ackgate.open_deliveries (message_id, subscription, priority, open_since, expected_by)
@@ -197,7 +213,8 @@ impl Store {
             let inserted = insert(db, messages, batch_keys, start).await?;
             open.execute(db).await.map(|_| inserted)
         })
-        .await
+        .await?
+        .ok_or(Error::KeyTaken)
     }
 
     /// Stores a made-up event and rolls it back, to see whether a real one could be stored.

@@ -3,7 +3,7 @@
 use chrono::{DateTime, Utc};
 use uuid::Uuid;
 
-use super::{Result, Store, column};
+use super::{Result, Store, bookmark::Bookmark, column};
 
 impl Store {
     /// Those whose time came first.
@@ -11,12 +11,21 @@ impl Store {
         &self,
         except: &[Uuid],
         limit: usize,
+        bookmark: &mut Bookmark,
     ) -> Result<Vec<(Uuid, DateTime<Utc>)>> {
         let query = sqlx::query_as(
-            "SELECT message_id, expires_at FROM ackgate.expiries
-            WHERE expires_at <= now() AND message_id <> ALL ($1) ORDER BY expires_at LIMIT $2",
+            "SELECT message_id, expires_at, extract(epoch FROM now() - expires_at)::float8 FROM ackgate.expiries
+            WHERE expires_at BETWEEN coalesce(now() - make_interval(secs => $3), '-infinity') AND now()
+                AND message_id <> ALL ($1)
+            ORDER BY expires_at LIMIT $2",
         );
-        self.run(async |db| query.bind(except).bind(limit as i64).fetch_all(db).await).await
+        let query = query.bind(except).bind(limit as i64);
+        let scan = async |look_back| {
+            let due: Vec<(_, _, f64)> =
+                self.run(async |db| query.bind(look_back).fetch_all(db).await).await?;
+            Ok((column(&due, |(id, at, _)| (*id, *at)), due.first().map(|(.., age)| *age)))
+        };
+        bookmark.scan(scan).await
     }
 
     pub async fn forget_expiries(&self, done: &[(Uuid, DateTime<Utc>)]) -> Result<()> {

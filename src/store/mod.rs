@@ -43,8 +43,8 @@ pub struct Store {
     connections: Arc<connections::Connections>,
     catalog: Arc<Mutex<Arc<Catalog>>>,
     new_copies: Arc<HandOver>,
-    /// Held for one page of a search by payload. It says when the next may begin.
-    payload_search_turn: Arc<tokio::sync::Mutex<Instant>>,
+    /// Held for one page of a search that no id or key narrows. It says when the next may begin.
+    search_turn: Arc<tokio::sync::Mutex<Instant>>,
 }
 
 #[derive(Debug, Clone, thiserror::Error)]
@@ -55,6 +55,8 @@ pub enum Error {
     StandbyStalled,
     #[error("{0} of the messages could not be changed, and the log says why; the others are done")]
     SomeRefused(u64),
+    #[error("an idempotency key has been used")]
+    KeyTaken,
     #[error("{0}")]
     NoSession(String),
     #[error(transparent)]
@@ -80,12 +82,12 @@ impl Error {
 
     /// Another transaction got there first (a unique key or a deadlock), and nothing was written.
     pub fn is_race(&self) -> bool {
-        self.has_code(&["23505", "40"])
+        matches!(self, Self::KeyTaken) || self.has_code(&["23505", "40"])
     }
 
     /// Postgres is well, but refuses the data.
     pub fn is_about_data(&self) -> bool {
-        self.has_code(&["22", "23", "54"])
+        matches!(self, Self::KeyTaken) || self.has_code(&["22", "23", "54"])
     }
 
     /// The same statement may well succeed without one of its rows. That also goes for an error
@@ -104,7 +106,7 @@ impl Store {
             connections: Arc::new(connections::Connections::new(url)?),
             catalog: Arc::default(),
             new_copies: Arc::default(),
-            payload_search_turn: Arc::new(Instant::now().into()),
+            search_turn: Arc::new(Instant::now().into()),
         })
     }
 }

@@ -21,24 +21,26 @@ impl Store {
         self.run(async |db| sqlx::query_scalar("SELECT now()").fetch_one(db).await).await
     }
 
-    /// The messages that were expected before the time for their priority, each with that time.
+    /// The messages that were expected between the two times for their priority, each with the later.
     pub async fn overdue(
         &self,
         subscription: &str,
+        from: &ByPriority,
         before: &ByPriority,
         except: &[Uuid],
         limit: usize,
     ) -> Result<Vec<(Uuid, DateTime<Utc>)>> {
         let query = sqlx::query_as(
             "SELECT message_id, before
-            FROM unnest($2::timestamptz[]) WITH ORDINALITY AS given (before, position), LATERAL (
+            FROM unnest($5::timestamptz[], $2::timestamptz[]) WITH ORDINALITY AS given (after, before, position), LATERAL (
                 SELECT message_id FROM ackgate.open_deliveries
                 WHERE subscription = $1 AND priority = position - 1 AND expected_by < before
-                    AND expected_by < 'infinity' AND message_id <> ALL ($3)
+                    AND expected_by >= coalesce(after, '-infinity') AND expected_by < 'infinity' AND message_id <> ALL ($3)
                 ORDER BY expected_by LIMIT $4
             ) AS overdue LIMIT $4",
         );
-        let query = query.bind(subscription).bind(before).bind(except).bind(limit as i64);
+        let query =
+            query.bind(subscription).bind(before).bind(except).bind(limit as i64).bind(from);
         self.run(async |db| query.fetch_all(db).await).await
     }
 

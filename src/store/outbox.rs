@@ -3,7 +3,10 @@
 //! A result counts only while its row still bears the claim that it was sent under, so an instance
 //! that wakes from a long pause undoes nothing.
 
-use std::{collections::HashSet, time::Duration};
+use std::{
+    collections::{HashMap, HashSet},
+    time::Duration,
+};
 
 use chrono::{DateTime, Utc};
 use sqlx::{FromRow, Row, postgres::PgRow};
@@ -74,10 +77,10 @@ impl Store {
                             - payload_bytes AS bytes_before
                         FROM due
                     ) AS sized WHERE bytes_before < $3))
-                RETURNING message_id, subscription, attempt, exchange, setbacks, claimed_until, sequence,
+                RETURNING message_id, subscription, attempt, exchange, setbacks, was_nacked, claimed_until, sequence,
                     extract(epoch FROM now() - due_at)::float8 AS age
             )
-            SELECT message_id, subscription, attempt, setbacks, claimed_until, age,
+            SELECT message_id, subscription, attempt, setbacks, was_nacked, claimed_until, age,
                 coalesce(claimed.exchange, events.exchange) AS exchange, routing_key, payload,
                 priority, correlation_id, headers, properties, traceparent, accepted_at, expires_at, ordering_key, sequence,
                 greatest(accepted_at, deliver_at) AS due_at,
@@ -111,13 +114,12 @@ impl Store {
         if confirmed.is_empty() {
             return Ok(HashSet::new());
         }
-        let mut distinct: Vec<&Matched> = Vec::new();
+        let (mut distinct, mut known) = (Vec::new(), HashMap::new());
         let places = column(confirmed, |(_, matched)| {
-            let index = distinct.iter().position(|each| *each == matched).unwrap_or_else(|| {
+            *known.entry(matched).or_insert_with(|| {
                 distinct.push(matched);
-                distinct.len() - 1
-            });
-            index as i32 + 1
+                distinct.len() as i32
+            })
         });
         // The distinct claim tokens. A batch passed in memory has one for each intake commit.
         let mut claims = column(confirmed, |(copy, _)| copy.claimed_until);

@@ -19,8 +19,8 @@ const ENTRIES_PER_PAGE: i64 = 10_000;
 /// An id holds the clock of the instance that made it, and `accepted_at` the database's.
 pub(super) const CLOCK_SKEW: TimeDelta = TimeDelta::minutes(1);
 const PAYLOAD_CANDIDATES: usize = 1000;
-/// Searches by payload rest this many times as long as they work, so senders keep most of Postgres.
-const PAYLOAD_REST: u32 = 2;
+/// Searches take turns, and rest this many times as long as they work, so senders keep most of Postgres.
+const REST: u32 = 2;
 const LONGEST_REST: Duration = Duration::from_secs(1);
 /// A larger payload is stored apart or compressed, and is read only within a budget.
 const SMALL_PAYLOAD_BYTES: usize = 2000;
@@ -52,16 +52,24 @@ impl Store {
         cursor: Option<Uuid>,
         limit: usize,
     ) -> Result<Page> {
-        let Some(pattern) = filter.payload.as_deref().map(PayloadPattern::new) else {
+        let pattern = filter.payload.as_deref().map(PayloadPattern::new);
+        let keys = [&filter.idempotency_key, &filter.correlation_id, &filter.ordering_key];
+        let is_narrow = filter.message_ids.is_some() || keys.iter().any(|key| key.is_some());
+        if is_narrow && pattern.is_none() {
             return self.candidates(filter, direction, cursor, limit).await;
-        };
-        let mut not_before = self.payload_search_turn.lock().await;
+        }
+        let mut not_before = self.search_turn.lock().await;
         sleep_until(*not_before).await;
         let started = Instant::now();
-        let candidates =
-            self.candidates(filter, direction, cursor, limit.max(PAYLOAD_CANDIDATES)).await?;
-        let page = self.judge_payloads(candidates, &pattern, limit).await;
-        *not_before = Instant::now() + (started.elapsed() * PAYLOAD_REST).min(LONGEST_REST);
+        let page = match pattern {
+            None => self.candidates(filter, direction, cursor, limit).await,
+            Some(pattern) => {
+                let most = limit.max(PAYLOAD_CANDIDATES);
+                let candidates = self.candidates(filter, direction, cursor, most).await?;
+                self.judge_payloads(candidates, &pattern, limit).await
+            }
+        };
+        *not_before = Instant::now() + (started.elapsed() * REST).min(LONGEST_REST);
         page
     }
 

@@ -21,6 +21,11 @@ use crate::{
 /// A binding cannot be looked for, only made again.
 const REDECLARE_EVERY: Duration = Duration::from_secs(60);
 
+/// With many subscriptions, a pass looks at all the parts of only so many, in turn.
+const SURVEYS_IN_A_PASS: usize = 10;
+/// It also looks at the queues of this many, or at a third of them. Healing needs those looks.
+const QUEUES_IN_A_PASS: usize = 100;
+
 /// The last time that a subscription was declared on this connection.
 struct Declaration {
     subscription: Arc<Subscription>,
@@ -49,7 +54,9 @@ pub struct Reconciler {
     exchange: Part,
     declared: BTreeMap<String, Declaration>,
     vanished_at: BTreeMap<String, DateTime<Utc>>,
-    is_first_pass: bool,
+    /// What the last pass gave.
+    queues: BTreeMap<String, QueueState>,
+    passes: usize,
 }
 
 impl Reconciler {
@@ -61,7 +68,8 @@ impl Reconciler {
             exchange: topology::events_exchange(exchange),
             declared: BTreeMap::new(),
             vanished_at: BTreeMap::new(),
-            is_first_pass: true,
+            queues: BTreeMap::new(),
+            passes: 0,
         }
     }
 
@@ -82,21 +90,33 @@ impl Reconciler {
             self.editor.declare(&part).await?;
         }
         let mut queues = BTreeMap::new();
-        for subscription in &catalog.subscriptions {
+        let count = catalog.subscriptions.len();
+        for (place, subscription) in catalog.subscriptions.iter().enumerate() {
             let name = &subscription.name;
+            let [is_surveys_turn, is_queues_turn] =
+                [count.div_ceil(SURVEYS_IN_A_PASS), count.div_ceil(QUEUES_IN_A_PASS).min(3)]
+                    .map(|turns| place % turns == self.passes % turns);
+            if !is_surveys_turn
+                && !doubted.contains(name)
+                && let Some(state) = self.glance(subscription, is_queues_turn).await
+            {
+                queues.insert(name.clone(), state);
+                continue;
+            }
             let survey = self.survey(subscription).await?;
             if survey.unreachable.is_none() {
                 self.mend(subscription, &survey, doubted.contains(name)).await?;
             }
             let state = QueueState {
                 found: survey.queue,
+                is_fresh: true,
                 waiting: survey.waiting,
                 vanished_at: self.vanished_at.get(name).copied(),
                 problem: survey.unreachable.or_else(|| self.declared.get(name)?.problem.clone()),
             };
             queues.insert(name.clone(), state);
         }
-        self.is_first_pass = false;
+        (self.queues, self.passes) = (queues.clone(), self.passes + 1);
         self.declared.retain(|name, _| queues.contains_key(name));
         self.vanished_at.retain(|name, _| queues.contains_key(name));
         let bindings = Bindings::new(&catalog, |name| Some(&self.declared.get(name)?.bindings));
@@ -108,9 +128,31 @@ impl Reconciler {
         })
     }
 
+    /// The state of a subscription that was well and is unchanged. `None` if it needs a survey.
+    async fn glance(
+        &mut self,
+        subscription: &Arc<Subscription>,
+        looks: bool,
+    ) -> Option<QueueState> {
+        let name = &subscription.name;
+        self.declared.get(name).filter(|before| before.subscription == *subscription)?;
+        let last = self.queues.get(name).filter(|last| last.problem.is_none())?.clone();
+        let last = QueueState { vanished_at: self.vanished_at.get(name).copied(), ..last };
+        let queue = Part::Queue { name: subscription.queue.clone(), arguments: None };
+        let found = match last.found.filter(|_| !looks) {
+            Some(_) => return Some(QueueState { is_fresh: false, ..last }),
+            None => self.editor.find(&queue).await.ok()??,
+        };
+        Some(QueueState { found: Some(found), is_fresh: true, ..last })
+    }
+
     async fn survey(&mut self, subscription: &Subscription) -> Result<Survey, Error> {
         let mut survey = Survey::default();
-        for part in topology::of(subscription) {
+        let is_own_queue =
+            |part: &Part| matches!(part, Part::Queue { name, .. } if *name == subscription.queue);
+        let mut parts = topology::of(subscription);
+        parts.sort_by_key(|part| !is_own_queue(part));
+        for part in parts {
             let found = match self.editor.find(&part).await {
                 // Whether it is there cannot be told. Declaring it will say why not.
                 Err(broker::Error::Refused(_)) => {
@@ -125,9 +167,11 @@ impl Reconciler {
             };
             survey.lacks_a_part |= found.is_none();
             match &part {
-                Part::Queue { name, .. } if *name == subscription.queue => {
-                    (survey.queue, survey.is_queue_gone) = (found, found.is_none());
+                // Each further look for a missing name would cost a channel.
+                _ if is_own_queue(&part) && found.is_none() => {
+                    return Ok(Survey { is_queue_gone: true, ..survey });
                 }
+                _ if is_own_queue(&part) => survey.queue = found,
                 Part::Queue { name, .. } if !subscription::delay_behind(name).is_zero() => {
                     survey.waiting += found.unwrap_or_default().messages;
                 }
@@ -161,7 +205,7 @@ impl Reconciler {
             return Ok(());
         }
         // A subscription that has just been added has had no queue to lose.
-        let has_vanished = survey.is_queue_gone && (before.is_some() || self.is_first_pass);
+        let has_vanished = survey.is_queue_gone && (before.is_some() || self.passes == 0);
         let problem_before = before.and_then(|before| before.problem.clone());
         if survey.is_queue_gone && before.is_some() && problem_before.is_none() {
             tracing::warn!(

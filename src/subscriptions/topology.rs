@@ -46,6 +46,8 @@ pub struct Declared {
 #[derive(Debug, Clone, Default)]
 pub struct QueueState {
     pub found: Option<Found>,
+    /// False if `found` is from an earlier check.
+    pub is_fresh: bool,
     /// The messages in the subscription's wait queues.
     pub waiting: u32,
     /// Set if the queue was found gone on this connection: it has nothing sent before this time.

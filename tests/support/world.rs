@@ -150,6 +150,12 @@ impl World {
             .unwrap();
     }
 
+    /// A quorum queue that is suspended confirms nothing, just as one that has lost its quorum.
+    pub async fn suspend(&self, queue: &str, is_suspended: bool) {
+        let call = if is_suspended { "suspend" } else { "resume" };
+        self.rabbitmq.command(&format!("ctl eval sys:{call}('{}_{queue}').", self.name)).await;
+    }
+
     /// The policy is named `rude`.
     pub async fn set_policy(&self, queues: &str, definition: Value) {
         let policy = json!({"pattern": queues, "apply-to": "queues", "definition": definition});

@@ -24,6 +24,8 @@ pub struct PushJob {
     pusher: Arc<Pusher>,
     requests: TaskTracker,
     next_look: Instant,
+    /// The last pull was empty. An idle pusher asks Postgres nothing until it has messages again.
+    is_idle: bool,
 }
 
 impl Job for PushJob {
@@ -40,7 +42,7 @@ impl Job for PushJob {
     async fn pass(&mut self, run: &Run) -> anyhow::Result<Duration> {
         let pusher = self.pusher.clone();
         let Some(subscription) = pusher.recorded() else { return Ok(PAUSE_AFTER_ERROR) };
-        let until_turn = self.look().await?;
+        let until_turn = if self.is_idle { Duration::ZERO } else { self.look().await? };
         if !until_turn.is_zero() {
             return Ok(until_turn.min(LONGEST_TURN / 5));
         }
@@ -63,7 +65,8 @@ impl Job for PushJob {
         };
         let leased = (pusher.puller.pull(&subscription, &pull, &run.stop).await)
             .with_context(|| format!("cannot take messages for {}", subscription.name))?;
-        if leased.is_empty() {
+        self.is_idle = leased.is_empty();
+        if self.is_idle {
             return Ok(Duration::ZERO);
         }
         let first = self.take_turns(gap, leased.len()).await;
@@ -90,7 +93,7 @@ impl Job for PushJob {
 
 impl PushJob {
     pub(super) fn new(pusher: Arc<Pusher>) -> Self {
-        Self { pusher, requests: TaskTracker::new(), next_look: Instant::now() }
+        Self { pusher, requests: TaskTracker::new(), next_look: Instant::now(), is_idle: false }
     }
 
     /// Learns what the other instances have been told and have taken. Says how long it is until this
@@ -117,10 +120,9 @@ impl PushJob {
         gap: Option<Duration>,
         count: usize,
     ) -> store::Result<Option<Instant>> {
-        let Some(gap) = gap else {
-            // The pull may have waited a while for these.
-            return self.look().await.map(|_| Some(Instant::now()));
-        };
+        // The pull may have waited a while for these.
+        self.look().await?;
+        let Some(gap) = gap else { return Ok(Some(Instant::now())) };
         let store = &self.pusher.puller.store;
         let taken =
             store.take_push_turns(&self.pusher.endpoint, gap * count as u32, LONGEST_TURN / 2);

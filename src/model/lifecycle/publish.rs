@@ -42,6 +42,8 @@ pub struct Unsent {
     pub setbacks: i32,
     /// A copy may be in a queue, which rules out cancelling.
     pub maybe_sent: bool,
+    /// A queue has refused it, so the others have it.
+    pub was_nacked: bool,
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -82,6 +84,8 @@ pub enum SetbackCause {
     /// A queue would not take the message, though others may have.
     QueueFull,
     NoAnswer,
+    /// The message was not sent, because one of its queues confirms nothing.
+    QueueSilent,
 }
 
 impl SetbackCause {
@@ -92,8 +96,8 @@ impl SetbackCause {
             Self::TopologyMissing => (1000, 30),
             // Each try puts another copy in the queues that do have room.
             Self::QueueFull => (2000, 120),
-            // The first try comes soon, but a queue without quorum withholds every confirm.
             Self::NoAnswer => (500, 60),
+            Self::QueueSilent => (5000, 60),
         };
         Duration::from_millis(first_ms << earlier_setbacks.clamp(0, 16))
             .min(Duration::from_secs(longest_seconds))
@@ -116,8 +120,13 @@ impl Facts {
                 unsent.put_back(setback, is_in_no_known_queue, context.now);
                 self.publish_attempts += 1;
                 self.last_error = Some(setback.error.clone());
+                if is_in_no_known_queue && setback.cause == SetbackCause::QueueSilent {
+                    applied.copies = self.go_round_a_silent_queue(context);
+                }
                 // Lines are fed apart from the first publish, so they need not wait for it.
-                if is_in_no_known_queue && self.matching_lines(context.catalog).next().is_some() {
+                if self.subscriptions.is_none()
+                    && self.matching_lines(context.catalog).next().is_some()
+                {
                     self.list_matching(context.catalog);
                     self.index(None, context);
                 }
@@ -172,6 +181,20 @@ impl Facts {
             .collect()
     }
 
+    /// Gives each subscription a copy of its own, so that only the silent one waits. The first publish
+    /// still follows, for any queue that no subscription names.
+    fn go_round_a_silent_queue(&mut self, context: Context) -> Vec<NewCopy> {
+        let Context { catalog, .. } = context;
+        let matching = catalog.matching(&self.event.exchange, &self.event.routing_key);
+        if matching.iter().count() < 2 {
+            return Vec::new();
+        }
+        self.list_matching(catalog);
+        self.index(None, context);
+        let subscriptions = matching.iter().filter_map(|(name, _)| catalog.get(name));
+        subscriptions.map(|each| NewCopy::to_queue(each, 1, Duration::ZERO)).collect()
+    }
+
     /// A message joins all its lines at once. Later messages do not wait for it after that, so it
     /// stays out of any ordered subscription that is added later.
     fn list_matching(&mut self, catalog: &Catalog) -> &Matched {
@@ -221,5 +244,6 @@ impl Unsent {
         self.claimed_until = None;
         self.setbacks += 1;
         self.maybe_sent |= setback.maybe_sent;
+        self.was_nacked |= cause == SetbackCause::QueueFull;
     }
 }

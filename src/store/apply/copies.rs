@@ -52,7 +52,7 @@ impl DueCopies {
                     sequence, CASE after WHEN 0 THEN now() + make_interval(secs => $8) END
                 FROM unnest($1::uuid[], $2::integer[], $3::text[], $4::text[], $5::integer[], $6::float8[], $7::bigint[])
                     AS given (id, bytes, name, exchange, attempt, after, sequence)
-                RETURNING message_id, subscription, attempt, exchange, setbacks, claimed_until, sequence
+                RETURNING message_id, subscription, attempt, exchange, setbacks, was_nacked, claimed_until, sequence
             )
             SELECT added.*, events.*, (SELECT version FROM ackgate.catalog_version) AS catalog_version
             FROM added, LATERAL (

@@ -9,7 +9,7 @@ use chrono::{DateTime, Utc};
 use sqlx::{PgConnection, types::Json};
 use uuid::Uuid;
 
-use super::{Locked, Messages, turns};
+use super::{Locked, Messages};
 use crate::{
     model::{
         DeliveryStatus, Failure, Matched, MaybeNewer, Operation, Status,
@@ -35,20 +35,11 @@ pub(in crate::store) async fn lock(
         return Ok(None);
     }
     let ids = column(changes, |(id, _)| *id);
-    let events = events(db, &ids).await?;
-    let keys = events.values().filter_map(|(event, _)| Some(event.ordering.as_ref()?.key.as_str()));
-    let keys = Vec::from_iter(keys);
-    // A turn comes only in a transaction that holds its key's lock already.
-    if !keys.is_empty() && !changes.iter().all(|(_, change)| matches!(change, Change::TurnCame(_)))
-    {
-        turns::lock_keys(db, &keys).await?;
-    }
+    let events = lock_keys(db, &ids).await?;
     lock_first_publishes(db, changes, &events).await?;
     let Some(mut snapshot) = lock_trackers(db, &ids, events).await? else { return Ok(None) };
-    // These are statements of their own, so that they see what was committed while we waited.
-    add_outbox_rows(db, &ids, &mut snapshot.messages).await?;
-    add_deliveries(db, &ids, &mut snapshot.messages).await?;
-    add_open_deliveries(db, &ids, &mut snapshot.messages).await?;
+    // This is a statement of its own, so that it sees what was committed while we waited.
+    add_other_rows(db, &mut snapshot.messages).await?;
     for message in snapshot.messages.values_mut() {
         message.stored = message.facts.clone();
     }
@@ -142,11 +133,19 @@ async fn lock_trackers(
 /// Each with the length of its payload.
 type Events = HashMap<Uuid, (EventFacts, i32)>;
 
-async fn events(db: &mut PgConnection, ids: &[Uuid]) -> sqlx::Result<Events> {
+/// Reads the events, and locks their ordering keys. Keys share 64 locks, because Postgres has room for
+/// only so many in a transaction.
+async fn lock_keys(db: &mut PgConnection, ids: &[Uuid]) -> sqlx::Result<Events> {
     let query = sqlx::query_as(
-        "SELECT id, exchange, routing_key, priority, accepted_at, greatest(accepted_at, deliver_at),
-            ordering_key, ordering_number, expires_at, length(payload)
-        FROM ackgate.events WHERE id = ANY ($1)",
+        "WITH found AS MATERIALIZED (
+            SELECT id, exchange, routing_key, priority, accepted_at, greatest(accepted_at, deliver_at),
+                ordering_key, ordering_number, expires_at, length(payload)
+            FROM ackgate.events WHERE id = ANY ($1)
+        )
+        SELECT * FROM found WHERE 0 <= (
+            SELECT count(pg_advisory_xact_lock(hashtext('ackgate.lines'), stripe)) FROM (
+                SELECT DISTINCT hashtext(ordering_key) & 63 AS stripe FROM found
+                WHERE ordering_key IS NOT NULL ORDER BY 1) AS stripes)",
     );
     let event = |(
         id,
@@ -180,103 +179,74 @@ async fn events(db: &mut PgConnection, ids: &[Uuid]) -> sqlx::Result<Events> {
     Ok(query.bind(ids).fetch_all(db).await?.into_iter().map(event).collect())
 }
 
-async fn add_outbox_rows(
-    db: &mut PgConnection,
-    ids: &[Uuid],
-    messages: &mut Messages,
-) -> sqlx::Result<()> {
+type Time = DateTime<Utc>;
+/// Each of these begins with its subscription.
+type OutboxRow = (String, Option<Time>, Option<Time>, Option<Time>, i32, bool, bool);
+type DeliveryRow = (
+    String,
+    MaybeNewer<DeliveryStatus>,
+    i32,
+    i32,
+    Option<Time>,
+    Option<Time>,
+    Option<Time>,
+    Json<Vec<Failure>>,
+);
+type OpenRow = (String, Time, Option<Time>, Time, i16, Option<i64>, Option<i64>, Option<Time>);
+
+async fn add_other_rows(db: &mut PgConnection, messages: &mut Messages) -> sqlx::Result<()> {
     let query = sqlx::query_as(
-        "SELECT message_id, subscription, nullif(due_at, 'infinity'), claimed_until, unroutable_since,
-            setbacks, maybe_sent
-        FROM ackgate.outbox WHERE message_id = ANY ($1)",
+        "SELECT id,
+            ARRAY(SELECT (subscription, nullif(due_at, 'infinity'), claimed_until, unroutable_since, setbacks, maybe_sent, was_nacked)
+                FROM ackgate.outbox WHERE message_id = id),
+            ARRAY(SELECT (subscription, status, attempts, rung, lease_expires_at, retry_at, consumed_at, failures)
+                FROM ackgate.deliveries WHERE message_id = id),
+            ARRAY(SELECT (subscription, open_since, sent_after, coalesce(expected_by, open_since), resends,
+                    place, sequence, stopped_at)
+                FROM ackgate.open_deliveries WHERE message_id = id)
+        FROM unnest($1::uuid[]) AS id",
     );
-    let rows: Vec<(Uuid, String, _, _, _, _, _)> = query.bind(ids).fetch_all(db).await?;
-    for (id, subscription, due_at, claimed_until, unroutable_since, setbacks, maybe_sent) in rows {
+    let query = query.bind(Vec::from_iter(messages.keys().copied()));
+    let rows: Vec<(Uuid, Vec<_>, Vec<_>, Vec<_>)> = query.fetch_all(db).await?;
+    for (id, outbox, deliveries, open) in rows {
         let Some(Locked { facts, .. }) = messages.get_mut(&id) else { continue };
-        if subscription.is_empty() {
-            let unsent = Unsent { due_at, claimed_until, unroutable_since, setbacks, maybe_sent };
-            facts.publish = Publish::Unsent(unsent);
-        } else {
-            facts.unsent_copies.insert(subscription);
-        }
+        outbox.into_iter().for_each(|row| add_outbox_row(facts, row));
+        deliveries.into_iter().for_each(|row| add_delivery(facts, row));
+        open.into_iter().for_each(|row| add_open_delivery(facts, row));
     }
     Ok(())
 }
 
-async fn add_deliveries(
-    db: &mut PgConnection,
-    ids: &[Uuid],
-    messages: &mut Messages,
-) -> sqlx::Result<()> {
-    #[derive(sqlx::FromRow)]
-    struct Row {
-        message_id: Uuid,
-        subscription: String,
-        status: MaybeNewer<DeliveryStatus>,
-        attempts: i32,
-        rung: i32,
-        lease_expires_at: Option<DateTime<Utc>>,
-        retry_at: Option<DateTime<Utc>>,
-        consumed_at: Option<DateTime<Utc>>,
-        failures: Json<Vec<Failure>>,
+fn add_outbox_row(facts: &mut Facts, row: OutboxRow) {
+    let (subscription, due_at, claimed_until, unroutable_since, setbacks, maybe_sent, was_nacked) =
+        row;
+    if subscription.is_empty() {
+        let unsent =
+            Unsent { due_at, claimed_until, unroutable_since, setbacks, maybe_sent, was_nacked };
+        facts.publish = Publish::Unsent(unsent);
+    } else {
+        facts.unsent_copies.insert(subscription);
     }
-    let query = sqlx::query_as(
-        "SELECT message_id, subscription, status, attempts, rung, lease_expires_at, retry_at,
-            consumed_at, failures
-        FROM ackgate.deliveries WHERE message_id = ANY ($1)",
-    );
-    let rows: Vec<Row> = query.bind(ids).fetch_all(db).await?;
-    for row in rows {
-        let Some(Locked { facts, .. }) = messages.get_mut(&row.message_id) else {
-            continue;
-        };
-        let Some(status) = row.status.known() else {
-            facts.unreadable_deliveries.insert(row.subscription);
-            continue;
-        };
-        let Row { attempts, rung, lease_expires_at, retry_at, consumed_at, .. } = row;
-        let failures = row.failures.0;
-        let delivery =
-            Delivery { status, attempts, rung, lease_expires_at, retry_at, consumed_at, failures };
-        facts.deliveries.insert(row.subscription, delivery);
-    }
-    Ok(())
 }
 
-async fn add_open_deliveries(
-    db: &mut PgConnection,
-    ids: &[Uuid],
-    messages: &mut Messages,
-) -> sqlx::Result<()> {
-    #[derive(sqlx::FromRow)]
-    struct Row {
-        message_id: Uuid,
-        subscription: String,
-        since: DateTime<Utc>,
-        sent_after: Option<DateTime<Utc>>,
-        expected_by: DateTime<Utc>,
-        resends: i16,
-        place: Option<i64>,
-        sequence: Option<i64>,
-        stopped_at: Option<DateTime<Utc>>,
-    }
-    let query = sqlx::query_as(
-        "SELECT message_id, subscription, open_since AS since, sent_after,
-            coalesce(expected_by, open_since) AS expected_by, resends, place, sequence, stopped_at
-        FROM ackgate.open_deliveries WHERE message_id = ANY ($1)",
-    );
-    let rows: Vec<Row> = query.bind(ids).fetch_all(db).await?;
-    for row in rows {
-        let Some(Locked { facts, .. }) = messages.get_mut(&row.message_id) else {
-            continue;
-        };
-        let Row { since, sent_after, expected_by, resends, place, .. } = row;
-        let turn = match (row.sequence, row.stopped_at) {
-            (Some(sequence), Some(at)) => Some(Turn::Stopped { sequence, at }),
-            (Some(sequence), None) => Some(Turn::Head { sequence }),
-            (None, _) => place.map(|_| Turn::Held { place }),
-        };
-        facts.open.insert(row.subscription, Open { since, sent_after, expected_by, resends, turn });
-    }
-    Ok(())
+fn add_delivery(facts: &mut Facts, row: DeliveryRow) {
+    let (name, status, attempts, rung, lease_expires_at, retry_at, consumed_at, Json(failures)) =
+        row;
+    let Some(status) = status.known() else {
+        facts.unreadable_deliveries.insert(name);
+        return;
+    };
+    let delivery =
+        Delivery { status, attempts, rung, lease_expires_at, retry_at, consumed_at, failures };
+    facts.deliveries.insert(name, delivery);
+}
+
+fn add_open_delivery(facts: &mut Facts, row: OpenRow) {
+    let (name, since, sent_after, expected_by, resends, place, sequence, stopped_at) = row;
+    let turn = match (sequence, stopped_at) {
+        (Some(sequence), Some(at)) => Some(Turn::Stopped { sequence, at }),
+        (Some(sequence), None) => Some(Turn::Head { sequence }),
+        (None, _) => place.map(|_| Turn::Held { place }),
+    };
+    facts.open.insert(name, Open { since, sent_after, expected_by, resends, turn });
 }

@@ -18,15 +18,6 @@ use crate::{
     store::column,
 };
 
-/// Keys share 64 locks, because Postgres has room for only so many in a transaction.
-pub(super) async fn lock_keys(db: &mut PgConnection, keys: &[&str]) -> sqlx::Result<()> {
-    let query = sqlx::query(
-        "SELECT pg_advisory_xact_lock(hashtext('ackgate.lines'), stripe)
-        FROM (SELECT DISTINCT hashtext(key) & 63 AS stripe FROM unnest($1::text[]) AS key ORDER BY 1) AS stripes",
-    );
-    query.bind(keys).execute(db).await.map(drop)
-}
-
 impl Locked {
     /// The subscription and key of each line that may now lack a head.
     fn touched_lines<'a>(&'a self, catalog: &'a Catalog) -> Vec<(&'a str, &'a str)> {

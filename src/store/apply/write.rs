@@ -205,9 +205,10 @@ async fn first_publishes(db: &mut PgConnection, messages: &Messages) -> sqlx::Re
         "UPDATE ackgate.outbox
         SET resend = true, due_at = coalesce(given.due_at, 'infinity'), claimed_until = given.claimed_until,
             unroutable_since = given.unroutable_since, setbacks = given.setbacks, maybe_sent = given.maybe_sent,
-            ordering_key = CASE WHEN NOT has_joined THEN ordering_key END
+            was_nacked = given.was_nacked, ordering_key = CASE WHEN NOT has_joined THEN ordering_key END
         FROM unnest($1::uuid[], $2::boolean[], $3::timestamptz[], $4::timestamptz[], $5::timestamptz[], $6::integer[],
-            $7::boolean[]) AS given (id, has_joined, due_at, claimed_until, unroutable_since, setbacks, maybe_sent)
+            $7::boolean[], $8::boolean[])
+            AS given (id, has_joined, due_at, claimed_until, unroutable_since, setbacks, maybe_sent, was_nacked)
         WHERE message_id = ANY (ARRAY[id]) AND length(subscription) = 0",
     )
     .bind(column(&keys, |(id, _)| *id))
@@ -216,7 +217,8 @@ async fn first_publishes(db: &mut PgConnection, messages: &Messages) -> sqlx::Re
     .bind(column(&rows, |row| row.claimed_until))
     .bind(column(&rows, |row| row.unroutable_since))
     .bind(column(&rows, |row| row.setbacks))
-    .bind(column(&rows, |row| row.maybe_sent));
+    .bind(column(&rows, |row| row.maybe_sent))
+    .bind(column(&rows, |row| row.was_nacked));
     query.execute(db).await.map(drop)
 }
 

@@ -1,13 +1,16 @@
 //! Plays random stories against one message, with a pretend broker, relay, consumers and operator.
 //!
-//! The test here runs the stories on the bare machine, and `store::tests` runs them on Postgres.
+//! `in_memory` runs the stories on the bare machine, and `store::tests` runs them on Postgres.
 //! A ledger of what each party has done judges the status after every step. After the story all
 //! goes well, and the message must then reach an end with no copy left behind.
+
+mod in_memory;
+mod stories;
 
 use std::{collections::VecDeque, sync::Arc, time::Duration};
 
 use chrono::{DateTime, Utc};
-use proptest::prelude::*;
+pub use stories::{Ending, Step, stories};
 
 use super::*;
 use crate::model::subscription::{Binding, Mode, Subscription};
@@ -50,63 +53,6 @@ pub trait Keeper {
     async fn claim(&mut self) -> Option<DateTime<Utc>>;
     /// Takes the copies out of the outbox, and gives the subscription and attempt of each.
     async fn send_copies(&mut self) -> Vec<(String, i32)>;
-}
-
-#[derive(Debug, Clone)]
-pub enum Step {
-    /// The relay publishes. The flags say which queues take the message.
-    Publish(Option<SetbackCause>, [bool; 3]),
-    /// The relay records the broker's answer.
-    Settle,
-    SendCopies,
-    /// A consumer takes a copy, which the broker may also keep and deliver again.
-    Take(usize, bool),
-    Finish(usize, Ending),
-    /// The broker loses a tracked subscription's copies.
-    Lose(usize),
-    /// Healing takes the delivery for lost, rightly or not.
-    Heal(usize),
-    Operate(PublishChange),
-    OperateOn(usize, DeliveryChange),
-}
-
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub enum Ending {
-    Succeed,
-    Fail,
-    GiveUp,
-    Release,
-    RunOut,
-}
-
-pub fn stories() -> impl Strategy<Value = Vec<Step>> {
-    use Ending::*;
-    use SetbackCause::*;
-    use prop::sample::select;
-    let causes = select(vec![Unroutable, Refused, Refused, TopologyMissing, QueueFull, NoAnswer]);
-    let of_messages = vec![
-        PublishChange::Cancelled,
-        PublishChange::Replayed { after: NOW },
-        PublishChange::Discarded,
-    ];
-    let of_deliveries = vec![
-        DeliveryChange::Replayed { after: NOW },
-        DeliveryChange::SentAgain { after: NOW },
-        DeliveryChange::Discarded,
-    ];
-    let step = prop_oneof![
-        4 => (prop::option::weighted(0.8, causes), any::<[bool; 3]>()).prop_map(|(a, b)| Step::Publish(a, b)),
-        4 => Just(Step::Settle),
-        3 => Just(Step::SendCopies),
-        8 => (0..3usize, any::<bool>()).prop_map(|(a, b)| Step::Take(a, b)),
-        8 => (0..3usize, select(vec![Succeed, Fail, Fail, Fail, GiveUp, Release, RunOut]))
-            .prop_map(|(a, b)| Step::Finish(a, b)),
-        1 => (PULL..3).prop_map(Step::Lose),
-        1 => (PULL..3).prop_map(Step::Heal),
-        1 => select(of_messages).prop_map(Step::Operate),
-        1 => (0..3usize, select(of_deliveries)).prop_map(|(a, b)| Step::OperateOn(a, b)),
-    ];
-    prop::collection::vec(step, 1..80)
 }
 
 /// One subscription, as its queue and its consumer know it.
@@ -392,55 +338,4 @@ impl Ledger {
 
 fn report(which: usize, change: DeliveryChange) -> Change {
     Change::Delivery(Report::from_queue(NAMES[which], change))
-}
-
-struct InMemory {
-    facts: Facts,
-    copies: BTreeMap<String, i32>,
-    catalog: Catalog,
-    now: DateTime<Utc>,
-}
-
-impl Keeper for InMemory {
-    async fn facts(&mut self) -> Facts {
-        self.facts.clone()
-    }
-
-    async fn apply(&mut self, change: Change) -> Outcome {
-        let outcome = self.facts.apply(&change, Context { catalog: &self.catalog, now: self.now });
-        let copies = outcome.applied().into_iter().flat_map(|applied| &applied.copies);
-        self.copies.extend(copies.map(|copy| (copy.subscription.clone(), copy.attempt)));
-        outcome
-    }
-
-    async fn claim(&mut self) -> Option<DateTime<Utc>> {
-        let Publish::Unsent(unsent @ Unsent { due_at: Some(_), .. }) = &mut self.facts.publish
-        else {
-            return None;
-        };
-        self.now += Duration::from_secs(1);
-        unsent.maybe_sent |= unsent.claimed_until.replace(self.now).is_some();
-        Some(self.now)
-    }
-
-    async fn send_copies(&mut self) -> Vec<(String, i32)> {
-        let unsent = std::mem::take(&mut self.facts.unsent_copies);
-        unsent.into_iter().map(|name| (name.clone(), self.copies[&name])).collect()
-    }
-}
-
-proptest! {
-    #![proptest_config(crate::model::fuzz::config(2000))]
-
-    #[test]
-    fn no_story_gives_a_wrong_status_or_strands_a_message(story in stories()) {
-        let now = DateTime::UNIX_EPOCH;
-        let facts = Facts {
-            event: EventFacts { exchange: "events".to_owned(), priority: 4, ..EventFacts::default() },
-            publish: Publish::Unsent(Unsent { due_at: Some(now), ..Unsent::default() }),
-            ..Facts::default()
-        };
-        let mut keeper = InMemory { facts, copies: BTreeMap::new(), catalog: catalog(), now };
-        futures_util::FutureExt::now_or_never(play(&mut keeper, &story)).unwrap();
-    }
 }

@@ -1,0 +1,154 @@
+//! Keeps one queue's trouble from spreading. A route is where a copy goes: an exchange, and the
+//! subscriptions that it reaches from there.
+//!
+//! A full queue refuses a message that the other queues of its route take, so each further try gives
+//! those a duplicate. Such tries begin with one message, and stop at the first refusal.
+//!
+//! A queue without quorum never answers, and soon blocks the whole connection. So after a timeout
+//! nothing goes by the routes of that batch, until one message has got through on a channel of its own.
+
+use std::{
+    collections::HashMap,
+    time::{Duration, Instant},
+};
+
+use parking_lot::Mutex;
+
+use crate::{
+    broker::Reply,
+    model::{Matched, Outgoing, lifecycle::SetbackCause, subscription},
+    subscriptions::Bindings,
+};
+
+const REST_AFTER_REFUSAL: Duration = Duration::from_secs(1);
+/// Longer than any wait between two tries at a message.
+const REMEMBERED_FOR: Duration = Duration::from_secs(150);
+const MOST_REMEMBERED: usize = 10_000;
+
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+pub enum Route {
+    Subscriptions {
+        exchange: String,
+        names: Matched,
+    },
+    /// It leads only to queues that no subscription names, if to any.
+    Key {
+        exchange: String,
+        routing_key: String,
+    },
+    /// A subscription's own exchange.
+    Direct {
+        exchange: String,
+    },
+}
+
+impl Route {
+    fn of(copy: &Outgoing, bindings: &Bindings) -> Self {
+        let exchange = copy.exchange.clone();
+        match bindings.bound(&exchange, &copy.routing_key) {
+            _ if !copy.is_first_publish() => Self::Direct { exchange },
+            names if names != Matched::default() => Self::Subscriptions { exchange, names },
+            _ => Self::Key { exchange, routing_key: copy.routing_key.clone() },
+        }
+    }
+}
+
+struct Silence {
+    noted_at: Instant,
+    is_being_probed: bool,
+    /// A probe has timed out too, so the fault is this route's own.
+    is_proven: bool,
+}
+
+impl Silence {
+    fn new(is_proven: bool) -> Self {
+        Self { noted_at: Instant::now(), is_being_probed: false, is_proven }
+    }
+}
+
+#[derive(Default)]
+struct Troubles {
+    refused_at: HashMap<Route, Instant>,
+    silent: HashMap<Route, Silence>,
+}
+
+#[derive(Default)]
+pub struct Routes(Mutex<Troubles>);
+
+/// A batch, by how each copy is to be sent.
+#[derive(Default)]
+pub struct Sorted {
+    pub plain: Vec<Outgoing>,
+    /// Further tries on routes that were lately full.
+    pub cautious: HashMap<Route, Vec<Outgoing>>,
+    pub probes: Vec<(Route, Outgoing)>,
+    pub held_back: Vec<(Outgoing, SetbackCause)>,
+}
+
+impl Routes {
+    /// Each probe must be followed by [`Self::end_probe`].
+    pub fn sort(&self, copies: Vec<Outgoing>, bindings: &Bindings) -> Sorted {
+        let Troubles { refused_at, silent } = &mut *self.0.lock();
+        refused_at.retain(|_, at| at.elapsed() < REMEMBERED_FOR);
+        silent.retain(|_, silence| silence.noted_at.elapsed() < REMEMBERED_FOR);
+        if refused_at.is_empty() && silent.is_empty() {
+            return Sorted { plain: copies, ..Sorted::default() };
+        }
+        let mut sorted = Sorted::default();
+        for copy in copies {
+            let route = Route::of(&copy, bindings);
+            let refused_at = refused_at.get(&route).filter(|_| copy.was_nacked);
+            match (silent.get_mut(&route), refused_at) {
+                (Some(Silence { is_being_probed: is_probed @ false, .. }), _) => {
+                    *is_probed = true;
+                    sorted.probes.push((route, copy));
+                }
+                (Some(Silence { is_proven: true, .. }), _) => {
+                    sorted.held_back.push((copy, SetbackCause::QueueSilent))
+                }
+                (Some(_), _) => sorted.held_back.push((copy, SetbackCause::NoAnswer)),
+                (None, Some(at)) if at.elapsed() < REST_AFTER_REFUSAL => {
+                    sorted.held_back.push((copy, SetbackCause::QueueFull))
+                }
+                (None, Some(_)) => sorted.cautious.entry(route).or_default().push(copy),
+                (None, None) => sorted.plain.push(copy),
+            }
+        }
+        sorted
+    }
+
+    pub fn note(&self, copy: &Outgoing, reply: &Reply, bindings: &Bindings) {
+        if !matches!(reply, Reply::Overdue | Reply::Nacked) {
+            return;
+        }
+        let Troubles { refused_at, silent } = &mut *self.0.lock();
+        let route = Route::of(copy, bindings);
+        if *reply == Reply::Overdue && silent.len() < MOST_REMEMBERED {
+            silent.entry(route).or_insert(Silence::new(false));
+        } else if *reply == Reply::Nacked && refused_at.len() < MOST_REMEMBERED {
+            // New messages are always tried, and must not keep the older ones resting.
+            let at = refused_at.entry(route).or_insert_with(Instant::now);
+            *at = if copy.was_nacked { Instant::now() } else { *at };
+        }
+    }
+
+    pub fn end_probe(&self, route: Route, reply: &Reply) {
+        let silent = &mut self.0.lock().silent;
+        let was_proven = silent.remove(&route).is_some_and(|silence| silence.is_proven);
+        let is_proven = match reply {
+            Reply::Overdue => true,
+            Reply::Missing(_) => was_proven,
+            _ => return,
+        };
+        if is_proven && !was_proven {
+            tracing::warn!(?route, "a queue confirms nothing; its messages wait");
+            // Each subscription is about to get copies of its own, and one of them may be the cause.
+            if let Route::Subscriptions { names, .. } = &route {
+                for exchange in names.iter().map(|(name, _)| subscription::work_exchange(name)) {
+                    silent.entry(Route::Direct { exchange }).or_insert(Silence::new(false));
+                }
+            }
+        }
+        silent.insert(route, Silence::new(is_proven));
+    }
+}

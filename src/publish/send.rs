@@ -1,0 +1,80 @@
+//! Sends one batch to the broker, each copy in the way that its route allows.
+
+use std::{sync::Arc, time::Duration};
+
+use tokio::{task::JoinSet, time::Instant};
+
+use super::{
+    Relay,
+    routes::{Route, Sorted},
+    settle::Sent,
+};
+use crate::{
+    broker::{Answer, Publisher, Reply},
+    model::{Outgoing, lifecycle::SetbackCause},
+    subscriptions::Declared,
+};
+
+/// No further try begins after this, so that the last confirm comes within the claim.
+const CAUTIOUS_TRIES_WITHIN: Duration = Duration::from_secs(3);
+
+#[derive(Default)]
+pub struct Sender {
+    publisher: Publisher,
+    /// These outlast their batch, so that a silent queue holds up nothing else.
+    pub probes: JoinSet<Sent>,
+}
+
+impl Sender {
+    /// Takes the probes out of `sent.copies`, and adds the others' answers in order. A caller that
+    /// stops this is left with the copies that have none at the end.
+    pub async fn send(&mut self, relay: &Arc<Relay>, declared: &Arc<Declared>, sent: &mut Sent) {
+        let started = Instant::now();
+        let (bindings, connection) = (&declared.bindings, &declared.session.publishing);
+        for copy in sent.copies.iter_mut().filter(|copy| copy.is_first_publish()) {
+            copy.needs_no_queue = bindings.are_all_ordered_for(&copy.exchange, &copy.routing_key);
+        }
+        let Sorted { plain, cautious, probes, held_back } =
+            relay.routes.sort(std::mem::take(&mut sent.copies), bindings);
+        for (route, copy) in probes {
+            self.probes.spawn(probe(relay.clone(), declared.clone(), route, copy));
+        }
+        // Each run of copies, with how many of them to try first.
+        let runs = Vec::from_iter(cautious.values().map(|copies| (copies.len(), 1)));
+        let runs = [(plain.len(), plain.len())].into_iter().chain(runs);
+        let (held_copies, causes): (Vec<_>, Vec<_>) = held_back.into_iter().unzip();
+        sent.bindings = bindings.clone();
+        sent.answers =
+            Vec::from_iter(causes.into_iter().map(|cause| Reply::HeldBack(cause).into()));
+        sent.copies = plain;
+        sent.copies.splice(0..0, held_copies);
+        sent.copies.extend(cautious.into_values().flatten());
+
+        for (length, mut step) in runs {
+            let end = sent.answers.len() + length;
+            while sent.answers.len() < end && started.elapsed() < CAUTIOUS_TRIES_WITHIN {
+                let copies = &sent.copies[sent.answers.len()..end.min(sent.answers.len() + step)];
+                let answers = self.publisher.publish(connection, copies).await;
+                for (copy, Answer { reply, .. }) in copies.iter().zip(&answers) {
+                    relay.routes.note(copy, reply, bindings);
+                }
+                let is_refused = answers.iter().any(|answer| answer.reply == Reply::Nacked);
+                sent.answers.extend(answers);
+                if is_refused {
+                    break;
+                }
+                step *= 2;
+            }
+            sent.answers.resize(end, Reply::HeldBack(SetbackCause::QueueFull).into());
+        }
+    }
+}
+
+async fn probe(relay: Arc<Relay>, declared: Arc<Declared>, route: Route, copy: Outgoing) -> Sent {
+    let copies = vec![copy];
+    let answers = Publisher::for_probes().publish(&declared.session.publishing, &copies).await;
+    relay.routes.end_probe(route, &answers[0].reply);
+    let sent = Sent { copies, answers, bindings: declared.bindings.clone() };
+    relay.observe(&sent, Vec::new());
+    sent
+}
