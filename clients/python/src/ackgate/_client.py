@@ -12,8 +12,8 @@ import httpx
 
 from ._calls import Call, encode
 from ._stop import Stop, stop_or_signal
-from ._types import Event, Options, Sent, Status
-from ._worker import Handler, Worker
+from ._types import Event, Handler, Options, Sent, Status
+from ._worker import Worker
 
 Goal = Literal["published", "consumed"]
 

@@ -1,7 +1,7 @@
 """What is sent and what comes back. A status is a plain string, since later gateways add more."""
 
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, Self, TypedDict
@@ -139,3 +139,6 @@ class Message(Push):
             expires_at=_time(raw.get("expires_at")),
             raw=raw,
         )
+
+
+Handler = Callable[[Message], object]

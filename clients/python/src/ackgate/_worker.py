@@ -2,8 +2,6 @@
 
 import asyncio
 import inspect
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import httpx
@@ -11,9 +9,8 @@ import httpx
 from ._errors import Error, GiveUp, Refused
 from ._leases import Leases, log
 from ._stop import Stop
-from ._types import Message
-
-Handler = Callable[[Message], object]
+from ._threads import Threads
+from ._types import Handler, Message
 
 # Handlers that end within this time of one another make room for one pull, not one each.
 GATHER_SECONDS = 0.01
@@ -38,7 +35,7 @@ class Worker:
         self.concurrency = concurrency
         self.stop = stop
         self.is_cancelled = False
-        self.threads = ThreadPoolExecutor(concurrency, "ackgate")
+        self.threads = Threads(handle, concurrency)
         self.running: set[asyncio.Task[None]] = set()
         self.last_in_line: dict[str, asyncio.Task[None]] = {}
 
@@ -62,7 +59,7 @@ class Worker:
             await asyncio.gather(*self.running, return_exceptions=True)
             keeping.cancel()
             await self.leases.until_reported()
-            self.threads.shutdown(wait=False)
+            self.threads.pool.shutdown(wait=False)
 
     async def _pull_until_stopped(self) -> None:
         last_trouble = None
@@ -114,11 +111,7 @@ class Worker:
                 self.leases.release([message])
                 return
         try:
-            if self.is_async:
-                result = self.handle(message)
-            else:
-                loop = asyncio.get_running_loop()
-                result = await loop.run_in_executor(self.threads, self._call_in_thread, message)
+            result = self.handle(message) if self.is_async else await self.threads.call(message)
             if inspect.isawaitable(result):
                 await result
             if inspect.isgenerator(result) or inspect.isasyncgen(result):
@@ -134,10 +127,3 @@ class Worker:
             self.leases.nack(message, error)
         else:
             self.leases.ack(message)
-
-    def _call_in_thread(self, message: Message) -> object:
-        try:
-            return self.handle(message)
-        except (StopIteration, SystemExit) as error:
-            # No future can hold the first, and the second would cut off all other handlers.
-            raise RuntimeError(f"the handler raised {error!r}") from error
