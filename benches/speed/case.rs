@@ -144,8 +144,9 @@ impl Case {
     /// Whose database this case uses, if that takes too long to fill for each round.
     pub fn stock_of(self) -> Option<Self> {
         match self {
-            Self::Scheduled => Some(self),
-            Self::Stored | Self::Backfill | Self::Search => Some(Self::Stored),
+            Self::Scheduled | Self::Stored => Some(self),
+            // A backfill reopens the oldest messages, which would leave retention nothing to delete.
+            Self::Backfill | Self::Search => Some(Self::Backfill),
             _ => None,
         }
     }
