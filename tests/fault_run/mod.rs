@@ -34,7 +34,7 @@ pub struct Plan {
 }
 
 pub async fn run(plan: &Plan) -> (History, Vec<Struck>) {
-    let mut system = System::start(plan.is_cluster, plan.pool_mode.as_deref()).await;
+    let mut system = System::start(plan).await;
     let producers = Producers::start(&system, plan);
     let mut random = StdRng::seed_from_u64(plan.seed);
     let mut deck = Vec::new();

@@ -33,11 +33,11 @@ pub enum Fault {
     RollingRestart,
     /// Needs the cluster.
     KillLeader,
-    /// Needs the cluster.
+    /// To a synchronous standby, which any run with this fault has.
     FailOver,
 }
 
-/// Those that need no cluster.
+/// Those that need neither a cluster nor a standby.
 pub const FAULTS: [Fault; 16] = {
     use Fault::*;
     [

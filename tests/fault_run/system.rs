@@ -3,7 +3,7 @@
 use futures_util::future::join_all;
 use url::Url;
 
-use super::events;
+use super::{Fault, Plan, events};
 use crate::support::{Consumer, Gateway, MODES, Proxy, Reply, Server, World, until};
 
 pub struct System {
@@ -35,7 +35,8 @@ impl Instance {
 }
 
 impl System {
-    pub async fn start(is_cluster: bool, pool_mode: Option<&str>) -> Self {
+    pub async fn start(plan: &Plan) -> Self {
+        let (is_cluster, pool_mode) = (plan.is_cluster, plan.pool_mode.as_deref());
         let mut brokers = vec![Server::start("rabbitmq")];
         for _ in 0..if is_cluster { 2 } else { 0 } {
             brokers.push(Server::start_with("rabbitmq", &[("JOIN", brokers[0].url.as_str())]));
@@ -67,7 +68,7 @@ impl System {
             consumers,
             version: 0,
         };
-        if is_cluster {
+        if is_cluster || plan.kinds.contains(&Fault::FailOver) {
             system.add_standby().await;
         }
         for number in 0..if is_cluster { 3 } else { 2 } {
