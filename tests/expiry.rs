@@ -105,7 +105,9 @@ async fn no_mode_hands_out_what_has_expired_in_its_queue() {
     consumers.iter().for_each(|consumer| consumer.set_away(true));
     let settings = String::from_iter(consumers.iter().map(|each| &*each.settings).chain([ORDERS]));
     let gateway = world.gateway(&settings).await;
-    let expiring = gateway.post("/events", event(json!({"ttl_seconds": 3}))).await.id();
+    // The broker drops an expired copy only at the head of its queue, so this one must arrive first.
+    let expiring =
+        gateway.post("/events?wait=published", event(json!({"ttl_seconds": 3}))).await.id();
     let lasting = gateway.post("/events", event(json!({}))).await.id();
     gateway.until_status(&expiring, "expired").await;
     until("the broker has dropped its copies", async || {
