@@ -2,6 +2,7 @@
 
 mod connections;
 mod lifecycle;
+mod migrations;
 #[allow(dead_code)]
 #[path = "../../../tests/support/proxy.rs"]
 mod proxy;
@@ -16,6 +17,12 @@ use super::Store;
 
 /// A store with a migrated database of its own.
 async fn new_store() -> Store {
+    let store = store_without_schema().await;
+    store.migrate().await.unwrap();
+    store
+}
+
+async fn store_without_schema() -> Store {
     let server = servers::Server::shared_postgres().url;
     let name = format!("test_{:016x}", rand::random::<u64>());
     let mut admin = Store::new(server.as_str()).unwrap().connections.open().await.unwrap().db;
@@ -23,9 +30,7 @@ async fn new_store() -> Store {
         .execute(&mut admin)
         .await
         .unwrap();
-    let store = Store::new(server.join(&name).unwrap().as_str()).unwrap();
-    store.migrate().await.unwrap();
-    store
+    Store::new(server.join(&name).unwrap().as_str()).unwrap()
 }
 
 impl Store {
