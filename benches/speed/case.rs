@@ -65,11 +65,11 @@ pub enum Case {
     Limited,
     /// 50,000 dead letters in one call
     Replay,
-    /// The bridge at 2,000 events a second
+    /// The bridge at a fixed rate
     PacedBridge,
-    /// The gateway at 2,000 events a second
+    /// The gateway at that rate
     Paced,
-    /// From the POST to an AMQP consumer, through the bridge at 2,000 events a second
+    /// From the POST to an AMQP consumer, through the bridge at that rate
     BridgeArrival,
     /// The same through the gateway
     Arrival,

@@ -126,6 +126,7 @@ pub async fn steady(world: &World, load: Load, minutes: u32, holds_a_snapshot: b
         for _ in 0..minutes {
             sleep(MINUTE).await;
             rates.push(acked.swap(0, Relaxed) as f64 / MINUTE.as_secs_f64());
+            eprintln!("minute {}: {:.0}/s", rates.len(), rates[rates.len() - 1]);
         }
         rates
     });

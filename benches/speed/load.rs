@@ -16,7 +16,6 @@ use tokio::{
 
 use crate::{Options, client::Client, report::Sample, support::World};
 
-const PACED_PER_SECOND: u32 = 2000;
 const PAYLOAD_START: &str = r#"{"data":""#;
 const KEY_START: &str = r#"{"ordering_key":""#;
 const STAMP_DIGITS: usize = 16;
@@ -33,6 +32,7 @@ pub struct Load {
     /// Where in the body each request gets one of so many numbers, if anywhere.
     choice: Option<(usize, u32)>,
     is_paced: bool,
+    paced_per_second: u32,
     is_stamped: bool,
     /// Each request takes a permit, which whoever consumes its event gives back.
     window: Option<Arc<Semaphore>>,
@@ -73,6 +73,7 @@ impl Load {
             is_keyed: false,
             choice: None,
             is_paced: false,
+            paced_per_second: options.per_second,
             is_stamped: false,
             window: None,
         }
@@ -158,7 +159,7 @@ impl Load {
         if let Some(authorization) = self.authorization {
             client.authorization = authorization;
         }
-        let gap = Duration::from_secs(1) / PACED_PER_SECOND;
+        let gap = Duration::from_secs(1) / self.paced_per_second;
         let mut due = started + gap * number;
         let mut latencies = Vec::new();
         while started.elapsed() < self.time {

@@ -42,6 +42,9 @@ pub struct Options {
     time: Duration,
     #[arg(long, default_value_t = 512)]
     payload_bytes: usize,
+    /// The fixed rate of the cases that measure a delay
+    #[arg(long, default_value_t = 2000)]
+    per_second: u32,
     /// How many messages a client's worker, or its bare loop, takes at a time
     #[arg(long, default_value_t = 100)]
     concurrency: usize,

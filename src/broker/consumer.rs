@@ -1,18 +1,23 @@
 //! Reading a queue with manual acks.
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
-use futures_util::{StreamExt, future::join_all};
-use lapin::{Acker, Channel, options::BasicNackOptions};
+use futures_util::StreamExt;
+use lapin::Channel;
 use tokio::time::{Instant, timeout_at};
 
-use super::{Connection, Error, Result, in_time, properties, short};
+use super::{
+    Connection, Error, Result,
+    acks::{Acks, PendingAck},
+    in_time, properties, short,
+};
 use crate::model::Event;
 
 /// Dropping it gives back whatever was prefetched.
 pub struct Consumer {
     deliveries: lapin::Consumer,
-    channel: Arc<Channel>,
+    channel: Channel,
+    acks: Acks,
     connection: Arc<Connection>,
 }
 
@@ -27,15 +32,14 @@ pub struct Incoming {
     pub ack: PendingAck,
 }
 
-pub struct PendingAck(Option<(Acker, Arc<Channel>)>);
-
 impl Consumer {
     pub async fn open(connection: Arc<Connection>, queue: &str, prefetch: u16) -> Result<Self> {
         let channel = connection.channel().await?;
         in_time(channel.basic_qos(prefetch, Default::default())).await?;
         let consume =
             channel.basic_consume(short(queue)?, "".into(), Default::default(), Default::default());
-        Ok(Self { deliveries: in_time(consume).await?, channel: Arc::new(channel), connection })
+        let deliveries = in_time(consume).await?;
+        Ok(Self { deliveries, acks: Acks::on(channel.clone()), channel, connection })
     }
 
     /// Waits for a message. After an error the consumer is of no more use.
@@ -53,7 +57,7 @@ impl Consumer {
             message_id: delivery.properties.message_id().as_ref().map(ToString::to_string),
             attempt: properties::attempt(&delivery.properties),
             death: properties::death(&delivery.properties),
-            ack: PendingAck(Some((delivery.acker, self.channel.clone()))),
+            ack: self.acks.pending(delivery.delivery_tag),
         })
     }
 
@@ -89,44 +93,16 @@ impl Consumer {
 impl Drop for Consumer {
     fn drop(&mut self) {
         // Closing the channel would do it, but the messages that were handed out keep that open.
-        if Arc::strong_count(&self.channel) > 1 {
+        if self.acks.are_any_pending() {
             let (mut deliveries, channel) = (self.deliveries.clone(), self.channel.clone());
+            let acks = self.acks.clone();
             tokio::spawn(async move {
                 if in_time(channel.basic_cancel(deliveries.tag(), Default::default())).await.is_ok()
                 {
                     while let Some(Ok(delivery)) = deliveries.next().await {
-                        drop(PendingAck(Some((delivery.acker, channel.clone()))));
+                        drop(acks.pending(delivery.delivery_tag));
                     }
                 }
-            });
-        }
-    }
-}
-
-impl PendingAck {
-    /// Gives the message back to its queue only after a while, so that those behind it get a turn.
-    pub fn put_back_after(self, time: Duration) {
-        tokio::spawn(async move {
-            tokio::time::sleep(time).await;
-            drop(self);
-        });
-    }
-}
-
-/// Acks in the background. If that fails the messages come again, and are seen to be duplicates.
-pub fn ack_all(acks: impl IntoIterator<Item = PendingAck>) {
-    let acks: Vec<_> = acks.into_iter().filter_map(|mut ack| ack.0.take()).collect();
-    tokio::spawn(async move {
-        join_all(acks.iter().map(|(acker, _)| acker.ack(Default::default()))).await
-    });
-}
-
-impl Drop for PendingAck {
-    fn drop(&mut self) {
-        if let Some((acker, channel)) = self.0.take() {
-            tokio::spawn(async move {
-                let _ = acker.nack(BasicNackOptions { requeue: true, multiple: false }).await;
-                drop(channel);
             });
         }
     }

@@ -1,5 +1,6 @@
 //! RabbitMQ. The only place that names lapin.
 
+mod acks;
 mod address;
 mod connection;
 mod consumer;
@@ -12,11 +13,12 @@ pub mod topology;
 
 use std::time::Duration;
 
+pub use acks::ack_all;
 pub use address::Address;
 pub use connection::Connection;
-pub use consumer::{Consumer, Incoming, ack_all};
+pub use consumer::{Consumer, Incoming};
 use lapin::{ErrorKind, types::ShortString};
-pub use publisher::{Answer, Publisher, Reply};
+pub use publisher::{Answer, MOST_IN_FLIGHT, Publisher, Reply};
 pub use session::Session;
 
 /// For connecting, and for any one request. lapin has no deadlines of its own.

@@ -17,7 +17,7 @@ use crate::model::{Outgoing, lifecycle::SetbackCause};
 const CONFIRM_DEADLINE: Duration = Duration::from_secs(10);
 /// The broker spends more on each message when many are unconfirmed, while Postgres spends less on each
 /// when a claim is large. So a claim is published in groups of this size.
-const MOST_IN_FLIGHT: usize = 128;
+pub const MOST_IN_FLIGHT: usize = 128;
 
 /// What the broker said of one message.
 #[derive(Debug, Clone, PartialEq)]

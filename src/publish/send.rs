@@ -1,6 +1,6 @@
 //! Sends one batch to the broker, each copy in the way that its route allows.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use tokio::{task::JoinSet, time::Instant};
 
@@ -10,9 +10,9 @@ use super::{
     settle::Sent,
 };
 use crate::{
-    broker::{Answer, Publisher, Reply},
+    broker::{Answer, MOST_IN_FLIGHT, Publisher, Reply},
     model::{Outgoing, lifecycle::SetbackCause},
-    subscriptions::Declared,
+    subscriptions::{Bindings, Declared},
 };
 
 /// No further try begins after this, so that the last confirm comes within the claim.
@@ -34,8 +34,11 @@ impl Sender {
         for copy in sent.copies.iter_mut().filter(|copy| copy.is_first_publish()) {
             copy.needs_no_queue = bindings.are_all_ordered_for(&copy.exchange, &copy.routing_key);
         }
-        let Sorted { plain, cautious, probes, held_back } =
+        let Sorted { mut plain, cautious, probes, held_back } =
             relay.routes.sort(std::mem::take(&mut sent.copies), bindings);
+        if plain.len() > MOST_IN_FLIGHT {
+            gather_by_queues(&mut plain, bindings);
+        }
         for (route, copy) in probes {
             self.probes.spawn(probe(relay.clone(), declared.clone(), route, copy));
         }
@@ -67,6 +70,23 @@ impl Sender {
             }
             sent.answers.resize(end, Reply::HeldBack(SetbackCause::QueueFull).into());
         }
+    }
+}
+
+/// A queue takes a run of messages for little more than the price of one. Those that go to the same
+/// queues keep their order.
+fn gather_by_queues(copies: &mut Vec<Outgoing>, bindings: &Bindings) {
+    let (mut by_key, mut by_queues) = (HashMap::new(), HashMap::new());
+    let places = Vec::from_iter(copies.iter().map(|Outgoing { exchange, routing_key, .. }| {
+        *by_key.entry((exchange, routing_key)).or_insert_with(|| {
+            let next = by_queues.len();
+            *by_queues.entry(bindings.bound(exchange, routing_key)).or_insert(next)
+        })
+    }));
+    if !places.is_sorted() {
+        let mut runs = Vec::from_iter(std::iter::repeat_with(Vec::new).take(by_queues.len()));
+        copies.drain(..).zip(places).for_each(|(copy, place)| runs[place].push(copy));
+        copies.extend(runs.into_iter().flatten());
     }
 }
 

@@ -21,6 +21,11 @@ const GUILTY_OF_OUTAGE: f64 = 0.002;
 const GUILTY_OF_429: f64 = 0.000_002;
 /// A message that is turned away again waits this much longer each time, up to ten times this.
 const HOLD_BACK: Duration = Duration::from_millis(100);
+/// An endpoint that has failed on this many messages in a row is more likely broken than they are. Going
+/// on at full speed would use up a whole queue's attempts, and the other subscriptions' share of Postgres.
+const BROKEN_AFTER: usize = 1000;
+/// Such an endpoint gets so many messages in each such time, until one succeeds.
+const RATION: (usize, Duration) = (50, Duration::from_millis(100));
 
 #[derive(Default)]
 pub struct EndpointHealth {
@@ -29,6 +34,8 @@ pub struct EndpointHealth {
     /// From a `Retry-After`. No success ends this early.
     not_before: Option<Instant>,
     last_error: String,
+    failures_in_a_row: usize,
+    next_ration: Option<Instant>,
     pace: Pace,
     blame: Blame,
 }
@@ -56,11 +63,16 @@ impl EndpointHealth {
     /// out whether the endpoint is back, and unless it gets through the next waits twice as long.
     pub fn allowance(&mut self) -> Result<usize, Duration> {
         let now = Instant::now();
+        let is_broken = self.failures_in_a_row >= BROKEN_AFTER;
         let until = self.not_before.max(self.outage.map(|(until, _)| until));
+        let until = until.max(self.next_ration.filter(|_| is_broken));
         if let Some(until) = until.filter(|until| *until > now) {
             return Err(until - now);
         }
-        let allowed = self.pace.allowance(now)?;
+        let mut allowed = self.pace.allowance(now)?;
+        if is_broken {
+            (allowed, self.next_ration) = (allowed.min(RATION.0), Some(now + RATION.1));
+        }
         let Some((until, pause)) = &mut self.outage else { return Ok(allowed) };
         *pause = (*pause * 2).min(LONGEST_PAUSE);
         *until = now + *pause;
@@ -96,6 +108,8 @@ impl EndpointHealth {
             Kind::Success | Kind::Failure | Kind::FinalFailure => {
                 self.blame.note_handled(message_id);
                 self.pace.note_passed(now);
+                self.failures_in_a_row =
+                    if kind == Kind::Success { 0 } else { self.failures_in_a_row + 1 };
                 return match kind {
                     Kind::Success => DeliveryChange::Consumed { attempt: Some(attempt) },
                     Kind::Failure => DeliveryChange::Nacked { attempt, error, retry: by_ladder },
@@ -129,5 +143,28 @@ impl EndpointHealth {
             self.outage = Some((now + FIRST_PAUSE, FIRST_PAUSE));
         }
         self.last_error = error;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_endpoint_that_fails_on_everything_is_rationed_until_it_succeeds() {
+        let mut health = EndpointHealth::default();
+        let answer = |health: &mut EndpointHealth, kind, times| {
+            for _ in 0..times {
+                let answer = Answer { kind, error: String::new(), retry_after: Duration::ZERO };
+                health.note("orders", Uuid::nil(), 1, answer);
+            }
+            health.allowance()
+        };
+
+        assert_eq!(answer(&mut health, Kind::Failure, BROKEN_AFTER - 1), Ok(usize::MAX));
+        assert_eq!(answer(&mut health, Kind::Failure, 1), Ok(RATION.0));
+        health.next_ration = health.next_ration.map(|at| at + Duration::from_secs(3600));
+        assert!(health.allowance().is_err());
+        assert_eq!(answer(&mut health, Kind::Success, 1), Ok(usize::MAX));
     }
 }

@@ -1,0 +1,123 @@
+//! Acks for one channel, sent in the background and as few as will do.
+//!
+//! A quorum queue writes each ack to its log, so one that covers a hundred messages is far cheaper than
+//! a hundred. Such an ack covers every earlier message too, so it must stop short of any that is still
+//! held. If acking fails the messages come again, and are seen to be duplicates.
+
+use std::{collections::BTreeSet, time::Duration};
+
+use futures_util::future::try_join_all;
+use lapin::{
+    Channel,
+    options::{BasicAckOptions, BasicNackOptions},
+};
+use tokio::sync::mpsc;
+
+/// Keeps the channel open, as each [`PendingAck`] does.
+#[derive(Clone)]
+pub struct Acks(mpsc::UnboundedSender<(u64, Ending)>);
+
+#[derive(Clone, Copy, PartialEq)]
+enum Ending {
+    Ack,
+    Requeue,
+}
+
+/// Unless it is acked, its message goes back to the queue when this is dropped.
+pub struct PendingAck {
+    tag: u64,
+    ending: Ending,
+    acks: Acks,
+}
+
+impl Acks {
+    pub(super) fn on(channel: Channel) -> Self {
+        let (sender, receiver) = mpsc::unbounded_channel();
+        tokio::spawn(send_all(channel, receiver));
+        Self(sender)
+    }
+
+    pub(super) fn pending(&self, tag: u64) -> PendingAck {
+        PendingAck { tag, ending: Ending::Requeue, acks: self.clone() }
+    }
+
+    pub(super) fn are_any_pending(&self) -> bool {
+        self.0.strong_count() > 1
+    }
+}
+
+impl PendingAck {
+    /// Gives the message back to its queue only after a while, so that those behind it get a turn.
+    pub fn put_back_after(self, time: Duration) {
+        tokio::spawn(async move {
+            tokio::time::sleep(time).await;
+            drop(self);
+        });
+    }
+}
+
+impl Drop for PendingAck {
+    fn drop(&mut self) {
+        let _ = self.acks.0.send((self.tag, self.ending));
+    }
+}
+
+pub fn ack_all(acks: impl IntoIterator<Item = PendingAck>) {
+    acks.into_iter().for_each(|mut ack| ack.ending = Ending::Ack);
+}
+
+async fn send_all(
+    channel: Channel,
+    mut receiver: mpsc::UnboundedReceiver<(u64, Ending)>,
+) -> lapin::Result<()> {
+    let (mut ended, mut endings) = (Ended::default(), Vec::new());
+    while receiver.recv_many(&mut endings, usize::MAX).await > 0 {
+        // These go first, or an ack might cover them.
+        let requeued = endings.iter().filter(|(_, ending)| *ending == Ending::Requeue);
+        let options = BasicNackOptions { requeue: true, multiple: false };
+        try_join_all(requeued.map(|(tag, _)| channel.basic_nack(*tag, options))).await?;
+        let acks = ended.fewest_acks(&std::mem::take(&mut endings)).into_iter();
+        try_join_all(
+            acks.map(|(tag, multiple)| channel.basic_ack(tag, BasicAckOptions { multiple })),
+        )
+        .await?;
+    }
+    Ok(())
+}
+
+/// A channel numbers its deliveries from 1.
+#[derive(Default)]
+struct Ended {
+    all_up_to: u64,
+    later: BTreeSet<u64>,
+}
+
+impl Ended {
+    /// Each tag to ack, and whether that ack covers the earlier ones.
+    fn fewest_acks(&mut self, endings: &[(u64, Ending)]) -> Vec<(u64, bool)> {
+        self.later.extend(endings.iter().map(|(tag, _)| *tag));
+        while self.later.remove(&(self.all_up_to + 1)) {
+            self.all_up_to += 1;
+        }
+        let acked =
+            endings.iter().filter(|(_, ending)| *ending == Ending::Ack).map(|(tag, _)| *tag);
+        let covering = acked.clone().filter(|tag| *tag <= self.all_up_to).max();
+        let apart = acked.filter(|tag| *tag > self.all_up_to);
+        covering.map(|tag| (tag, true)).into_iter().chain(apart.map(|tag| (tag, false))).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{Ending::*, *};
+
+    #[test]
+    fn an_ack_covers_no_message_that_is_still_held_and_names_none_that_has_ended() {
+        let mut ended = Ended::default();
+
+        assert_eq!(ended.fewest_acks(&[(2, Ack), (1, Ack), (4, Ack)]), [(2, true), (4, false)]);
+        assert_eq!(ended.fewest_acks(&[(5, Ack), (6, Requeue)]), [(5, false)]);
+        assert_eq!(ended.fewest_acks(&[(3, Ack), (7, Requeue)]), [(3, true)]);
+        assert_eq!(ended.fewest_acks(&[(8, Ack), (9, Ack), (10, Requeue)]), [(9, true)]);
+    }
+}
