@@ -6,24 +6,33 @@ mod fault_run;
 #[path = "../tests/support/mod.rs"]
 mod support;
 
-use std::{collections::BTreeMap, process::ExitCode, time::Duration};
+use std::{process::ExitCode, time::Duration};
 
-use clap::Parser;
-use fault_run::{FAULTS, Fault, Plan, checker};
+use clap::{Parser, ValueEnum};
+use fault_run::{
+    Fault, Plan,
+    checker::{self, Verdict},
+    history::History,
+};
+
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 #[derive(Parser)]
 struct Options {
     /// One run for each. A seed fixes the faults and their order, but not the timing
-    #[arg(default_values_t = [1, 2, 3])]
+    #[arg(default_values_t = [1])]
     seeds: Vec<u64>,
-    /// In each run
-    #[arg(long, default_value_t = 34)]
+    /// At least this many in each run
+    #[arg(long, default_value_t = 126)]
     faults: usize,
     /// At least this many in each run
-    #[arg(long, default_value_t = 340_000)]
+    #[arg(long, default_value_t = 1_250_000)]
     events: usize,
-    #[arg(long, default_value_t = 1200)]
+    #[arg(long, default_value_t = 4000)]
     per_second: u32,
+    #[arg(long, default_value = "90s", value_parser = humantime::parse_duration)]
+    retention: Duration,
     /// Three gateways, three brokers, and Postgres with a synchronous standby
     #[arg(long)]
     cluster: bool,
@@ -38,54 +47,63 @@ struct Options {
     bench: bool,
 }
 
+impl Options {
+    fn kinds(&self) -> Vec<Fault> {
+        use Fault::*;
+        let left_out: &[Fault] = match self.cluster {
+            _ if !self.only.is_empty() => return self.only.clone(),
+            true => &[KillBroker, EmptyBroker, LoseDisk],
+            false => &[KillLeader, FailOver],
+        };
+        Fault::value_variants().iter().copied().filter(|kind| !left_out.contains(kind)).collect()
+    }
+}
+
 #[tokio::main]
 async fn main() -> ExitCode {
-    let Options { seeds, faults, events, per_second, cluster, pgbouncer, only, .. } =
-        Options::parse();
-    let kinds = match cluster {
-        _ if !only.is_empty() => only,
-        true => vec![Fault::KillLeader, Fault::RollingRestart, Fault::FailOver, Fault::KillGateway],
-        false => FAULTS.to_vec(),
-    };
-    let (mut recoveries, mut code) =
-        (BTreeMap::<Fault, Vec<Option<Duration>>>::new(), ExitCode::SUCCESS);
-    println!(
-        "| Seed | Faults | Accepted | Refused | Dead letters | Duplicates | Lost, unexpected, altered, wrong status, out of order |"
-    );
-    println!("|---|---|---|---|---|---|---|");
-    for seed in seeds {
-        let (history, struck) = fault_run::run(&Plan {
+    let (options, mut code) = (Options::parse(), ExitCode::SUCCESS);
+    for &seed in &options.seeds {
+        let plan = Plan {
             seed,
-            kinds: kinds.clone(),
-            faults,
-            events,
-            per_second,
-            is_cluster: cluster,
-            pool_mode: pgbouncer.clone(),
-        })
-        .await;
+            kinds: options.kinds(),
+            faults: options.faults,
+            events: options.events,
+            per_second: options.per_second,
+            retention: options.retention,
+            is_cluster: options.cluster,
+            pool_mode: options.pgbouncer.clone(),
+        };
+        let (history, storms) = fault_run::run(&plan).await;
         let verdict = checker::judge(&history);
-        let checker::Verdict { accepted, refused, dead_letters, duplicates, .. } = verdict;
-        println!(
-            "| {seed} | {faults} | {accepted} | {refused} | {dead_letters} | {duplicates} | {:?} |",
-            verdict.failures()
-        );
-        for id in verdict.lists().iter().flat_map(|ids| ids.iter().take(5)) {
-            eprintln!(
-                "failed: {id}: {:?}",
-                history.stored.get(id).map(|stored| (&stored.status, &stored.deliveries))
-            );
+        let Verdict { accepted, duplicates, counts, violations } = &verdict;
+        let faults: usize = storms.iter().map(|storm| storm.faults.len()).sum();
+        let slowest = storms.iter().map(|storm| storm.recovery).max().unwrap_or_default();
+        println!("Seed {seed}: {faults} faults, {accepted} accepted, {duplicates} duplicates");
+        println!("  slowest recovery: {slowest:.1?}\n  {counts:?}");
+        println!("  violations: {}", violations.values().map(|ids| ids.len()).sum::<usize>());
+        for (violation, ids) in violations {
+            println!("{violation:?}: {}, such as", ids.len());
+            ids.iter().take(3).for_each(|id| describe(&history, id));
             code = ExitCode::FAILURE;
         }
-        struck
-            .into_iter()
-            .for_each(|each| recoveries.entry(each.fault).or_default().push(each.recovery));
-    }
-    println!("\n| Fault | Times | Slowest recovery |\n|---|---|---|");
-    for (fault, times) in recoveries {
-        let slowest =
-            times.iter().flatten().max().map_or("-".to_owned(), |time| format!("{time:.1?}"));
-        println!("| {fault:?} | {} | {slowest} |", times.len());
     }
     code
+}
+
+fn describe(history: &History, id: &str) {
+    println!("  {id}: {:?}", history.stored.get(id));
+    let accepted = fault_run::history::Answer::Yes(id.to_owned());
+    if let Some((&serial, sent)) = history.sent.iter().find(|(_, sent)| sent.answer == accepted) {
+        let (treatment, call) =
+            (fault_run::events::treatment(serial), history.operations.calls.get(&serial));
+        println!("    serial {serial}, {treatment:?}, call {call:?}, {sent:?}");
+    }
+    for (name, attempts) in &history.attempts {
+        for each in attempts.iter().filter(|each| each.id == id) {
+            println!(
+                "    {name}: attempt {}, sequence {:?}, {:?}",
+                each.number, each.sequence, each.at
+            );
+        }
+    }
 }

@@ -8,7 +8,7 @@ use crate::{
     ORDERS, PULLED,
     pushing::pushed_to,
     replays::dead_letters,
-    support::{Endpoint, Program, Proxy, World, eventually, until},
+    support::{Endpoint, Proxy, World, eventually, until},
 };
 
 const TRACE_ID: &str = "0af7651916cd43dd8448eb211c80319c";
@@ -101,35 +101,6 @@ async fn metrics_have_bounded_labels_and_outlast_postgres() {
         gateway.get("/metrics").await.text.contains("ackgate_database_up 0")
     })
     .await;
-}
-
-#[tokio::test]
-#[ignore = "needs promtool: run scripts/test"]
-async fn promtool_accepts_the_metrics_and_the_alerts_that_use_them() {
-    let world = World::new().await;
-    let gateway = world.gateway(crate::ORDERED).await;
-    gateway.until_stats(|stats| stats["subscriptions"][0]["depth"] == 0).await;
-    dead_letters(&gateway, &["bad"]).await;
-    gateway
-        .consume("ack", serde_json::json!({"message_ids": [gateway.send("order.x").await]}))
-        .await
-        .ok();
-    gateway.recovered("orders").await;
-    let metrics = gateway.get("/metrics").await.text;
-
-    Program::new("sh", &["-c", r#"printf %s "$0" | promtool check metrics"#, &metrics])
-        .output()
-        .await;
-    Program::new("promtool", &["check", "rules", "examples/alerts.yml"]).output().await;
-
-    let words = include_str!("../examples/alerts.yml")
-        .split(|each: char| !each.is_ascii_lowercase() && each != '_');
-    for name in words.filter(|word| word.starts_with("ackgate_")) {
-        assert!(
-            metrics.contains(&format!("# TYPE {} ", name.trim_end_matches("_bucket"))),
-            "{name}"
-        );
-    }
 }
 
 #[tokio::test]

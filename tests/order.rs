@@ -6,7 +6,7 @@ use sqlx::{Connection, PgConnection};
 
 use crate::{
     ORDERED, ORDERS, PULLED,
-    fault_run::order::violations,
+    fault_run::checker::order::violations,
     support::{Attempt, Consumer, MODES, Reply, World, until},
 };
 

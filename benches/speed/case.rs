@@ -9,7 +9,7 @@ use crate::{
     report::Sample,
     scale, stock,
     support::World,
-    workers,
+    upgrade, workers,
 };
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, ValueEnum)]
@@ -103,13 +103,15 @@ pub enum Case {
     Failing,
     HungPush,
     Searches,
+    /// From the first release to this one and back, under load and with five million stored
+    Upgrade,
 }
 
 impl Case {
     pub fn baseline(self) -> Option<Self> {
         match self {
             Self::BrokerLimit | Self::Bridge | Self::PacedBridge | Self::BridgeArrival => None,
-            Self::Replay | Self::Steady | Self::Behind | Self::Limited => None,
+            Self::Replay | Self::Steady | Self::Behind | Self::Limited | Self::Upgrade => None,
             Self::Waiters | Self::Scheduled | Self::Stored | Self::Pull | Self::Push => {
                 Some(Self::Single)
             }
@@ -212,6 +214,7 @@ impl Case {
             Self::RoundTrips => ordering::round_trips(world).await,
             Self::OneKey => ordering::one_key(world).await,
             Self::LongLines => ordering::long_lines(world).await,
+            Self::Upgrade => upgrade::measure(world).await,
             Self::Replay => consuming::replay(world).await,
             Self::BarePython => workers::measure(world, options, "python3", "bare").await,
             Self::PlainPython => workers::measure(world, options, "python3", "plain").await,

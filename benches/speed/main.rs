@@ -18,6 +18,7 @@ mod stock;
 #[allow(dead_code, unused_imports)]
 #[path = "../../tests/support/mod.rs"]
 mod support;
+mod upgrade;
 mod workers;
 
 use std::time::Duration;

@@ -7,16 +7,25 @@ use crate::{
     load::{self, Load},
     publishing,
     report::{Sample, median},
-    support::World,
+    support::{World, until},
 };
 
 const SMALL: usize = 500_000;
 const LARGE: usize = 5_000_000;
 /// A day ago, and a millisecond apart.
 const START: &str = "(date_trunc('day', now()) - interval '1 day')";
+/// One in a thousand is dead.
+const FINISHED: &str = "a AS (
+    INSERT INTO ackgate.tracker (id, changed_at, published_at, status, tracked, untracked)
+    SELECT id, at, at, CASE WHEN n % 1000 = 0 THEN 'dead' ELSE 'consumed' END, '{orders}', '{}' FROM new
+), b AS (
+    INSERT INTO ackgate.deliveries (message_id, changed_at, consumed_at, attempts, rung, subscription, status, failures)
+    SELECT id, at, CASE WHEN n % 1000 > 0 THEN at END, 1, 0, 'orders', CASE WHEN n % 1000 = 0 THEN 'dead' ELSE 'consumed' END,
+        CASE WHEN n % 1000 = 0 THEN jsonb_build_array(jsonb_build_object('attempt', 1, 'at', at, 'error', 'bad')) ELSE '[]' END FROM new
+)";
 
 /// Adds messages `numbers`. `rows` are further statements over them, as `new`.
-async fn fill(world: &World, numbers: std::ops::Range<usize>, deliver_at: &str, rows: &str) {
+async fn insert(world: &World, numbers: std::ops::Range<usize>, deliver_at: &str, rows: &str) {
     let payload = load::payload(512);
     for first in numbers.clone().step_by(250_000) {
         let last = (first + 250_000).min(numbers.end) - 1;
@@ -31,6 +40,10 @@ async fn fill(world: &World, numbers: std::ops::Range<usize>, deliver_at: &str, 
         );
         world.sql(&sql).await;
     }
+}
+
+async fn fill(world: &World, numbers: std::ops::Range<usize>, deliver_at: &str, rows: &str) {
+    insert(world, numbers, deliver_at, rows).await;
     world.sql("VACUUM ANALYZE").await;
     world.sql("CHECKPOINT").await;
 }
@@ -58,22 +71,14 @@ pub async fn open(world: &World, count: usize) {
     fill(world, 0..count, "NULL", rows).await;
 }
 
-/// Fills a database with five million finished messages, one in a thousand of them dead, and
-/// prints how long look-ups take at a tenth of that and at the end.
+/// Fills a database with five million finished messages, and prints how long look-ups take at a
+/// tenth of that and at the end.
 pub async fn finished(world: &World) {
-    let rows = "a AS (
-        INSERT INTO ackgate.tracker (id, changed_at, published_at, status, tracked, untracked)
-        SELECT id, at, at, CASE WHEN n % 1000 = 0 THEN 'dead' ELSE 'consumed' END, '{orders}', '{}' FROM new
-    ), b AS (
-        INSERT INTO ackgate.deliveries (message_id, changed_at, consumed_at, attempts, rung, subscription, status, failures)
-        SELECT id, at, CASE WHEN n % 1000 > 0 THEN at END, 1, 0, 'orders', CASE WHEN n % 1000 = 0 THEN 'dead' ELSE 'consumed' END,
-            CASE WHEN n % 1000 = 0 THEN jsonb_build_array(jsonb_build_object('attempt', 1, 'at', at, 'error', 'bad')) ELSE '[]' END FROM new
-    )";
     drop(world.gateway(&consuming::pulled()).await);
     let empty = healing::costs(world).await;
-    fill(world, 0..SMALL, "NULL", rows).await;
+    fill(world, 0..SMALL, "NULL", FINISHED).await;
     let small = look_ups(world).await;
-    fill(world, SMALL..LARGE, "NULL", rows).await;
+    fill(world, SMALL..LARGE, "NULL", FINISHED).await;
     println!("| Look-up | ms at {SMALL} | ms at {LARGE} | Ratio |\n|---|---|---|---|");
     for ((name, small), (_, large)) in small.into_iter().zip(look_ups(world).await) {
         println!("| `{name}` | {small:.1} | {large:.1} | {:.2} |", large / small);
@@ -85,6 +90,14 @@ pub async fn finished(world: &World) {
     let bytes = "SELECT pg_database_size(current_database())";
     let bytes: i64 = sqlx::query_scalar(bytes).fetch_one(&mut world.db().await).await.unwrap();
     println!("\n{} bytes stored for each message\n", bytes as usize / LARGE);
+}
+
+/// Five million finished messages, with an autovacuum at work on them, as a busy database often has.
+pub async fn finished_and_being_vacuumed(world: &World) {
+    insert(world, 0..LARGE, "NULL", FINISHED).await;
+    world.sql("CHECKPOINT").await;
+    let vacuums = "pg_stat_progress_vacuum WHERE datname = current_database()";
+    until("an autovacuum runs", async || world.count(vacuums).await > 0).await;
 }
 
 async fn look_ups(world: &World) -> Vec<(&'static str, f64)> {

@@ -1,4 +1,7 @@
 //! Everything about an event follows from its serial number, so the ledger need hold nothing else.
+//! The moduli share no factor, so every routing key meets every treatment and every reply.
+
+use std::time::Duration;
 
 use crate::support::Reply;
 
@@ -10,14 +13,80 @@ pub const ORDERED_RANGE: u64 = 1 << 32;
 const KEYS_PER_PRODUCER: u64 = 23;
 pub const ORDERED: [&str; 3] = ["ordered-amqp", "ordered-pull", "ordered-push"];
 
+/// Its keys stop at a dead letter. Those of the other ordered subscriptions go on.
+pub const HOLDS_AT_DEAD: &str = "ordered-pull";
+/// What the operator does with whose dead letters. The others' stay.
+pub const DEAD_ARE_REPLAYED: [&str; 2] = ["push", HOLDS_AT_DEAD];
+pub const DEAD_ARE_DISCARDED: &str = "amqp";
+
+/// Each change to the settings gives this subscription the topic of one more archive, whose past the
+/// operator then backfills.
+pub const BACKFILLED: &str = "latecomer";
+pub const ARCHIVES: usize = 32;
+
+/// What an event asks for, or what the operator does to it soon after its 202.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Treatment {
+    Plain,
+    Scheduled,
+    CancelledWhileScheduled,
+    /// In a race with the relay.
+    CancelledAtOnce,
+    /// At about the time of its last retry.
+    Expires,
+    ExpiresWhileScheduled,
+    Discarded,
+    Erased,
+    /// Replayed to `pull` once it is consumed.
+    Reprocessed,
+}
+
+pub fn treatment(serial: u64) -> Treatment {
+    use Treatment::*;
+    match (serial % 211, serial >= ORDERED_RANGE) {
+        _ if archive(serial).is_some() => Plain,
+        (10, false) => Scheduled,
+        (11, false) => CancelledWhileScheduled,
+        (12, _) => CancelledAtOnce,
+        (13, _) => Expires,
+        (14, false) => ExpiresWhileScheduled,
+        (15, _) => Discarded,
+        (16, _) => Erased,
+        (17, _) if routing_key(serial) == "order.pull" => Reprocessed,
+        _ => Plain,
+    }
+}
+
+impl Treatment {
+    pub fn delay(self) -> Option<Duration> {
+        matches!(
+            self,
+            Self::Scheduled | Self::CancelledWhileScheduled | Self::ExpiresWhileScheduled
+        )
+        .then_some(Duration::from_secs(2))
+    }
+
+    pub fn time_to_live(self) -> Option<Duration> {
+        matches!(self, Self::Expires | Self::ExpiresWhileScheduled)
+            .then_some(Duration::from_millis(600))
+    }
+}
+
 /// One producer sends all events of a key, in the order of their serials.
 pub fn ordering_key(serial: u64) -> Option<String> {
     let producer = serial / ORDERED_RANGE;
     (producer > 0).then(|| format!("{producer}-{}", serial % KEYS_PER_PRODUCER))
 }
 
-pub fn routing_key(serial: u64) -> &'static str {
-    match serial % 20 {
+pub fn archive(serial: u64) -> Option<usize> {
+    (serial < ORDERED_RANGE && serial % 20 == 19).then_some(serial as usize / 20 % ARCHIVES)
+}
+
+pub fn routing_key(serial: u64) -> String {
+    if let Some(archive) = archive(serial) {
+        return format!("archive.{archive}");
+    }
+    let key = match serial % 20 {
         // A pull subscription without order gets these too.
         0 | 7 | 13 if serial >= ORDERED_RANGE => "keyed.shared",
         _ if serial >= ORDERED_RANGE => "keyed.alone",
@@ -25,15 +94,19 @@ pub fn routing_key(serial: u64) -> &'static str {
         1..=3 => "order.push",
         4..=10 => "order.amqp",
         _ => "order.pull",
-    }
+    };
+    key.to_owned()
 }
 
+/// Those that have the event's topic from the start.
 pub fn subscriptions(serial: u64) -> Vec<&'static str> {
-    match routing_key(serial).split_once('.').unwrap().1 {
-        "alone" => ORDERED.into(),
-        "shared" => [&ORDERED[..], &["pull"]].concat(),
-        "all" => vec!["amqp", "pull", "push"],
-        one => vec![one],
+    match &*routing_key(serial) {
+        "keyed.alone" => ORDERED.into(),
+        "keyed.shared" => [&ORDERED[..], &["pull"]].concat(),
+        "order.all" => vec!["amqp", "pull", "push"],
+        "order.amqp" => vec!["amqp"],
+        "order.push" => vec!["push"],
+        _ => vec!["pull"],
     }
 }
 
@@ -49,11 +122,16 @@ pub fn serial_of(payload: &[u8]) -> Option<u64> {
     str::from_utf8(payload).ok()?.strip_prefix(r#"{"n":"#)?.split(',').next()?.parse().ok()
 }
 
-/// What a consumer makes of it. The modulus is prime, so every routing key gets every fate.
+/// What a consumer makes of it. Every message succeeds once it has been replayed.
 pub fn reply(serial: u64, attempt: i64) -> Reply {
+    // These keep failing, so that there is something open to end.
+    let lingers =
+        matches!(treatment(serial), Treatment::Expires | Treatment::Discarded | Treatment::Erased);
     match serial % 499 {
+        _ if attempt > ATTEMPTS as i64 => Reply::Succeed,
+        _ if lingers => Reply::Fail,
         0 => Reply::Fail,
-        1 => Reply::GiveUp,
+        1 if attempt == 1 => Reply::GiveUp,
         2..=9 if attempt == 1 => Reply::Fail,
         _ => Reply::Succeed,
     }

@@ -57,7 +57,7 @@ pub async fn strike(fault: Fault, system: &System, hold: u64) {
     let awaited =
         "ackgate.open_deliveries WHERE subscription = 'pull' AND expected_by < now() + '5s'";
     until("the queue lacks some", async || {
-        world.count(awaited).await > world.depth("pull").await.unwrap_or(0) + 5
+        world.try_count(awaited).await > Some(world.depth("pull").await.unwrap_or(0) + 5)
     })
     .await;
     pause(hold).await;

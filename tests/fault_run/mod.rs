@@ -1,86 +1,103 @@
-//! The fault run: send and consume while faults strike, then heal, drain and judge the history.
-//! `tests/faults.rs` runs a short one, and `scripts/faults` a long one.
+//! The fault run: send, consume and operate while storms of faults strike, then drain and judge the
+//! history. `tests/faults.rs` runs a short one, and `scripts/faults` a long one.
 
 pub mod checker;
 pub mod events;
+pub mod history;
 mod losses;
 mod nemesis;
-pub mod order;
+mod operator;
 mod producers;
+mod records;
+mod storm;
 mod system;
 
-use std::time::Instant;
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
-use checker::{History, Stored};
-use futures_util::TryStreamExt;
-pub use nemesis::{FAULTS, Fault, Struck};
+use history::History;
+pub use nemesis::Fault;
+use operator::Operator;
 use producers::Producers;
-use rand::{SeedableRng, rngs::StdRng, seq::SliceRandom};
+pub use storm::Storm;
+use storm::Weather;
 use system::System;
 
 use crate::support::{PATIENCE, World, pause};
 
+/// Between storms, the producers wait while more than this is unfinished.
+const MOST_UNFINISHED: usize = 100_000;
+
 pub struct Plan {
     pub seed: u64,
-    /// Dealt from these, shuffled anew each time round, so that every kind has its turn.
     pub kinds: Vec<Fault>,
+    /// The run goes on until it has had at least this many faults and accepted events.
     pub faults: usize,
-    /// The run goes on until it has had both its faults and this many accepted events.
     pub events: usize,
     pub per_second: u32,
+    pub retention: Duration,
     pub is_cluster: bool,
     /// The gateways go through PgBouncer in this mode, and every table is in a publication.
     pub pool_mode: Option<String>,
 }
 
-pub async fn run(plan: &Plan) -> (History, Vec<Struck>) {
-    let mut system = System::start(plan).await;
-    let producers = Producers::start(&system, plan);
-    let mut random = StdRng::seed_from_u64(plan.seed);
-    let mut deck = Vec::new();
-    let mut struck = Vec::new();
-    for _ in 0..plan.faults {
-        if deck.is_empty() {
-            deck.clone_from(&plan.kinds);
-            deck.shuffle(&mut random);
+pub async fn run(plan: &Plan) -> (History, Vec<Storm>) {
+    let system = Arc::new(System::start(plan).await);
+    let (operator, mut its_rounds) = Operator::start(system.clone());
+    let producers = Producers::start(&system, operator.clone(), plan);
+    let (mut weather, mut storms, mut faults) = (Weather::new(plan), Vec::new(), 0);
+    loop {
+        let share_of_events = plan.events * (faults + 1).min(plan.faults) / plan.faults.max(1);
+        while producers.accepted()
+            < if faults >= plan.faults { plan.events } else { share_of_events }
+        {
+            let unfinished = records::unfinished(&system.world).await;
+            producers.set_waiting(unfinished > Some(MOST_UNFINISHED));
+            pause(500).await;
         }
-        pause(500).await;
-        struck.push(deck.pop().unwrap().strike(&mut system, &mut random).await);
-        eprintln!("{:>8} accepted; {:?}", producers.accepted(), struck.last().unwrap());
-    }
-    while producers.accepted() < plan.events {
-        pause(100).await;
+        producers.set_waiting(false);
+        if faults >= plan.faults {
+            break;
+        }
+        let storm = weather.storm(&system).await;
+        eprintln!(
+            "{:>8} accepted; {:?}; back in {:.1?}",
+            producers.accepted(),
+            storm.faults,
+            storm.recovery
+        );
+        faults += storm.faults.len();
+        storms.push(storm);
     }
     let sent = producers.stop().await;
+    operator.wind_down().await;
     drain(&system.world).await;
-    let attempts =
-        system.consumers.iter().map(|each| (each.name.clone(), each.attempts())).collect();
-    (History { sent, attempts, stored: stored(&system.world).await }, struck)
+    assert!(its_rounds.try_join_next().is_none(), "the operator has crashed");
+    its_rounds.shutdown().await;
+    let history = History {
+        sent,
+        operations: operator.ledger(),
+        stored: records::stored(&system.world).await,
+        attempts: system
+            .consumers
+            .iter()
+            .map(|each| (each.name.clone(), each.attempts()))
+            .collect(),
+        retention: plan.retention,
+    };
+    (history, storms)
 }
 
 /// Waits for as long as anything moves. What is still open after that is the checker's to name.
 async fn drain(world: &World) {
-    let open = "ackgate.tracker AS t WHERE status NOT IN ('consumed', 'dead') OR status = 'dead' AND EXISTS (
-        SELECT FROM ackgate.delivery_states WHERE message_id = t.id AND is_tracked AND status NOT IN ('consumed', 'dead') OFFSET 0)";
-    let mut fewest = usize::MAX;
-    let mut last_progress = Instant::now();
-    while fewest > 0 && last_progress.elapsed() < PATIENCE {
-        let asked = Instant::now();
-        let count = world.count(open).await;
+    let (mut fewest, mut last_progress) = (usize::MAX, Instant::now());
+    while fewest > 0 && last_progress.elapsed() < 2 * PATIENCE {
+        let count = records::unfinished(world).await.unwrap();
         if count < fewest {
             (fewest, last_progress) = (count, Instant::now());
         }
-        tokio::time::sleep(asked.elapsed() * 5).await;
+        pause(250).await;
     }
-}
-
-async fn stored(world: &World) -> std::collections::HashMap<String, Stored> {
-    let query = sqlx::query_as(
-        "SELECT id::text, status, (
-            SELECT coalesce(jsonb_object_agg(subscription, jsonb_build_array(status, jsonb_array_length(failures))), '{}')
-            FROM ackgate.delivery_states WHERE message_id = id AND is_tracked)
-        FROM ackgate.tracker",
-    );
-    let row = |(id, status, sqlx::types::Json(deliveries))| (id, Stored { status, deliveries });
-    query.fetch(&mut world.db().await).map_ok(row).try_collect().await.unwrap()
 }

@@ -4,9 +4,9 @@ use std::{
     collections::HashMap,
     sync::{
         Arc,
-        atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed},
+        atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed},
     },
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use rand::{RngExt, SeedableRng, rngs::StdRng};
@@ -15,11 +15,16 @@ use sqlx::{Connection, PgConnection};
 use tokio::{task::JoinSet, time::timeout};
 use tokio_util::sync::CancellationToken;
 
-use super::{Plan, checker::Sent, events, system::System};
+use super::{
+    Plan, events,
+    history::{Answer, Sent},
+    operator::Operator,
+    system::System,
+};
 use crate::support::{client, pause};
 
 /// A frozen gateway is given up on after this.
-const DEADLINE: Duration = Duration::from_secs(4);
+pub const DEADLINE: Duration = Duration::from_secs(4);
 
 #[derive(Clone, Copy, PartialEq)]
 enum Way {
@@ -53,6 +58,8 @@ struct Shared {
     client: reqwest::Client,
     next_serial: AtomicU64,
     accepted: AtomicUsize,
+    is_waiting: AtomicBool,
+    operator: Arc<Operator>,
     stop: CancellationToken,
 }
 
@@ -62,13 +69,15 @@ pub struct Producers {
 }
 
 impl Producers {
-    pub fn start(system: &System, plan: &Plan) -> Self {
+    pub fn start(system: &System, operator: Arc<Operator>, plan: &Plan) -> Self {
         let shared = Arc::new(Shared {
             gateways: system.instances.iter().map(|instance| instance.url()).collect(),
             database_url: system.world.database_url.to_string(),
             client: client(),
             next_serial: AtomicU64::new(0),
             accepted: AtomicUsize::new(0),
+            is_waiting: AtomicBool::new(false),
+            operator,
             stop: CancellationToken::new(),
         });
         let tasks = PRODUCERS.into_iter().zip(1..).map(|((way, size, share), number)| {
@@ -81,6 +90,10 @@ impl Producers {
 
     pub fn accepted(&self) -> usize {
         self.shared.accepted.load(Relaxed)
+    }
+
+    pub fn set_waiting(&self, is_waiting: bool) {
+        self.shared.is_waiting.store(is_waiting, Relaxed);
     }
 
     pub async fn stop(self) -> HashMap<u64, Sent> {
@@ -102,6 +115,10 @@ async fn produce(
     let mut db = None;
     ticks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
     while shared.stop.run_until_cancelled(ticks.tick()).await.is_some() {
+        if shared.is_waiting.load(Relaxed) {
+            continue;
+        }
+        let began = Instant::now();
         let first = match way {
             Way::Ordered => number * events::ORDERED_RANGE + ledger.len() as u64,
             _ => shared.next_serial.fetch_add(size, Relaxed),
@@ -124,12 +141,23 @@ async fn produce(
             pause(100).await;
         };
         shared.accepted.fetch_add(ids.as_ref().map_or(0, Vec::len), Relaxed);
-        ledger.extend(serials.into_iter().enumerate().map(|(index, serial)| match &ids {
-            Some(ids) => (serial, ids.get(index).cloned().map_or(Sent::Refused, Sent::Accepted)),
-            None => (serial, Sent::Unknown),
-        }));
+        for (index, serial) in serials.into_iter().enumerate() {
+            let answer = match ids.as_ref().map(|ids| ids.get(index)) {
+                Some(Some(id)) => {
+                    shared.operator.note_accepted(serial, id);
+                    Answer::Yes(id.clone())
+                }
+                Some(None) => Answer::No,
+                None => Answer::Unknown,
+            };
+            ledger.push((serial, Sent { answer, began, ended: Instant::now() }));
+        }
     }
     ledger
+}
+
+fn seconds(time: Option<Duration>) -> Option<f64> {
+    time.map(|time| time.as_secs_f64())
 }
 
 /// No ids if it was refused, and `None` if there is no telling.
@@ -143,9 +171,11 @@ async fn post(
     let envelope = |&serial: &u64| {
         let priority = if is_spoilt && Some(&serial) == serials.last() { 11 } else { 4 };
         format!(
-            r#"{{"routing_key":"{}","priority":{priority},"ordering_key":{},"payload":{}}}"#,
+            r#"{{"routing_key":"{}","priority":{priority},"ordering_key":{},"delay_seconds":{},"ttl_seconds":{},"payload":{}}}"#,
             events::routing_key(serial),
             Value::from(events::ordering_key(serial)),
+            Value::from(seconds(events::treatment(serial).delay())),
+            Value::from(seconds(events::treatment(serial).time_to_live())),
             events::payload(serial)
         )
     };
@@ -183,13 +213,16 @@ async fn enqueue(
     let mut ids = Vec::new();
     for &serial in serials {
         let call = sqlx::query_scalar(
-            "SELECT ackgate.enqueue($1, $2::json, ordering_key => $3, idempotency_key => $4)::text",
+            "SELECT ackgate.enqueue($1, $2::json, ordering_key => $3, idempotency_key => $4,
+                delay_seconds => $5, ttl_seconds => $6)::text",
         );
         ids.push(
             call.bind(events::routing_key(serial))
                 .bind(events::payload(serial))
                 .bind(events::ordering_key(serial))
                 .bind(is_keyed.then(|| serial.to_string()))
+                .bind(seconds(events::treatment(serial).delay()))
+                .bind(seconds(events::treatment(serial).time_to_live()))
                 .fetch_one(&mut *transaction)
                 .await
                 .ok()?,

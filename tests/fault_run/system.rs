@@ -1,36 +1,83 @@
 //! The servers, gateways and consumers of one run, with a proxy on every link.
 
+use std::{
+    sync::atomic::{AtomicUsize, Ordering::Relaxed},
+    time::Duration,
+};
+
 use futures_util::future::join_all;
+use tokio::sync::Mutex;
 use url::Url;
 
-use super::{Fault, Plan, events};
-use crate::support::{Consumer, Gateway, MODES, Proxy, Reply, Server, World, until};
+use super::{Fault, Plan, events, producers::DEADLINE, records};
+use crate::support::{
+    Attempt, Consumer, Gateway, MODES, Mode, Proxy, Reply, Server, World, client, eventually, until,
+};
 
 pub struct System {
     /// Its database URL is the one address behind which Postgres fails over.
     pub world: World,
     pub database: Proxy,
+    pub postgres: Mutex<Postgres>,
     /// With the URL that leads through it.
     pooler: Option<(Server, Url)>,
-    pub standby: Option<Server>,
     pub brokers: Vec<Server>,
     pub instances: Vec<Instance>,
     pub consumers: Vec<Consumer>,
     /// Counts the changes to the settings.
-    pub version: usize,
+    pub version: AtomicUsize,
+    /// What `archives` was when an instance last applied its settings.
+    pub archives_recorded: AtomicUsize,
+    retention: Duration,
+}
+
+pub struct Postgres {
+    /// The world as it is on the present primary.
+    pub primary: World,
+    pub standby: Option<Server>,
 }
 
 pub struct Instance {
-    pub gateway: Gateway,
+    pub gateway: Mutex<Gateway>,
     /// Keeps the address the same across restarts.
     front: Proxy,
     pub database: Proxy,
     pub brokers: Vec<Proxy>,
+    client: reqwest::Client,
 }
 
 impl Instance {
     pub fn url(&self) -> String {
         self.front.url.as_str().trim_end_matches('/').to_owned()
+    }
+
+    /// The value of a metric, or `None` if the gateway does not answer.
+    pub async fn metric(&self, name: &str) -> Option<f64> {
+        let request = self.client.get(self.url() + "/metrics").timeout(2 * DEADLINE);
+        let (text, name) =
+            (request.send().await.ok()?.text().await.ok()?, format!("ackgate_{name} "));
+        text.lines().find_map(|line| line.strip_prefix(&name)?.parse().ok())
+    }
+
+    pub async fn is_ready(&self) -> bool {
+        let request = self.client.get(self.url() + "/readyz").timeout(2 * DEADLINE);
+        request.send().await.is_ok_and(|answer| answer.status() == 200)
+    }
+}
+
+impl Postgres {
+    pub async fn add_standby(&mut self) {
+        let primary = self.primary.postgres.url.to_string();
+        let start = move || Server::start_with("postgres", &[("PRIMARY", &primary)]);
+        self.standby = Some(tokio::task::spawn_blocking(start).await.unwrap());
+        self.primary.set_synchronous_standbys("*").await;
+        self.until_standby_is_synchronous().await;
+    }
+
+    pub async fn until_standby_is_synchronous(&self) {
+        let synchronous = "pg_stat_replication WHERE sync_state = 'sync' AND state = 'streaming'";
+        until("the standby is synchronous", async || self.primary.count(synchronous).await == 1)
+            .await;
     }
 }
 
@@ -50,27 +97,34 @@ impl System {
         if pooler.is_some() {
             world.sql("CREATE PUBLICATION everything FOR ALL TABLES").await;
         }
-        let reply = |attempt: &crate::support::Attempt| {
+        world.launch("").output(&["migrate"]).await;
+        records::keep_deleted(&world).await;
+        let reply = |attempt: &Attempt| {
             events::serial_of(&attempt.payload)
                 .map_or(Reply::GiveUp, |serial| events::reply(serial, attempt.number))
         };
         let mut consumers = join_all(MODES.map(|mode| Consumer::new(mode, reply))).await;
-        for (name, mode) in events::ORDERED.into_iter().zip(MODES) {
+        for (name, mode) in
+            events::ORDERED.into_iter().zip(MODES).chain([(events::BACKFILLED, Mode::Pull)])
+        {
             consumers.push(Consumer::named(name, mode, reply).await);
+        }
+        let mut postgres = Postgres { primary: world.clone(), standby: None };
+        if plan.kinds.contains(&Fault::FailOver) {
+            postgres.add_standby().await;
         }
         let mut system = Self {
             world,
             database,
+            postgres: postgres.into(),
             pooler,
-            standby: None,
             brokers,
             instances: Vec::new(),
             consumers,
-            version: 0,
+            version: 0.into(),
+            archives_recorded: 0.into(),
+            retention: plan.retention,
         };
-        if is_cluster || plan.kinds.contains(&Fault::FailOver) {
-            system.add_standby().await;
-        }
         for number in 0..if is_cluster { 3 } else { 2 } {
             system.add_instance(number).await;
         }
@@ -85,64 +139,62 @@ impl System {
             Proxy::to(self.pooler.as_ref().map_or(&self.world.database_url, |(_, url)| url)).await;
         let brokers = join_all(nodes.iter().map(Proxy::to)).await;
         let gateway = self.launch(&database, &brokers).await;
-        let instance = Instance {
-            front: Proxy::to(&gateway.url.parse().unwrap()).await,
-            gateway,
-            database,
-            brokers,
-        };
+        gateway.until_logged("connected to the broker").await;
+        let front = Proxy::to(&gateway.url.parse().unwrap()).await;
+        let instance =
+            Instance { front, gateway: gateway.into(), database, brokers, client: client() };
         self.consumers.iter_mut().for_each(|consumer| consumer.start(&nodes[0], &instance.url()));
         self.instances.push(instance);
     }
 
-    async fn launch(&self, database: &Proxy, brokers: &[Proxy]) -> Gateway {
-        let version = self.version;
+    /// How many archives the latecomer has in the present settings.
+    pub fn archives(&self) -> usize {
+        self.version.load(Relaxed).min(events::ARCHIVES)
+    }
+
+    pub fn settings(&self) -> String {
+        let archives = String::from_iter((0..self.archives()).map(|n| format!(", 'archive.{n}'")));
         let section = |consumer: &Consumer| {
             let (topics, order) = match &*consumer.name {
-                "pull" => ("'order.pull', 'order.all', 'keyed.shared'".to_owned(), ""),
+                "pull" => ("'order.pull', 'order.all', 'keyed.shared', 'archive.*'".to_owned(), ""),
                 name @ ("amqp" | "push") => (format!("'order.{name}', 'order.all'"), ""),
-                // Nobody is there to replay a dead letter.
+                events::BACKFILLED => (format!("'none'{archives}"), ""),
+                events::HOLDS_AT_DEAD => ("'keyed.*'".to_owned(), "ordered = true\n"),
                 _ => ("'keyed.*'".to_owned(), "ordered = true\non_dead = 'skip'\n"),
             };
-            let topics = format!("{topics}, 'added.{version}'");
             let working_time = match consumer.name.trim_start_matches("ordered-") {
-                "pull" => "lease = '10s'",
+                "amqp" => "receipt_timeout = '10s'",
                 "push" => "timeout = '10s'",
-                _ => "receipt_timeout = '10s'",
+                _ => "lease = '10s'",
             };
             format!(
                 "{}retry = ['100ms', '100ms', '{}ms']\n{working_time}\n{order}",
                 consumer.settings.replace("'order.*'", &topics),
-                500 + version
+                500 + self.version.load(Relaxed) % 2
             )
         };
-        let mut settings: String = self.consumers.iter().map(section).collect();
-        if version > 0 {
-            settings += "[subscriptions.added]\ntopics = ['order.all']";
-        }
+        let sections = String::from_iter(self.consumers.iter().map(section));
+        format!("retention = '{}s'\n{sections}", self.retention.as_secs())
+    }
+
+    /// A gateway exits if Postgres is away at its start, and is then started again as a supervisor would.
+    async fn launch(&self, database: &Proxy, brokers: &[Proxy]) -> Gateway {
         let urls = Vec::from_iter(brokers.iter().map(|proxy| proxy.url.as_str())).join(",");
-        self.world
-            .launch(&settings)
-            .env("DATABASE_URL", &database.url)
-            .env("AMQP_URL", urls)
-            .connected()
-            .await
+        eventually("a gateway starts", async || {
+            let launch = self.world.launch(&self.settings());
+            launch
+                .env("DATABASE_URL", &database.url)
+                .env("AMQP_URL", &urls)
+                .try_to_listen()
+                .await
+                .ok()
+        })
+        .await
     }
 
-    pub async fn restart(&mut self, number: usize) {
-        let gateway =
-            self.launch(&self.instances[number].database, &self.instances[number].brokers).await;
-        self.instances[number].front.lead_to(&gateway.url.parse().unwrap());
-        self.instances[number].gateway = gateway;
-    }
-
-    pub async fn add_standby(&mut self) {
-        let primary = self.world.postgres.url.to_string();
-        let start = move || Server::start_with("postgres", &[("PRIMARY", &primary)]);
-        self.standby = Some(tokio::task::spawn_blocking(start).await.unwrap());
-        self.world.set_synchronous_standbys("*").await;
-        let synchronous = "pg_stat_replication WHERE sync_state = 'sync' AND state = 'streaming'";
-        until("the standby is synchronous", async || self.world.count(synchronous).await == 1)
-            .await;
+    /// Starts another gateway in the place of one that has ended.
+    pub async fn replace(&self, instance: &Instance, gateway: &mut Gateway) {
+        *gateway = self.launch(&instance.database, &instance.brokers).await;
+        instance.front.lead_to(&gateway.url.parse().unwrap());
     }
 }

@@ -44,7 +44,9 @@ impl Launch {
 
     /// Puts a file beside the settings.
     pub fn file(self, name: &str, text: &str) -> Self {
-        std::fs::write(self.folder.path().join(name), text).unwrap();
+        let path = self.folder.path().join(name);
+        std::fs::create_dir_all(path.parent().unwrap()).unwrap();
+        std::fs::write(path, text).unwrap();
         self
     }
 
@@ -90,7 +92,12 @@ impl Launch {
         String::from_utf8(output.stderr).unwrap()
     }
 
-    pub async fn listening(mut self) -> Gateway {
+    pub async fn listening(self) -> Gateway {
+        self.try_to_listen().await.unwrap_or_else(|log| panic!("the gateway exited:\n{log}"))
+    }
+
+    /// Gives its log if it exits first.
+    pub async fn try_to_listen(mut self) -> Result<Gateway, String> {
         let mut process = self.command.arg("serve").stderr(Stdio::piped()).spawn().unwrap();
         let log = Arc::new(Mutex::new(String::new()));
         let lines = BufReader::new(process.stderr.take().unwrap()).lines();
@@ -101,17 +108,19 @@ impl Launch {
         let mut gateway =
             Gateway { process, log, url: String::new(), client: client(), folder: self.folder };
         gateway.url = eventually("the gateway listens", async || {
-            assert!(gateway.process.try_wait().unwrap().is_none(), "the gateway exited");
+            if gateway.process.try_wait().unwrap().is_some() {
+                return Some(Err(gateway.log()));
+            }
             let entries = gateway
                 .log()
                 .lines()
                 .filter_map(|line| serde_json::from_str(line).ok())
                 .collect::<Vec<Value>>();
             let entry = entries.iter().find(|entry| entry["message"] == "listening")?;
-            Some(format!("http://{}", entry["address"].as_str()?))
+            Some(Ok(format!("http://{}", entry["address"].as_str()?)))
         })
-        .await;
-        gateway
+        .await?;
+        Ok(gateway)
     }
 
     pub async fn connected(self) -> Gateway {

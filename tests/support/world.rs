@@ -88,6 +88,14 @@ impl World {
         query.fetch_one(&mut self.db().await).await.unwrap() as usize
     }
 
+    /// `None` while Postgres is away.
+    pub async fn try_count(&self, from: &str) -> Option<usize> {
+        let query =
+            sqlx::query_scalar::<_, i64>(AssertSqlSafe(format!("SELECT count(*) FROM {from}")));
+        let mut db = PgConnection::connect(self.database_url.as_str()).await.ok()?;
+        Some(query.fetch_one(&mut db).await.ok()? as usize)
+    }
+
     pub async fn until_count(&self, from: &str, count: usize) {
         until(&format!("there are {count} of {from}"), async || self.count(from).await == count)
             .await;

@@ -1,0 +1,170 @@
+//! The rules for one message: what may and may not become of it, given what was asked and answered.
+
+use super::{Verdict, Violation};
+use crate::{
+    fault_run::{
+        events::{self, Treatment},
+        history::{Answer, History, Stored},
+    },
+    support::{Attempt, Reply},
+};
+
+pub struct Message<'a> {
+    history: &'a History,
+    serial: u64,
+    treatment: Treatment,
+    /// What the operator's call on it was told. `No` if none was made.
+    call: &'a Answer,
+    pub id: &'a str,
+    /// Each with its subscription, whose attempts are in the order in which they came.
+    pub attempts: Vec<(&'a str, &'a Attempt)>,
+}
+
+impl<'a> Message<'a> {
+    pub fn new(history: &'a History, serial: u64, id: &'a str) -> Self {
+        let call = history.operations.calls.get(&serial).unwrap_or(&Answer::No);
+        Self {
+            history,
+            serial,
+            treatment: events::treatment(serial),
+            call,
+            id,
+            attempts: Vec::new(),
+        }
+    }
+
+    pub fn judge(&self, verdict: &mut Verdict) {
+        let Some(stored) = self.history.stored.get(self.id) else {
+            return verdict.require(false, Violation::Lost, self.id);
+        };
+        verdict.count(&stored.status, 1);
+        let is_backfilled = stored.deliveries.contains_key(events::BACKFILLED);
+        let mut subscriptions = events::subscriptions(self.serial);
+        subscriptions.extend(is_backfilled.then_some(events::BACKFILLED));
+        subscriptions.iter().for_each(|name| self.judge_delivery(name, stored, verdict));
+        self.judge_status(stored, verdict);
+        self.judge_times(verdict);
+        self.judge_call(stored, verdict);
+        verdict.require(
+            is_backfilled || !self.needs_backfill(stored),
+            Violation::NotBackfilled,
+            self.id,
+        );
+        if let Some(deleted_at) = stored.deleted_at {
+            let is_due =
+                stored.status != "dead" && deleted_at >= stored.changed_at + self.history.retention;
+            verdict.require(is_due, Violation::DeletedEarly, self.id);
+            verdict.count("deleted", 1);
+        }
+    }
+
+    fn replies(&self, subscription: &str, reply: Reply) -> usize {
+        let its = self.attempts.iter().filter(|(name, _)| *name == subscription);
+        its.filter(|(_, attempt)| events::reply(self.serial, attempt.number) == reply).count()
+    }
+
+    /// The status that this message may end with though no consumer has finished it.
+    fn ending_asked_for(&self) -> Option<&'static str> {
+        use Treatment::*;
+        match self.treatment {
+            Expires | ExpiresWhileScheduled => Some("expired"),
+            _ if *self.call == Answer::No => None,
+            CancelledWhileScheduled | CancelledAtOnce => Some("cancelled"),
+            Discarded | Erased => Some("discarded"),
+            Plain | Scheduled | Reprocessed => None,
+        }
+    }
+
+    fn judge_delivery(&self, name: &str, stored: &Stored, verdict: &mut Verdict) {
+        let successes = self.replies(name, Reply::Succeed);
+        let asked_again = self.treatment == Treatment::Reprocessed && *self.call != Answer::No;
+        verdict.duplicates += successes.saturating_sub(1 + usize::from(asked_again));
+        let delivery = stored.deliveries.get(name);
+        let has_died = delivery.is_some_and(|delivery| {
+            delivery.failures >= events::ATTEMPTS
+                || delivery.lacks_receipt
+                || self.replies(name, Reply::GiveUp) > 0
+        });
+        verdict.count("no receipt", delivery.is_some_and(|each| each.lacks_receipt).into());
+        // A message that ends before it is published has no deliveries.
+        let is_true = match delivery.map_or(&stored.status, |delivery| &delivery.status).as_str() {
+            "consumed" => successes > 0 && delivery.is_some(),
+            "dead" => has_died && !events::DEAD_ARE_REPLAYED.contains(&name),
+            "discarded" if has_died && name == events::DEAD_ARE_DISCARDED => true,
+            status => Some(status) == self.ending_asked_for(),
+        };
+        let violation =
+            if successes == 0 { Violation::Lost } else { Violation::WrongDeliveryStatus };
+        verdict.require(is_true, violation, self.id);
+    }
+
+    fn judge_status(&self, stored: &Stored, verdict: &mut Verdict) {
+        let by_deliveries = ["dead", "discarded", "expired", "consumed"]
+            .into_iter()
+            .find(|status| stored.deliveries.values().any(|each| each.status == *status));
+        let expected = by_deliveries.or(self.ending_asked_for());
+        verdict.require(Some(&*stored.status) == expected, Violation::WrongStatus, self.id);
+    }
+
+    /// A fault can hold up an attempt that has begun for any length of time. But one that follows a
+    /// failure began after the consumer saw the failed one.
+    fn judge_times(&self, verdict: &mut Verdict) {
+        let sent = &self.history.sent[&self.serial];
+        let due = sent.began + self.treatment.delay().unwrap_or_default();
+        let is_early = self.attempts.iter().any(|(_, attempt)| attempt.at < due);
+        verdict.require(!is_early, Violation::BeforeItsTime, self.id);
+        let is_late = match (self.treatment.time_to_live(), &sent.answer) {
+            _ if self.treatment == Treatment::ExpiresWhileScheduled => !self.attempts.is_empty(),
+            (Some(ttl), Answer::Yes(_)) => self.attempts.iter().any(|(name, attempt)| {
+                let failed = self
+                    .attempts
+                    .iter()
+                    .find(|(its, earlier)| its == name && earlier.number + 1 == attempt.number);
+                failed.is_some_and(|(_, failed)| failed.at > sent.ended + ttl)
+            }),
+            _ => false,
+        };
+        verdict.require(!is_late, Violation::AfterExpiry, self.id);
+    }
+
+    fn judge_call(&self, stored: &Stored, verdict: &mut Verdict) {
+        use Treatment::*;
+        let may_be_erased = self.treatment == Erased && *self.call != Answer::No;
+        let (has_mark, is_empty) = stored.is_erased;
+        verdict.require(
+            has_mark == is_empty && (may_be_erased || !has_mark),
+            Violation::NotErased,
+            self.id,
+        );
+        let is_cancelled = stored.status == "cancelled";
+        verdict.require(!is_cancelled || self.attempts.is_empty(), Violation::AfterCancel, self.id);
+        if *self.call != Answer::Yes(()) {
+            return;
+        }
+        verdict.count(&format!("calls: {:?}", self.treatment), 1);
+        let (is_done, violation) = match self.treatment {
+            CancelledWhileScheduled | CancelledAtOnce => (is_cancelled, Violation::AfterCancel),
+            // These fail until they have been replayed, after which a late ack may overrule the discard.
+            Discarded => (
+                stored.deliveries.iter().any(|(name, delivery)| {
+                    delivery.status == "discarded" || self.replies(name, Reply::Succeed) > 0
+                }),
+                Violation::NotDiscarded,
+            ),
+            Erased => (has_mark, Violation::NotErased),
+            _ => (
+                stored.status == "dead" || self.replies("pull", Reply::Succeed) > 1,
+                Violation::NotReprocessed,
+            ),
+        };
+        verdict.require(is_done, violation, self.id);
+    }
+
+    /// Whether it was still stored when a backfill of its archive ended, or was sent after that.
+    fn needs_backfill(&self, stored: &Stored) -> bool {
+        let Some(archive) = events::archive(self.serial) else { return false };
+        self.history.operations.backfills.iter().any(|backfill| {
+            archive < backfill.archives && stored.deleted_at.is_none_or(|at| at > backfill.ended)
+        })
+    }
+}

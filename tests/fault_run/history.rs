@@ -1,0 +1,75 @@
+//! What everyone in a run was told, and what Postgres held at the end.
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    time::{Duration, Instant},
+};
+
+use crate::support::Attempt;
+
+#[derive(Clone, Default)]
+pub struct History {
+    /// By serial.
+    pub sent: HashMap<u64, Sent>,
+    pub operations: Operations,
+    /// By subscription.
+    pub attempts: BTreeMap<String, Vec<Attempt>>,
+    /// By id.
+    pub stored: HashMap<String, Stored>,
+    pub retention: Duration,
+}
+
+#[derive(Debug, Clone)]
+pub struct Sent {
+    pub answer: Answer<String>,
+    /// Before the first try, and after the last.
+    pub began: Instant,
+    pub ended: Instant,
+}
+
+/// Whether a call has done what it asked for.
+#[derive(Debug, Clone, PartialEq)]
+pub enum Answer<T = ()> {
+    Yes(T),
+    No,
+    Unknown,
+}
+
+#[derive(Clone, Default)]
+pub struct Operations {
+    /// The one call that an event's treatment asks for, by serial.
+    pub calls: HashMap<u64, Answer>,
+    pub backfills: Vec<Backfill>,
+    /// How many archives the settings had given the latecomer by the end.
+    pub archives: usize,
+    /// Pulls that were made while their subscription was paused for certain, and the ids that they got.
+    pub pulls_while_paused: usize,
+    pub pulled_while_paused: Vec<String>,
+}
+
+/// One that was answered.
+#[derive(Clone)]
+pub struct Backfill {
+    pub archives: usize,
+    pub ended: Instant,
+}
+
+/// A message at the end of the run, or just before retention deleted it.
+#[derive(Debug, Clone)]
+pub struct Stored {
+    pub status: String,
+    pub deliveries: BTreeMap<String, Delivery>,
+    /// `erased_at` is set, and the payload is gone. The two must agree.
+    pub is_erased: (bool, bool),
+    pub accepted_at: Instant,
+    pub changed_at: Instant,
+    pub deleted_at: Option<Instant>,
+}
+
+#[derive(Debug, Clone, serde::Deserialize)]
+pub struct Delivery {
+    pub status: String,
+    pub failures: usize,
+    /// Healing gave up on it, as it does when an AMQP consumer's fourth copy brings no receipt.
+    pub lacks_receipt: bool,
+}

@@ -1,0 +1,181 @@
+//! An operator who makes every kind of call while the faults strike, and keeps a ledger. None of these
+//! calls mends a fault: they concern only messages that were chosen beforehand, and dead letters.
+
+use std::{
+    sync::{Arc, Mutex, atomic::Ordering::Relaxed},
+    time::Instant,
+};
+
+use serde_json::{Value, json};
+use tokio::{sync::Semaphore, task::JoinSet};
+use tokio_util::{sync::CancellationToken, task::TaskTracker};
+
+use super::{
+    events::{self, Treatment},
+    history::{Answer, Backfill, Operations},
+    producers::DEADLINE,
+    system::System,
+};
+use crate::support::{client, pause};
+
+const PAUSED: [&str; 3] = ["pull", "ordered-pull", "push"];
+
+pub struct Operator {
+    system: Arc<System>,
+    client: reqwest::Client,
+    ledger: Mutex<Operations>,
+    calls: TaskTracker,
+    calls_at_once: Semaphore,
+    stop_pausing: CancellationToken,
+}
+
+impl Operator {
+    /// Its rounds go on until the tasks are dropped.
+    pub fn start(system: Arc<System>) -> (Arc<Self>, JoinSet<()>) {
+        let (ledger, calls, stop_pausing) = Default::default();
+        let calls_at_once = Semaphore::new(16);
+        let operator =
+            Arc::new(Self { system, client: client(), ledger, calls, calls_at_once, stop_pausing });
+        let mut tasks = JoinSet::new();
+        tasks.spawn(operator.clone().see_to_dead_letters());
+        tasks.spawn(operator.clone().backfill());
+        tasks.spawn(operator.clone().pause_and_resume());
+        (operator, tasks)
+    }
+
+    /// Makes the call that the event's treatment asks for, if any.
+    pub fn note_accepted(self: &Arc<Self>, serial: u64, id: &str) {
+        use Treatment::*;
+        let (after, path, body) = match events::treatment(serial) {
+            CancelledAtOnce => (0, format!("/messages/{id}/cancel"), json!({})),
+            CancelledWhileScheduled => (serial % 2500, format!("/messages/{id}/cancel"), json!({})),
+            Discarded => (
+                serial % 800,
+                "/discards".into(),
+                json!({"message_ids": [id], "status": "published"}),
+            ),
+            Erased => (serial % 800, "/erasures".into(), json!({"message_ids": [id]})),
+            Reprocessed => (
+                1500,
+                "/replays".into(),
+                json!({"message_ids": [id], "status": "consumed", "subscription": "pull"}),
+            ),
+            Plain | Scheduled | Expires | ExpiresWhileScheduled => return,
+        };
+        let operator = self.clone();
+        self.calls.spawn(async move {
+            pause(after).await;
+            let _turn = operator.calls_at_once.acquire().await;
+            let answer = match operator.post(&path, &body).await {
+                Answer::Yes(body) if body["matched"] != 0 => Answer::Yes(()),
+                Answer::Unknown => Answer::Unknown,
+                _ => Answer::No,
+            };
+            operator.ledger.lock().unwrap().calls.insert(serial, answer);
+        });
+    }
+
+    /// Returns once the last call on a single message, and a backfill of every archive, have been answered.
+    pub async fn wind_down(&self) {
+        self.stop_pausing.cancel();
+        self.calls.close();
+        self.calls.wait().await;
+        crate::support::until("all is backfilled", async || !self.is_backfill_due()).await;
+    }
+
+    pub fn ledger(&self) -> Operations {
+        Operations { archives: self.system.archives(), ..self.ledger.lock().unwrap().clone() }
+    }
+
+    async fn post(&self, path: &str, body: &Value) -> Answer<Value> {
+        let instances = &self.system.instances;
+        let url = instances[rand::random_range(..instances.len())].url() + path;
+        let Ok(answer) = self.client.post(url).json(body).timeout(DEADLINE).send().await else {
+            return Answer::Unknown;
+        };
+        match (answer.status().as_u16(), answer.json().await) {
+            (200, Ok(body)) => Answer::Yes(body),
+            (404 | 409, _) => Answer::No,
+            (503, _) | (_, Err(_)) => Answer::Unknown,
+            (status, Ok(body)) => panic!("{path} answered {status}: {body}"),
+        }
+    }
+
+    async fn see_to_dead_letters(self: Arc<Self>) {
+        let dead = |name| json!({"status": "dead", "subscription": name});
+        loop {
+            for name in events::DEAD_ARE_REPLAYED {
+                self.post("/replays", &dead(name)).await;
+            }
+            self.post("/discards", &dead(events::DEAD_ARE_DISCARDED)).await;
+            pause(500).await;
+        }
+    }
+
+    fn is_backfill_due(&self) -> bool {
+        let done = self.ledger.lock().unwrap().backfills.last().map_or(0, |last| last.archives);
+        done < self.system.archives_recorded.load(Relaxed)
+    }
+
+    async fn backfill(self: Arc<Self>) {
+        let path = format!("/subscriptions/{}/backfill?step_seconds=1", events::BACKFILLED);
+        loop {
+            pause(200).await;
+            if !self.is_backfill_due() {
+                continue;
+            }
+            let (archives, mut step) = (self.system.archives_recorded.load(Relaxed), path.clone());
+            loop {
+                match self.post(&step, &json!({"since": "2000-01-01T00:00:00Z"})).await {
+                    Answer::Yes(done) => match done["next_cursor"].as_str() {
+                        Some(cursor) => step = format!("{path}&cursor={cursor}"),
+                        None => break,
+                    },
+                    _ => pause(200).await,
+                }
+            }
+            self.ledger
+                .lock()
+                .unwrap()
+                .backfills
+                .push(Backfill { archives, ended: Instant::now() });
+        }
+    }
+
+    /// It goes on resuming after the stop, since a pause whose answer was lost may yet take effect.
+    async fn pause_and_resume(self: Arc<Self>) {
+        for (number, name) in PAUSED.into_iter().cycle().enumerate() {
+            let path = format!("/subscriptions/{name}");
+            if !self.stop_pausing.is_cancelled() {
+                let reason = format!("number {number}");
+                let paused = self.post(&format!("{path}/pause"), &json!({"reason": reason})).await;
+                pause(500).await;
+                if matches!(paused, Answer::Yes(_)) && name != "push" {
+                    self.pull_while_paused(&path, &reason).await;
+                }
+            }
+            while self.post(&format!("{path}/resume"), &json!({})).await == Answer::Unknown {
+                pause(100).await;
+            }
+            self.stop_pausing.run_until_cancelled(pause(2000)).await;
+            pause(200).await;
+        }
+    }
+
+    /// An earlier resume whose answer was lost may end the pause, so the pull counts only if it has held.
+    async fn pull_while_paused(&self, path: &str, reason: &str) {
+        let pulled = self.post(&format!("{path}/pull"), &json!({"wait_seconds": 0})).await;
+        let still = format!("ackgate.subscriptions WHERE pause ->> 'reason' = '{reason}'");
+        if let (Answer::Yes(pulled), Some(1)) = (pulled, self.system.world.try_count(&still).await)
+        {
+            let ids = pulled["messages"]
+                .as_array()
+                .unwrap()
+                .iter()
+                .map(|it| it["message_id"].to_string());
+            let mut ledger = self.ledger.lock().unwrap();
+            ledger.pulls_while_paused += 1;
+            ledger.pulled_while_paused.extend(ids);
+        }
+    }
+}

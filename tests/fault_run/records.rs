@@ -1,0 +1,81 @@
+//! Reads what Postgres holds. Triggers keep a copy of what retention deletes, so that the checker can
+//! judge those messages too.
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    time::{Duration, Instant},
+};
+
+use futures_util::TryStreamExt;
+use sqlx::types::Json;
+
+use super::{
+    events,
+    history::{Delivery, Stored},
+};
+use crate::support::World;
+
+pub async fn keep_deleted(world: &World) {
+    for table in ["tracker", "deliveries"] {
+        let sql = format!(
+            "CREATE TABLE deleted_{table} AS SELECT *, now() AS deleted_at FROM ackgate.{table} LIMIT 0;
+            CREATE FUNCTION keep_{table}() RETURNS trigger LANGUAGE plpgsql AS $$
+                BEGIN INSERT INTO public.deleted_{table} SELECT *, now() FROM gone; RETURN NULL; END $$;
+            CREATE TRIGGER keep AFTER DELETE ON ackgate.{table} REFERENCING OLD TABLE AS gone
+                FOR EACH STATEMENT EXECUTE FUNCTION keep_{table}()"
+        );
+        world.sql(&sql).await;
+    }
+}
+
+/// How much the gateways or the operator have yet to do. `None` while Postgres is away.
+pub async fn unfinished(world: &World) -> Option<usize> {
+    let dead_ones = [&events::DEAD_ARE_REPLAYED[..], &[events::DEAD_ARE_DISCARDED]].concat();
+    let rows = format!(
+        "(SELECT FROM ackgate.outbox UNION ALL SELECT FROM ackgate.open_deliveries UNION ALL
+        SELECT FROM ackgate.deliveries WHERE status = 'dead' AND subscription = ANY ('{{{}}}')) AS rows",
+        dead_ones.join(",")
+    );
+    world.try_count(&rows).await
+}
+
+pub async fn stored(world: &World) -> HashMap<String, Stored> {
+    let query = sqlx::query_as(
+        "WITH messages AS (
+            SELECT tracker.*, NULL AS deleted_at, payload = '' AS is_empty FROM ackgate.tracker JOIN ackgate.events USING (id)
+            UNION ALL
+            SELECT *, erased_at IS NOT NULL FROM deleted_tracker
+        ), deliveries AS (
+            SELECT message_id AS id, jsonb_object_agg(subscription, jsonb_build_object(
+                'status', status, 'failures', jsonb_array_length(failures),
+                'lacks_receipt', coalesce(failures -> -1 ->> 'error' ^@ 'no receipt came', false))) AS deliveries
+            FROM (
+                SELECT message_id, subscription, status, failures FROM ackgate.delivery_states
+                UNION ALL
+                SELECT message_id, subscription, status, failures FROM deleted_deliveries
+            ) AS rows GROUP BY message_id
+        )
+        SELECT id::text, status, coalesce(deliveries, '{}'), erased_at IS NOT NULL, is_empty,
+            extract(epoch FROM now())::float8 - ('x' || left(replace(id::text, '-', ''), 12))::bit(48)::bigint / 1000.0,
+            extract(epoch FROM now() - changed_at)::float8, extract(epoch FROM now() - deleted_at)::float8
+        FROM messages LEFT JOIN deliveries USING (id)",
+    );
+    type Row =
+        (String, String, Json<BTreeMap<String, Delivery>>, bool, bool, f64, f64, Option<f64>);
+    let mut db = world.db().await;
+    let now = Instant::now();
+    let ago = |seconds: f64| now - Duration::from_secs_f64(seconds.max(0.0));
+    let read =
+        |(id, status, Json(deliveries), has_mark, is_empty, accepted, changed, deleted): Row| {
+            let stored = Stored {
+                status,
+                deliveries,
+                is_erased: (has_mark, is_empty),
+                accepted_at: ago(accepted),
+                changed_at: ago(changed),
+                deleted_at: deleted.map(ago),
+            };
+            (id, stored)
+        };
+    query.fetch(&mut db).map_ok(read).try_collect().await.unwrap()
+}
