@@ -65,6 +65,9 @@ impl Story {
         story.add(with(CancelledAtOnce), "cancelled", Some(Answer::Yes(())));
         story.add(with(ExpiresWhileScheduled), "expired", None);
         story.add(with(Expires), "expired", None).handle(with(Expires), "pull", &[1, 2], "expired");
+        for treatment in [Expires, ExpiresWhileScheduled] {
+            story.stored(with(treatment)).changed_at += SECOND;
+        }
         for treatment in [Discarded, Erased] {
             story.add(with(treatment), "discarded", Some(Answer::Yes(())));
             story.handle(with(treatment), "pull", &[1], "discarded");
@@ -176,6 +179,12 @@ fn plants() -> Vec<Plant> {
         (Lost, |it| {
             it.unhandle(with(Plain));
             it.end_as(with(Plain), "expired");
+        }),
+        (Lost, |it| it.stored(with(Expires)).changed_at = it.start),
+        (Lost, |it| {
+            it.unhandle(with(Plain));
+            it.end_as(with(Plain), "dead");
+            it.stored(with(Plain)).deliveries.get_mut("pull").unwrap().lacks_receipt = true;
         }),
         (Lost, |it| it.ledger(events::BACKFILLED).clear()),
         (NotReprocessed, |it| {

@@ -38,7 +38,7 @@ async fn short_run(kinds: Vec<Fault>, faults: usize, pool_mode: Option<String>) 
         faults,
         events: 2000,
         per_second: 50,
-        retention: Duration::from_secs(30),
+        retention: Duration::from_secs(20),
         is_cluster: false,
         pool_mode,
     };

@@ -102,8 +102,12 @@ async fn a_foreign_body_comes_with_what_says_how_to_read_it() {
         gateway.pull(1).await[0]["properties"],
         json!({"content_type": "application/xml", "content_encoding": "gzip"})
     );
-    world.publish("events", "order.x", None, b"\xff").await;
-    assert_eq!(requests.next().await["content-type"], "application/octet-stream");
+    world.publish("events", "order.x", Some("theirs"), b"\xff").await;
+    let headers = requests.next().await;
+    assert_eq!(
+        [&headers["content-type"], &headers["ackgate-original-message-id"]],
+        ["application/octet-stream", "theirs"]
+    );
 }
 
 #[tokio::test]

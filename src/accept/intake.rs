@@ -1,6 +1,15 @@
 //! Turns events into messages: many requests, one statement, and only then a 202.
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{
+    collections::HashMap,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use futures_util::future::join_all;
 
 use super::{
     idempotency::{self, Plan},
@@ -10,7 +19,7 @@ use crate::{
     model::{Accepted, Event, Invalid, Outgoing, Schedule, Source, limits::MIB},
     publish::Relay,
     runtime::{
-        batch::{self, Batches, Submitter, Weights},
+        batch::{self, Batches, Reply, Submitter, Weights},
         budget::Share,
         health::Jobs,
         job::{Job, Run},
@@ -23,7 +32,7 @@ const JOB: &str = "intake";
 /// In bytes. Larger statements are no quicker for each event, and hold up whoever is next. The
 /// memory budgets bound the queue long before this does.
 const WEIGHTS: Weights = Weights { batch: 2 * MIB, queue: 1024 * MIB };
-/// Each race that is lost reveals a key, so more are needed only under a storm of repeats.
+/// Further tries at an insert that has met a used idempotency key. Each finds at least one such key.
 const RACES: usize = 20;
 
 /// The events of one request, which are stored together or not at all.
@@ -32,7 +41,7 @@ pub struct Submission {
     pub events: Vec<Event>,
     /// An idempotency key for the events as a whole.
     pub batch_key: Option<String>,
-    /// These events pass only as repeats.
+    /// The events that break a schema. They are refused unless they are duplicates.
     pub violations: Violations,
     pub memory: Share,
 }
@@ -54,7 +63,7 @@ pub struct Writer {
     /// The events of the last batch, for which the next may have to wait on the relay.
     events_written: usize,
     /// The last look for idempotency keys found some.
-    expects_repeats: bool,
+    expects_repeats: AtomicBool,
 }
 
 impl Intake {
@@ -65,7 +74,7 @@ impl Intake {
             relay,
             batches,
             events_written: 0,
-            expects_repeats: false,
+            expects_repeats: false.into(),
         };
         (Self { store, jobs, submitter }, writer)
     }
@@ -111,22 +120,37 @@ impl Job for Writer {
         let result = if self.batches.is_empty() {
             rehearse(&self.store).await
         } else {
-            self.write_batch().await
+            self.write_waiting().await
         };
         Ok(result.map(|()| Duration::ZERO)?)
     }
 
     async fn finish(&mut self, _: &Run) {
         while !self.batches.is_empty() {
-            let _ = self.write_batch().await;
+            let _ = self.write_waiting().await;
         }
     }
 }
 
 impl Writer {
-    async fn write_batch(&mut self) -> store::Result<()> {
-        let (submissions, replies) = self.batches.take();
-        self.events_written = submissions.iter().map(|each| each.events.len()).sum();
+    /// A full batch spends much of its time waiting for the disk, so the next one goes beside it.
+    async fn write_waiting(&mut self) -> store::Result<()> {
+        let first = self.batches.take();
+        let is_full =
+            first.0.iter().map(|each| each.memory.bytes()).sum::<usize>() >= WEIGHTS.batch;
+        let second = (is_full && !self.batches.is_empty()).then(|| self.batches.take());
+        let batches = Vec::from_iter([first].into_iter().chain(second));
+        self.events_written =
+            batches.iter().flat_map(|(all, _)| all).map(|each| each.events.len()).sum();
+        let writes = batches.into_iter().map(|(all, replies)| self.write_batch(all, replies));
+        join_all(writes).await.into_iter().collect()
+    }
+
+    async fn write_batch(
+        &self,
+        submissions: Vec<Submission>,
+        replies: Vec<Reply<store::Result<Answer>>>,
+    ) -> store::Result<()> {
         let result = match self.write(&submissions).await {
             // One request may be at fault, and must not take its neighbours with it.
             Err(error) if error.may_be_one_rows_fault() && submissions.len() > 1 => {
@@ -144,15 +168,15 @@ impl Writer {
 
     /// Most keys are new, so the first try takes all for new. If one is not, the insert stores nothing,
     /// and the next try looks them up. So no transaction spans two statements.
-    async fn write(&mut self, submissions: &[Submission]) -> store::Result<Vec<Answer>> {
+    async fn write(&self, submissions: &[Submission]) -> store::Result<Vec<Answer>> {
         let Self { store, relay, expects_repeats, .. } = self;
         let keys = idempotency::keys(submissions);
-        let (mut races, mut looks_first) = (0, *expects_repeats);
+        let (mut races, mut looks_first) = (0, expects_repeats.load(Relaxed));
         loop {
             let mut first_uses = HashMap::new();
             if looks_first && !keys.is_empty() {
                 first_uses = store.first_uses(&keys).await?;
-                *expects_repeats = !first_uses.is_empty();
+                expects_repeats.store(!first_uses.is_empty(), Relaxed);
             }
             let mut plan = Plan::new(first_uses);
             let answers = Vec::from_iter(submissions.iter().map(|each| plan.admit(each)));

@@ -34,7 +34,7 @@ pub enum Reply {
     Missing(String),
     /// The same, over a connection that seemed to be well.
     Overdue,
-    /// The relay has not sent the message, because of what it expects.
+    /// The relay has not sent the message, because its route was lately full or silent.
     HeldBack(SetbackCause),
 }
 
@@ -60,7 +60,7 @@ pub struct Publisher {
 
 impl Publisher {
     /// Many unconfirmed messages make the broker stop reading a connection, so a timeout usually
-    /// ends it. One message does not.
+    /// gives it up. A lone probe cannot block the connection, so this publisher keeps it.
     pub fn for_probes() -> Self {
         Self { channel: None, spares_the_connection: true }
     }

@@ -23,7 +23,7 @@ use clap::{Args, Parser, Subcommand};
 use serde_json::Value;
 
 use crate::{
-    broker::{Address, topology::Editor},
+    broker::{Address, Editor},
     http,
     store::Store,
 };
@@ -55,7 +55,6 @@ enum Command {
     /// Give messages up
     Discard(bulk::Destroy),
     /// Remove messages' payloads, headers, keys and failure texts for good
-    #[command(alias = "erasures")]
     Erase(bulk::Destroy),
     /// Give a subscription the stored messages that it never had
     Backfill(bulk::Backfill),

@@ -72,7 +72,7 @@ pub(super) fn rate_limit(given: Option<f64>) -> Result<Option<f64>, Mistake> {
 
 type Table = BTreeMap<String, String>;
 
-/// Takes the tables of the three settings, in the order in which it names them.
+/// `tables` are those of `headers`, `headers_env` and `headers_file`, in that order.
 pub(super) fn headers(tables: [&Option<Table>; 3], inputs: &Inputs) -> Result<HeaderMap, Mistake> {
     let mut headers = HeaderMap::new();
     for (setting, table) in ["headers", "headers_env", "headers_file"].into_iter().zip(tables) {

@@ -2,7 +2,7 @@
 
 use axum::{
     extract::{Request, State},
-    http::{HeaderMap, header},
+    http::header,
     response::{IntoResponse, Response},
 };
 use serde::Serialize;
@@ -11,20 +11,16 @@ use utoipa_axum::routes;
 
 use super::{
     Api, Problem, Routes,
+    accepting::{AcceptedBatch, accept_batch, accept_one, cloud_event_attributes},
     auth::Caller,
     body,
-    events::{self, AcceptedBatch},
     extract::{Query, header_text},
     waiting::Wait,
 };
-use crate::model::{Accepted, Headers, Invalid, cloud_event, json, limits};
+use crate::model::{Accepted, Invalid, cloud_event, json, limits};
 
 pub fn routes() -> Routes {
     Routes::new().routes(routes!(send_cloud_events))
-}
-
-pub fn attributes(headers: &HeaderMap) -> Result<Headers, Invalid> {
-    cloud_event::attributes(headers.iter().map(|(name, value)| (name.as_str(), value.as_bytes())))
 }
 
 #[derive(Serialize, ToSchema)]
@@ -58,7 +54,7 @@ async fn send_cloud_events(
     let (headers, rules) = (&request.headers, &config.rules);
     let limit = limits::BATCH_BYTES.max(rules.max_payload + limits::ENVELOPE_BYTES);
     let (body, memory) = body::read(headers, body, limit, &api.budgets.requests).await?;
-    let attributes = attributes(headers)?;
+    let attributes = cloud_event_attributes(headers)?;
     let is_structured = body::media_type(headers).starts_with("application/cloudevents");
     let event = if !is_structured && !attributes.is_empty() {
         cloud_event::read_binary(
@@ -73,11 +69,11 @@ async fn send_cloud_events(
         return Err(Invalid::field("wait", "applies only to a single event").into());
     } else {
         let events = cloud_event::read_batch(&body, rules)?;
-        return events::accept_batch(&api, &caller, headers, None, events, memory).await;
+        return accept_batch(&api, &caller, headers, None, events, memory).await;
     };
     drop(body);
     // The event's own source and id are its key, whatever a client library has put beside them.
     let mut headers = request.headers;
     headers.remove("idempotency-key");
-    Ok(events::accept_one(&api, &caller, &headers, &wait, event, memory).await?.into_response())
+    Ok(accept_one(&api, &caller, &headers, &wait, event, memory).await?.into_response())
 }

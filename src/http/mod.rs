@@ -1,5 +1,6 @@
 //! The HTTP API. The only place that names axum.
 
+mod accepting;
 mod answer;
 mod audit;
 mod auth;

@@ -12,7 +12,7 @@ use utoipa::ToSchema;
 use utoipa_axum::routes;
 
 use super::{
-    Api, Problem, Routes, body, events,
+    Api, Problem, Routes, accepting, body,
     extract::{Segment, header_text},
 };
 use crate::{
@@ -94,7 +94,8 @@ async fn receive(api: &Api, webhook: &Webhook, request: Request) -> Result<Respo
     };
     let source = Source::webhook(&webhook.name);
     let accepted =
-        events::store_one(api, &request.headers, source, event, Default::default(), memory).await?;
+        accepting::store_one(api, &request.headers, source, event, Default::default(), memory)
+            .await?;
     Ok(match webhook.description.takes_202 {
         true => accepted.into_response(),
         false => Json(Ignored { accepted: Some(accepted), ..Ignored::default() }).into_response(),

@@ -89,7 +89,7 @@ impl LeaseExpiry {
         catalog.get(&lease.subscription).is_some_and(|each| each.mode == Mode::Push)
             || lease.spans_a_restart
             || self.postgres_failed_at.is_some_and(|at| lease.began_before(at.elapsed()))
-            // It ran out before this instance started, and none ended it, so none could reach Postgres.
+            // It ran out before this instance started and is still open, so no gateway was there for the ack.
             || lease.ended_before(self.started_at.elapsed())
     }
 }

@@ -2,7 +2,10 @@
 
 use super::{action::Action, bulk::BulkCall};
 use crate::{
-    broker::topology::{self, Editor, Part},
+    broker::{
+        Editor,
+        topology::{self, Part},
+    },
     model::{Filter, Status, subscription::Subscription},
     store::Store,
     subscriptions::{

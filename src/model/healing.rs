@@ -20,7 +20,7 @@ const URGENT: usize = 5;
 /// So many normal messages in a row show that the urgent lane is empty. Three would do if this
 /// instance saw all that the queue hands out.
 const NORMAL_RUN: usize = 16;
-/// Bounds the memory of a long patience, which it lengthens by one part in this many.
+/// The most sightings that are kept for one patience. A loss is noticed up to one gap between them later.
 const SIGHTINGS_KEPT: u32 = 32;
 
 /// A time for each priority.

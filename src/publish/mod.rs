@@ -17,7 +17,7 @@ use std::{
 };
 
 use tokio::time::Instant;
-use worker::Worker;
+use worker::{POLL_EVERY, Worker};
 
 use crate::{
     model::{Outgoing, lifecycle::CLAIM_FOR},
@@ -26,9 +26,13 @@ use crate::{
     subscriptions::Topology,
 };
 
-/// Several for each lane, so that the broker has work while one of them talks to Postgres.
-const WORKERS: [Lane; 6] =
-    [Lane::Fresh, Lane::Fresh, Lane::Fresh, Lane::Resend, Lane::Resend, Lane::Resend];
+/// Several for each lane, so that the broker has work while some of them talk to Postgres. Each comes with
+/// how often it looks for rows that nobody has told it of. Those that seldom look are for floods.
+const WORKERS: [(usize, Lane, Duration); 3] = [
+    (3, Lane::Fresh, POLL_EVERY),
+    (3, Lane::Fresh, Duration::from_secs(60)),
+    (3, Lane::Resend, POLL_EVERY),
+];
 
 /// What the workers share, and what the rest of the gateway knows of them.
 pub struct Relay {
@@ -57,7 +61,9 @@ impl Relay {
     }
 
     pub fn workers(self: &Arc<Self>) -> impl Iterator<Item = impl Job> {
-        WORKERS.into_iter().map(|lane| Worker::new(self.clone(), lane))
+        WORKERS.into_iter().flat_map(move |(count, lane, poll_every)| {
+            (0..count).map(move |_| Worker::new(self.clone(), lane, poll_every))
+        })
     }
 
     /// For how long intake should claim new messages, if it may hand them over in memory.

@@ -32,7 +32,7 @@ use crate::{
 /// for it. So a worker publishes at once, but records no more often than this.
 const SETTLE_EVERY: Duration = Duration::from_millis(10);
 /// Finds what nobody woke us for: schedules, back-offs, SQL enqueues and other instances' rows.
-const POLL_EVERY: Duration = Duration::from_millis(200);
+pub const POLL_EVERY: Duration = Duration::from_millis(200);
 /// After a stop, how long the relay keeps sending before it hands its rows back.
 const FINISH_WITHIN: Duration = Duration::from_secs(2);
 /// Copies that have waited longer in memory might not be confirmed before their claim runs out.
@@ -43,8 +43,9 @@ pub struct Worker {
     lane: Lane,
     sender: Sender,
     bookmark: Bookmark,
+    poll_every: Duration,
     claim_by: Instant,
-    /// What was handed over comes next, or a backlog in Postgres would keep it waiting.
+    /// After a claim the copies in memory go next, so that a backlog in Postgres cannot starve them.
     has_just_claimed: bool,
     /// Batches whose answers Postgres has yet to take. Dropping one would have it published again.
     unsettled: Vec<Sent>,
@@ -106,7 +107,7 @@ impl Job for Worker {
 }
 
 impl Worker {
-    pub fn new(relay: Arc<Relay>, lane: Lane) -> Self {
+    pub fn new(relay: Arc<Relay>, lane: Lane, poll_every: Duration) -> Self {
         let (sender, bookmark, unsettled) = Default::default();
         let now = Instant::now();
         Self {
@@ -114,6 +115,7 @@ impl Worker {
             lane,
             sender,
             bookmark,
+            poll_every,
             claim_by: now,
             has_just_claimed: false,
             unsettled,
@@ -128,7 +130,7 @@ impl Worker {
         let yields_turn = std::mem::take(&mut self.has_just_claimed) && !way_in.is_empty();
         let is_poll_due = Instant::now() >= self.claim_by && !yields_turn;
         if is_poll_due {
-            self.claim_by = Instant::now() + POLL_EVERY;
+            self.claim_by = Instant::now() + self.poll_every;
         }
         if !can_publish || !is_poll_due && !way_in.is_empty() {
             let (copies, waited) = way_in.take();

@@ -82,7 +82,7 @@ impl HandOver {
         }
     }
 
-    /// Says whether the relay can publish, and gives whether it has been asked to claim.
+    /// Records whether the relay can publish. Returns and clears the request to claim.
     pub fn attend(&self, is_attended: bool) -> bool {
         let mut has_unclaimed = false;
         self.state.send_if_modified(|state| {

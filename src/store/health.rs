@@ -1,5 +1,6 @@
-//! Whether Postgres takes writes, and keeps them.
+//! Asks Postgres about itself: its time, and whether it takes writes and keeps them.
 
+use chrono::{DateTime, Utc};
 use sqlx::Connection;
 use tokio::time::timeout;
 
@@ -17,6 +18,10 @@ pub struct Durability {
 }
 
 impl Store {
+    pub async fn now(&self) -> Result<DateTime<Utc>> {
+        self.run(async |db| sqlx::query_scalar("SELECT now()").fetch_one(db).await).await
+    }
+
     /// Fails unless Postgres would take a write now.
     pub async fn check_writable(&self) -> Result<()> {
         // This stores no row, but it needs the same rights and table locks as intake does.

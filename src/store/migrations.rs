@@ -16,15 +16,22 @@ use super::Store;
 const TRIES: usize = 30;
 const LOCK_NOT_AVAILABLE: &str = "55P03";
 
+/// Whoever migrates, the new tables must belong to the role that owns the old ones.
+///
 /// Postgres stops an autovacuum for a lock that has waited a second. This kind of lock can wait so long,
 /// because it holds up no reader or writer. The kind that changes a table holds up all of them, so it
 /// waits only briefly.
 const TAKE_TURN: &str = "
     SELECT pg_advisory_xact_lock(hashtext('ackgate.migrations'));
-    SET LOCAL lock_timeout = '3s';
+    SELECT set_config('role', tableowner, true) FROM pg_tables WHERE (schemaname, tablename) = ('ackgate', 'events');
+    SET LOCAL lock_timeout = '2s';
     DO $$ DECLARE name text; BEGIN
         FOR name IN SELECT tablename FROM pg_tables WHERE schemaname = 'ackgate' AND tableowner = current_user LOOP
-            EXECUTE format('LOCK ackgate.%I IN SHARE UPDATE EXCLUSIVE MODE', name);
+            BEGIN
+                EXECUTE format('LOCK ackgate.%I IN SHARE UPDATE EXCLUSIVE MODE', name);
+            -- The migration may well have no need of this table.
+            EXCEPTION WHEN lock_not_available THEN NULL;
+            END;
         END LOOP;
     END $$;
     SET LOCAL lock_timeout = '250ms'";

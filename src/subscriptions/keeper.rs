@@ -7,7 +7,7 @@ use tokio::time::timeout;
 
 use super::{Topology, reconcile::Reconciler};
 use crate::{
-    broker::{self, Address, Session, topology::Editor},
+    broker::{self, Address, Editor, Session},
     runtime::job::{Job, Run},
     store::{self, Store},
 };

@@ -11,8 +11,8 @@ use chrono::{DateTime, Utc};
 use super::{Bindings, Declared, keeper::Error, topology::QueueState};
 use crate::{
     broker::{
-        self, Session,
-        topology::{self, Editor, Found, Part},
+        self, Editor, Found, Session,
+        topology::{self, Part},
     },
     model::subscription::{self, Binding, Subscription},
     store::Store,

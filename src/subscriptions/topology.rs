@@ -15,7 +15,7 @@ use tokio::{
 use uuid::Uuid;
 
 use crate::{
-    broker::{Session, topology::Found},
+    broker::{Found, Session},
     model::{
         Catalog, Matched,
         subscription::{Binding, Subscription},

@@ -28,12 +28,7 @@ pub async fn strike(fault: Fault, system: &System, hold: u64) {
                 world.recreate(queue).await;
             }
         }
-        // The third queue goes on taking these messages, so the broker confirms them.
-        Fault::DeleteBinding => {
-            for queue in &queues[..2] {
-                world.unbind("order.all", queue).await;
-            }
-        }
+        Fault::DeleteBinding => {}
         Fault::DroppingPolicy => {
             let policy = json!({
                 "max-length": 3, "overflow": "drop-head", "message-ttl": 300,
@@ -57,6 +52,11 @@ pub async fn strike(fault: Fault, system: &System, hold: u64) {
     let awaited =
         "ackgate.open_deliveries WHERE subscription = 'pull' AND expected_by < now() + '5s'";
     until("the queue lacks some", async || {
+        // Any gateway that connects binds these again. The third queue goes on taking the messages, so
+        // the broker confirms them.
+        for queue in queues[..2].iter().filter(|_| fault == Fault::DeleteBinding) {
+            world.unbind("order.all", queue).await;
+        }
         world.try_count(awaited).await > Some(world.depth("pull").await.unwrap_or(0) + 5)
     })
     .await;

@@ -71,9 +71,21 @@ pub async fn run(plan: &Plan) -> (History, Vec<Storm>) {
         faults += storm.faults.len();
         storms.push(storm);
     }
+    let has_deleted =
+        async || system.world.count("(SELECT FROM deleted_tracker LIMIT 1) AS any").await > 0;
+    let since = Instant::now();
+    while !(operator.has_done_everything() && has_deleted().await) {
+        assert!(
+            since.elapsed() < 3 * PATIENCE + 2 * plan.retention,
+            "some kind of work has never been done"
+        );
+        pause(250).await;
+    }
     let sent = producers.stop().await;
+    let since = Instant::now();
     operator.wind_down().await;
     drain(&system.world).await;
+    eprintln!("drained in {:.1?}", since.elapsed());
     assert!(its_rounds.try_join_next().is_none(), "the operator has crashed");
     its_rounds.shutdown().await;
     let history = History {

@@ -8,7 +8,7 @@ use std::{
 
 use serde_json::{Value, json};
 use tokio::{sync::Semaphore, task::JoinSet};
-use tokio_util::{sync::CancellationToken, task::TaskTracker};
+use tokio_util::sync::CancellationToken;
 
 use super::{
     events::{self, Treatment},
@@ -16,7 +16,7 @@ use super::{
     producers::DEADLINE,
     system::System,
 };
-use crate::support::{client, pause};
+use crate::support::{client, pause, until};
 
 const PAUSED: [&str; 3] = ["pull", "ordered-pull", "push"];
 
@@ -24,7 +24,7 @@ pub struct Operator {
     system: Arc<System>,
     client: reqwest::Client,
     ledger: Mutex<Operations>,
-    calls: TaskTracker,
+    calls: Mutex<JoinSet<()>>,
     calls_at_once: Semaphore,
     stop_pausing: CancellationToken,
 }
@@ -50,7 +50,7 @@ impl Operator {
             CancelledAtOnce => (0, format!("/messages/{id}/cancel"), json!({})),
             CancelledWhileScheduled => (serial % 2500, format!("/messages/{id}/cancel"), json!({})),
             Discarded => (
-                serial % 800,
+                serial % 400,
                 "/discards".into(),
                 json!({"message_ids": [id], "status": "published"}),
             ),
@@ -63,24 +63,48 @@ impl Operator {
             Plain | Scheduled | Expires | ExpiresWhileScheduled => return,
         };
         let operator = self.clone();
-        self.calls.spawn(async move {
-            pause(after).await;
-            let _turn = operator.calls_at_once.acquire().await;
-            let answer = match operator.post(&path, &body).await {
-                Answer::Yes(body) if body["matched"] != 0 => Answer::Yes(()),
-                Answer::Unknown => Answer::Unknown,
-                _ => Answer::No,
-            };
+        self.calls.lock().unwrap().spawn(async move {
+            let mut answer = Answer::No;
+            // A replay has nothing to do until the message is consumed.
+            for _ in 0..if events::treatment(serial) == Reprocessed { 20 } else { 1 } {
+                pause(after).await;
+                answer = operator.change_one(&path, &body).await;
+                if answer != Answer::No {
+                    break;
+                }
+            }
             operator.ledger.lock().unwrap().calls.insert(serial, answer);
         });
+    }
+
+    async fn change_one(&self, path: &str, body: &Value) -> Answer {
+        let _turn = self.calls_at_once.acquire().await;
+        match self.post(path, body).await {
+            Answer::Yes(body) if body["matched"] != 0 => Answer::Yes(()),
+            Answer::Unknown => Answer::Unknown,
+            _ => Answer::No,
+        }
+    }
+
+    /// Whether each kind of call has worked at least once, so that the rules about it have been put to use.
+    pub fn has_done_everything(&self) -> bool {
+        use Treatment::*;
+        let ledger = self.ledger.lock().unwrap();
+        let has_worked = |wanted| {
+            ledger.calls.iter().any(|(serial, answer)| {
+                events::treatment(*serial) == wanted && *answer == Answer::Yes(())
+            })
+        };
+        ledger.pulls_while_paused > 0
+            && [CancelledWhileScheduled, Discarded, Erased, Reprocessed].into_iter().all(has_worked)
     }
 
     /// Returns once the last call on a single message, and a backfill of every archive, have been answered.
     pub async fn wind_down(&self) {
         self.stop_pausing.cancel();
-        self.calls.close();
-        self.calls.wait().await;
-        crate::support::until("all is backfilled", async || !self.is_backfill_due()).await;
+        let calls = std::mem::take(&mut *self.calls.lock().unwrap());
+        calls.join_all().await;
+        until("all is backfilled", async || !self.is_backfill_due()).await;
     }
 
     pub fn ledger(&self) -> Operations {

@@ -3,7 +3,7 @@
 
 use std::{
     collections::{BTreeMap, HashMap},
-    time::{Duration, Instant},
+    time::{Duration, Instant, SystemTime},
 };
 
 use futures_util::TryStreamExt;
@@ -16,11 +16,13 @@ use super::{
 use crate::support::World;
 
 pub async fn keep_deleted(world: &World) {
-    for table in ["tracker", "deliveries"] {
+    for (table, columns) in
+        [("tracker", "*"), ("deliveries", "*"), ("events", "id, payload = '' AS is_empty")]
+    {
         let sql = format!(
-            "CREATE TABLE deleted_{table} AS SELECT *, now() AS deleted_at FROM ackgate.{table} LIMIT 0;
+            "CREATE TABLE deleted_{table} AS SELECT {columns}, now() AS deleted_at FROM ackgate.{table} LIMIT 0;
             CREATE FUNCTION keep_{table}() RETURNS trigger LANGUAGE plpgsql AS $$
-                BEGIN INSERT INTO public.deleted_{table} SELECT *, now() FROM gone; RETURN NULL; END $$;
+                BEGIN INSERT INTO public.deleted_{table} SELECT {columns}, now() FROM gone; RETURN NULL; END $$;
             CREATE TRIGGER keep AFTER DELETE ON ackgate.{table} REFERENCING OLD TABLE AS gone
                 FOR EACH STATEMENT EXECUTE FUNCTION keep_{table}()"
         );
@@ -44,7 +46,7 @@ pub async fn stored(world: &World) -> HashMap<String, Stored> {
         "WITH messages AS (
             SELECT tracker.*, NULL AS deleted_at, payload = '' AS is_empty FROM ackgate.tracker JOIN ackgate.events USING (id)
             UNION ALL
-            SELECT *, erased_at IS NOT NULL FROM deleted_tracker
+            SELECT deleted_tracker.*, is_empty FROM deleted_tracker JOIN deleted_events USING (id)
         ), deliveries AS (
             SELECT message_id AS id, jsonb_object_agg(subscription, jsonb_build_object(
                 'status', status, 'failures', jsonb_array_length(failures),
@@ -56,24 +58,29 @@ pub async fn stored(world: &World) -> HashMap<String, Stored> {
             ) AS rows GROUP BY message_id
         )
         SELECT id::text, status, coalesce(deliveries, '{}'), erased_at IS NOT NULL, is_empty,
-            extract(epoch FROM now())::float8 - ('x' || left(replace(id::text, '-', ''), 12))::bit(48)::bigint / 1000.0,
-            extract(epoch FROM now() - changed_at)::float8, extract(epoch FROM now() - deleted_at)::float8
+            ('x' || left(replace(id::text, '-', ''), 12))::bit(48)::bigint / 1000::float8,
+            extract(epoch FROM changed_at)::float8, extract(epoch FROM deleted_at)::float8
         FROM messages LEFT JOIN deliveries USING (id)",
     );
     type Row =
         (String, String, Json<BTreeMap<String, Delivery>>, bool, bool, f64, f64, Option<f64>);
     let mut db = world.db().await;
-    let now = Instant::now();
-    let ago = |seconds: f64| now - Duration::from_secs_f64(seconds.max(0.0));
+    sqlx::raw_sql("ANALYZE; SET jit = off; SET enable_nestloop = off; SET work_mem = '500MB'")
+        .execute(&mut db)
+        .await
+        .unwrap();
+    // All times are made instants by one pair of clocks, however long the query takes to begin.
+    let (now, epoch) = (Instant::now(), SystemTime::UNIX_EPOCH.elapsed().unwrap().as_secs_f64());
+    let instant = |seconds: f64| now - Duration::from_secs_f64((epoch - seconds).max(0.0));
     let read =
         |(id, status, Json(deliveries), has_mark, is_empty, accepted, changed, deleted): Row| {
             let stored = Stored {
                 status,
                 deliveries,
                 is_erased: (has_mark, is_empty),
-                accepted_at: ago(accepted),
-                changed_at: ago(changed),
-                deleted_at: deleted.map(ago),
+                accepted_at: instant(accepted),
+                changed_at: instant(changed),
+                deleted_at: deleted.map(instant),
             };
             (id, stored)
         };

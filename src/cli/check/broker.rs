@@ -3,8 +3,8 @@
 use super::Findings;
 use crate::{
     broker::{
-        self, Address, Connection,
-        topology::{self, Editor, Part},
+        self, Address, Connection, Editor,
+        topology::{self, Part},
     },
     config::Config,
     model::{

@@ -14,7 +14,7 @@ use crate::model::lifecycle::{DeliveryChange, Retry};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(250);
 const LONGEST_PAUSE: Duration = Duration::from_secs(10);
-/// A message whose bad luck is less likely than this says nothing about the endpoint.
+/// Below this chance, a message's refusals are put down to the message, and do not slow the endpoint.
 const SUSPECT: f64 = 0.02;
 /// Below these it uses an attempt. Sound messages get 429 all the time, so that takes more proof.
 const GUILTY_OF_OUTAGE: f64 = 0.002;
@@ -24,7 +24,7 @@ const HOLD_BACK: Duration = Duration::from_millis(100);
 /// An endpoint that has failed on this many messages in a row is more likely broken than they are. Going
 /// on at full speed would use up a whole queue's attempts, and the other subscriptions' share of Postgres.
 const BROKEN_AFTER: usize = 1000;
-/// Such an endpoint gets so many messages in each such time, until one succeeds.
+/// How many messages a broken endpoint gets, and how often, until one succeeds.
 const RATION: (usize, Duration) = (50, Duration::from_millis(100));
 
 #[derive(Default)]
@@ -108,8 +108,7 @@ impl EndpointHealth {
             Kind::Success | Kind::Failure | Kind::FinalFailure => {
                 self.blame.note_handled(message_id);
                 self.pace.note_passed(now);
-                self.failures_in_a_row =
-                    if kind == Kind::Success { 0 } else { self.failures_in_a_row + 1 };
+                self.count_failures(subscription, kind == Kind::Success);
                 return match kind {
                     Kind::Success => DeliveryChange::Consumed { attempt: Some(attempt) },
                     Kind::Failure => DeliveryChange::Nacked { attempt, error, retry: by_ladder },
@@ -128,6 +127,16 @@ impl EndpointHealth {
         let hold_back =
             (HOLD_BACK * (record.tries - 1).min(10)).mul_f64(rand::random_range(0.5..1.5));
         DeliveryChange::Released { attempt, after: retry_after + hold_back }
+    }
+
+    fn count_failures(&mut self, subscription: &str, has_succeeded: bool) {
+        if has_succeeded && self.failures_in_a_row >= BROKEN_AFTER {
+            tracing::info!(subscription, "the endpoint has succeeded again; push is at full speed");
+        }
+        self.failures_in_a_row = if has_succeeded { 0 } else { self.failures_in_a_row + 1 };
+        if self.failures_in_a_row == BROKEN_AFTER {
+            tracing::warn!(subscription, "the endpoint fails on every message; push is slowed");
+        }
     }
 
     fn slow_down(&mut self, subscription: &str, kind: Kind, error: String, retry_after: Duration) {

@@ -15,7 +15,7 @@ use crate::{
 
 /// How soon another instance's `Retry-After` is noticed, and a pause that has ended early.
 const LOOK_EVERY: Duration = Duration::from_millis(250);
-/// Under `rate_limit`, an instance takes the turns of this long at a time, and this long before.
+/// Under `rate_limit`, an instance reserves this much sending time at once, this far ahead.
 const TURNS_AHEAD: Duration = Duration::from_millis(100);
 /// Requests do not arrive as evenly as they leave, so `rate_limit` is kept with some room to spare.
 const SPARE: f64 = 1.05;

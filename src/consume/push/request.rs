@@ -98,6 +98,7 @@ fn own_headers(
         ("ackgate-routing-key", Some(&*event.routing_key)),
         ("ackgate-correlation-id", event.correlation_id.as_deref()),
         (headers::ORDERING_KEY, event.ordering_key.as_deref()),
+        (headers::ORIGINAL_ID, of_event(headers::ORIGINAL_ID)),
         ("ackgate-content-encoding", encoding),
         ("ackgate-type", properties.and_then(|properties| properties.kind.as_deref())),
     ];

@@ -1,5 +1,7 @@
 //! The rules for one message: what may and may not become of it, given what was asked and answered.
 
+use std::time::Duration;
+
 use super::{Verdict, Violation};
 use crate::{
     fault_run::{
@@ -8,6 +10,9 @@ use crate::{
     },
     support::{Attempt, Reply},
 };
+
+/// The stored times are by the clock of Postgres.
+const CLOCKS_DIFFER_BY: Duration = Duration::from_millis(100);
 
 pub struct Message<'a> {
     history: &'a History,
@@ -43,7 +48,7 @@ impl<'a> Message<'a> {
         subscriptions.extend(is_backfilled.then_some(events::BACKFILLED));
         subscriptions.iter().for_each(|name| self.judge_delivery(name, stored, verdict));
         self.judge_status(stored, verdict);
-        self.judge_times(verdict);
+        self.judge_times(stored, verdict);
         self.judge_call(stored, verdict);
         verdict.require(
             is_backfilled || !self.needs_backfill(stored),
@@ -82,7 +87,7 @@ impl<'a> Message<'a> {
         let delivery = stored.deliveries.get(name);
         let has_died = delivery.is_some_and(|delivery| {
             delivery.failures >= events::ATTEMPTS
-                || delivery.lacks_receipt
+                || delivery.lacks_receipt && self.attempts.iter().any(|(its, _)| *its == name)
                 || self.replies(name, Reply::GiveUp) > 0
         });
         verdict.count("no receipt", delivery.is_some_and(|each| each.lacks_receipt).into());
@@ -108,7 +113,7 @@ impl<'a> Message<'a> {
 
     /// A fault can hold up an attempt that has begun for any length of time. But one that follows a
     /// failure began after the consumer saw the failed one.
-    fn judge_times(&self, verdict: &mut Verdict) {
+    fn judge_times(&self, stored: &Stored, verdict: &mut Verdict) {
         let sent = &self.history.sent[&self.serial];
         let due = sent.began + self.treatment.delay().unwrap_or_default();
         let is_early = self.attempts.iter().any(|(_, attempt)| attempt.at < due);
@@ -124,6 +129,10 @@ impl<'a> Message<'a> {
             }),
             _ => false,
         };
+        let expires_at = sent.began + self.treatment.time_to_live().unwrap_or_default();
+        let has_lived =
+            stored.status != "expired" || stored.changed_at + CLOCKS_DIFFER_BY >= expires_at;
+        verdict.require(has_lived, Violation::Lost, self.id);
         verdict.require(!is_late, Violation::AfterExpiry, self.id);
     }
 

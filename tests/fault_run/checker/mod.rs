@@ -120,10 +120,15 @@ fn admit(
     attempt: &Attempt,
     verdict: &mut Verdict,
 ) -> Option<u64> {
+    // A copy that is adopted after retention has no key. `SecondId` judges whether that may be.
+    let has_another_id = |serial| {
+        let answer = history.sent.get(&serial).map(|sent| &sent.answer);
+        matches!(answer, Some(Answer::Yes(id)) if *id != attempt.id)
+    };
     let is_intact = |&serial: &u64| {
         attempt.payload == events::payload(serial).as_bytes()
             && attempt.routing_key == events::routing_key(serial)
-            && attempt.ordering_key == events::ordering_key(serial)
+            && (attempt.ordering_key == events::ordering_key(serial) || has_another_id(serial))
     };
     let serial = events::serial_of(&attempt.payload).filter(is_intact);
     verdict.require(serial.is_some(), Violation::Altered, &attempt.id);

@@ -1,0 +1,147 @@
+//! Looks for the parts of the topology in the broker, and makes and removes them.
+
+use lapin::{
+    Channel,
+    options::{ExchangeDeclareOptions, QueueDeclareOptions},
+    types::FieldTable,
+};
+
+use super::{
+    Address, Connection, Error, Result, in_time, short,
+    topology::{Part, set_text},
+};
+
+/// What was found of a part. Both counts are zero for an exchange.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Found {
+    pub messages: u32,
+    pub consumers: u32,
+}
+
+/// Changes and inspects the topology. Each look for a missing name costs a channel, and enough of
+/// those cost the connection, so it replaces both as needed.
+pub struct Editor {
+    address: Address,
+    connection: Connection,
+    channel: Option<Channel>,
+}
+
+impl Editor {
+    pub async fn open(address: &Address) -> Result<Self> {
+        let connection = Connection::open(address, "ackgate topology").await?;
+        Ok(Self { address: address.clone(), connection, channel: None })
+    }
+
+    pub async fn close(&self) {
+        self.connection.close().await;
+    }
+
+    async fn channel(&mut self) -> Result<Channel> {
+        match &self.channel {
+            Some(channel) if channel.status().connected() => Ok(channel.clone()),
+            _ => self.new_channel().await,
+        }
+    }
+
+    async fn new_channel(&mut self) -> Result<Channel> {
+        let channel = match self.connection.channel().await {
+            Err(Error::Connection(_)) => {
+                self.close().await;
+                *self = Self::open(&self.address).await?;
+                self.connection.channel().await?
+            }
+            opened => opened?,
+        };
+        Ok(self.channel.insert(channel).clone())
+    }
+
+    /// Looks for a part without making it. AMQP cannot look for a binding, so one counts as found.
+    pub async fn find(&mut self, part: &Part) -> Result<Option<Found>> {
+        if let Part::Binding { .. } = part {
+            return Ok(Some(Found::default()));
+        }
+        match self.request(part, true).await {
+            Err(Error::NotFound(_)) => Ok(None),
+            // The broker waits a minute for a queue's node, and holds the channel meanwhile. If it
+            // opens another, the connection is not at fault.
+            Err(Error::Timeout) if matches!(part, Part::Queue { .. }) => {
+                self.new_channel().await?;
+                Err(Error::Unreachable(format!("{part} does not answer; its node may be down")))
+            }
+            found => found.map(Some),
+        }
+    }
+
+    /// Makes a part if it is absent. One that exists with other arguments is refused, and the
+    /// broker's reason names it and the argument.
+    pub async fn declare(&mut self, part: &Part) -> Result<Found> {
+        self.request(part, matches!(part, Part::Queue { arguments: None, .. })).await
+    }
+
+    /// AMQP has no way to ask a queue's type, but a refusal to declare it as a quorum queue names
+    /// the first argument that differs. If that is another one, the type stays unknown.
+    pub async fn may_be_classic(&mut self, existing_queue: &str) -> Result<bool> {
+        let mut arguments = FieldTable::default();
+        set_text(&mut arguments, "x-queue-type", "quorum");
+        match self
+            .declare(&Part::Queue { name: existing_queue.to_owned(), arguments: Some(arguments) })
+            .await
+        {
+            Err(Error::Refused(_)) => Ok(true),
+            declared => declared.map(|_| false),
+        }
+    }
+
+    /// Removes a part, with any messages in it. One that is absent is no error.
+    pub async fn remove(&mut self, part: &Part) -> Result<()> {
+        let channel = self.channel().await?;
+        match part {
+            Part::Exchange { name, .. } => {
+                in_time(channel.exchange_delete(short(name)?, Default::default())).await
+            }
+            Part::Queue { name, .. } => {
+                in_time(channel.queue_delete(short(name)?, Default::default())).await.map(drop)
+            }
+            Part::Binding { exchange, topic, queue } => {
+                in_time(channel.queue_unbind(
+                    short(queue)?,
+                    short(exchange)?,
+                    short(topic)?,
+                    Default::default(),
+                ))
+                .await
+            }
+        }
+    }
+
+    async fn request(&mut self, part: &Part, passive: bool) -> Result<Found> {
+        let channel = self.channel().await?;
+        let none = FieldTable::default();
+        match part {
+            Part::Exchange { name, kind } => {
+                let options =
+                    ExchangeDeclareOptions { passive, durable: true, ..Default::default() };
+                in_time(channel.exchange_declare(short(name)?, kind.clone(), options, none))
+                    .await?;
+            }
+            Part::Queue { name, arguments } => {
+                let options = QueueDeclareOptions { passive, durable: true, ..Default::default() };
+                let arguments = arguments.clone().unwrap_or(none);
+                let queue =
+                    in_time(channel.queue_declare(short(name)?, options, arguments)).await?;
+                return Ok(Found {
+                    messages: queue.message_count(),
+                    consumers: queue.consumer_count(),
+                });
+            }
+            Part::Binding { exchange, topic, queue } => {
+                let queue = short(queue)?;
+                let exchange = short(exchange)?;
+                let topic = short(topic)?;
+                in_time(channel.queue_bind(queue, exchange, topic, Default::default(), none))
+                    .await?;
+            }
+        }
+        Ok(Found::default())
+    }
+}
