@@ -72,7 +72,8 @@ impl HandOver {
             state.copies.extend(copies);
             state.has_unclaimed |= has_unclaimed;
         });
-        self.news.notify_one();
+        // Light traffic then stays with few workers, which record their answers together.
+        self.news.notify_last();
     }
 
     /// Returns when there may be something to take or to claim.

@@ -55,7 +55,7 @@ pub async fn run(plan: &Plan) -> (History, Vec<Storm>) {
         {
             let unfinished = records::unfinished(&system.world).await;
             producers.set_waiting(unfinished > Some(MOST_UNFINISHED));
-            pause(500).await;
+            pause(1000).await;
         }
         producers.set_waiting(false);
         if faults >= plan.faults {
@@ -72,7 +72,7 @@ pub async fn run(plan: &Plan) -> (History, Vec<Storm>) {
         storms.push(storm);
     }
     let has_deleted =
-        async || system.world.count("(SELECT FROM deleted_tracker LIMIT 1) AS any").await > 0;
+        async || system.world.count("(SELECT FROM deleted_tracker LIMIT 1) AS first").await > 0;
     let since = Instant::now();
     while !(operator.has_done_everything() && has_deleted().await) {
         assert!(
@@ -110,6 +110,6 @@ async fn drain(world: &World) {
         if count < fewest {
             (fewest, last_progress) = (count, Instant::now());
         }
-        pause(250).await;
+        pause(500).await;
     }
 }

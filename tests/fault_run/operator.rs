@@ -181,7 +181,8 @@ impl Operator {
             while self.post(&format!("{path}/resume"), &json!({})).await == Answer::Unknown {
                 pause(100).await;
             }
-            self.stop_pausing.run_until_cancelled(pause(2000)).await;
+            // Healing starts its wait afresh after a pause, and needs time to get through it.
+            self.stop_pausing.run_until_cancelled(pause(20_000)).await;
             pause(200).await;
         }
     }

@@ -144,6 +144,8 @@ impl System {
         let instance =
             Instance { front, gateway: gateway.into(), database, brokers, client: client() };
         self.consumers.iter_mut().for_each(|consumer| consumer.start(&nodes[0], &instance.url()));
+        // The consumer of `pull` has the most to do.
+        self.consumers[1].start(&nodes[0], &instance.url());
         self.instances.push(instance);
     }
 

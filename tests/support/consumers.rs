@@ -5,7 +5,7 @@ use std::{
     time::Instant,
 };
 
-use futures_util::StreamExt;
+use futures_util::{StreamExt, future::try_join_all};
 use lapin::{Channel, Connection, message::Delivery, types::AMQPValue};
 use serde_json::{json, value::RawValue};
 use tokio::{sync::watch, task::JoinSet};
@@ -219,7 +219,7 @@ async fn pull(url: &str, handle: &Handler, is_away: &watch::Receiver<bool>) -> a
     while !*is_away.borrow() {
         let answer =
             post("pull", json!({"max": 100, "wait_seconds": 1})).await?.error_for_status()?;
-        let mut done = Vec::new();
+        let (mut done, mut nacks) = (Vec::new(), Vec::new());
         for each in answer.json::<Answer>().await?.messages {
             let id = each.message_id;
             let number = each.attempt;
@@ -234,15 +234,13 @@ async fn pull(url: &str, handle: &Handler, is_away: &watch::Receiver<bool>) -> a
                 at: Instant::now(),
             }) {
                 Reply::Succeed => done.push(id),
-                reply => drop(
-                    post(
-                        "nack",
-                        json!({"message_id": id, "attempt": number, "retry": reply == Reply::Fail}),
-                    )
-                    .await?,
-                ),
+                reply => nacks.push(post(
+                    "nack",
+                    json!({"message_id": id, "attempt": number, "retry": reply == Reply::Fail}),
+                )),
             }
         }
+        try_join_all(nacks).await?;
         post("ack", json!({"message_ids": done})).await?;
     }
     Ok(())
