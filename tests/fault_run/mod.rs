@@ -25,7 +25,7 @@ pub use storm::Storm;
 use storm::Weather;
 use system::System;
 
-use crate::support::{PATIENCE, World, pause};
+use crate::support::{PATIENCE, World, pause, until};
 
 /// Between storms, the producers wait while more than this is unfinished.
 const MOST_UNFINISHED: usize = 100_000;
@@ -71,14 +71,11 @@ pub async fn run(plan: &Plan) -> (History, Vec<Storm>) {
         faults += storm.faults.len();
         storms.push(storm);
     }
-    let has_deleted =
-        async || system.world.count("(SELECT FROM deleted_tracker LIMIT 1) AS first").await > 0;
-    let since = Instant::now();
-    while !(operator.has_done_everything() && has_deleted().await) {
-        assert!(
-            since.elapsed() < 3 * PATIENCE + 2 * plan.retention,
-            "some kind of work has never been done"
-        );
+    // Or the rules about these would pass unused.
+    until("each kind of call has worked", async || operator.has_done_everything()).await;
+    let (since, deleted) = (Instant::now(), "(SELECT FROM deleted_tracker LIMIT 1) AS first");
+    while system.world.count(deleted).await == 0 {
+        assert!(since.elapsed() < PATIENCE + 2 * plan.retention, "retention has deleted nothing");
         pause(250).await;
     }
     let sent = producers.stop().await;

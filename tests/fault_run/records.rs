@@ -20,11 +20,11 @@ pub async fn keep_deleted(world: &World) {
         [("tracker", "*"), ("deliveries", "*"), ("events", "id, payload = '' AS is_empty")]
     {
         let sql = format!(
-            "CREATE TABLE deleted_{table} AS SELECT {columns}, now() AS deleted_at FROM ackgate.{table} LIMIT 0;
-            CREATE FUNCTION keep_{table}() RETURNS trigger LANGUAGE plpgsql AS $$
+            "CREATE TABLE public.deleted_{table} AS SELECT {columns}, now() AS deleted_at FROM ackgate.{table} LIMIT 0;
+            CREATE FUNCTION public.keep_{table}() RETURNS trigger LANGUAGE plpgsql AS $$
                 BEGIN INSERT INTO public.deleted_{table} SELECT {columns}, now() FROM gone; RETURN NULL; END $$;
             CREATE TRIGGER keep AFTER DELETE ON ackgate.{table} REFERENCING OLD TABLE AS gone
-                FOR EACH STATEMENT EXECUTE FUNCTION keep_{table}()"
+                FOR EACH STATEMENT EXECUTE FUNCTION public.keep_{table}()"
         );
         world.sql(&sql).await;
     }
