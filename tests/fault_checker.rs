@@ -205,6 +205,10 @@ fn plants() -> Vec<Plant> {
         (Altered, |it| it.attempt(with(Plain), "pull").payload.push(b' ')),
         (Altered, |it| it.attempt(with(Plain), "pull").routing_key.push('s')),
         (Altered, |it| it.attempt(line()[1], "ordered-push").ordering_key = None),
+        (Altered, |it| {
+            it.ledger(events::HOLDS_AT_DEAD)[1].routing_key = events::KEY_OF_THE_POLICY.into()
+        }),
+        (Altered, |it| it.ledger("ordered-amqp")[0].routing_key = events::KEY_OF_THE_POLICY.into()),
         (WrongDeliveryStatus, |it| it.end_as(with(Plain), "queued")),
         (WrongStatus, |it| it.stored(with(Plain)).status = "published".to_owned()),
         (NotDiscarded, |it| {

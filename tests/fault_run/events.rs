@@ -24,6 +24,10 @@ pub const DEAD_ARE_DISCARDED: &str = "amqp";
 pub const BACKFILLED: &str = "latecomer";
 pub const ARCHIVES: usize = 32;
 
+/// The dropping policy's `dead-letter-routing-key`, which the broker puts on the retries that it
+/// dead-letters. Only pull and push can give the original back.
+pub const KEY_OF_THE_POLICY: &str = "other";
+
 /// What an event asks for, or what the operator does to it soon after its 202.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Treatment {

@@ -3,7 +3,7 @@
 use reqwest::Method;
 use serde_json::json;
 
-use super::{Fault, system::System};
+use super::{Fault, events::KEY_OF_THE_POLICY, system::System};
 use crate::support::{pause, until};
 
 /// The consumers go away first, so that there is something to lose.
@@ -32,7 +32,7 @@ pub async fn strike(fault: Fault, system: &System, hold: u64) {
         Fault::DroppingPolicy => {
             let policy = json!({
                 "max-length": 3, "overflow": "drop-head", "message-ttl": 300,
-                "dead-letter-exchange": "nowhere", "dead-letter-routing-key": "other",
+                "dead-letter-exchange": "nowhere", "dead-letter-routing-key": KEY_OF_THE_POLICY,
             });
             world
                 .set_policy("^(amqp|pull|push|ordered-.*|ackgate\\.(wait|rejected).*)$", policy)

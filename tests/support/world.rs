@@ -112,11 +112,22 @@ impl World {
 
     /// Calls the management API. `VHOST` in the path stands for this world's.
     pub async fn manage(&self, method: Method, path: &str, body: Value) -> Value {
+        self.try_to_manage(method, path, body).await.unwrap()
+    }
+
+    async fn try_to_manage(
+        &self,
+        method: Method,
+        path: &str,
+        body: Value,
+    ) -> Result<Value, String> {
         let path = format!("/api/{}", path.replace("VHOST", &self.name));
         let url = self.rabbitmq.management.as_ref().unwrap().join(&path).unwrap();
         let answer = super::client().request(method, url).json(&body).send().await.unwrap();
-        assert!(answer.status().is_success(), "{path}: {:?}", answer.text().await);
-        answer.json().await.unwrap_or_default()
+        match answer.status().is_success() {
+            true => Ok(answer.json().await.unwrap_or_default()),
+            false => Err(format!("{path}: {:?}", answer.text().await)),
+        }
     }
 
     pub async fn add_queue(&self, name: &str, arguments: Value) {
@@ -147,7 +158,10 @@ impl World {
         let path = format!("queues/VHOST/{queue}");
         let arguments = self.manage(Method::GET, &path, json!({})).await["arguments"].take();
         self.delete(&path).await;
-        self.add_queue(queue, arguments).await;
+        // A cluster refuses this while a gateway is declaring the same queue.
+        let body = json!({"durable": true, "arguments": arguments});
+        let declare = || self.try_to_manage(Method::PUT, &path, body.clone());
+        until("it is declared again", async || declare().await.is_ok()).await;
     }
 
     pub async fn unbind(&self, topic: &str, queue: &str) {

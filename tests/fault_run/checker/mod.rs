@@ -125,9 +125,11 @@ fn admit(
         let answer = history.sent.get(&serial).map(|sent| &sent.answer);
         matches!(answer, Some(Answer::Yes(id)) if *id != attempt.id)
     };
+    let is_amqp_retry = subscription.ends_with("amqp") && attempt.number > 1;
+    let is_rekeyed = is_amqp_retry && attempt.routing_key == events::KEY_OF_THE_POLICY;
     let is_intact = |&serial: &u64| {
         attempt.payload == events::payload(serial).as_bytes()
-            && attempt.routing_key == events::routing_key(serial)
+            && (attempt.routing_key == events::routing_key(serial) || is_rekeyed)
             && (attempt.ordering_key == events::ordering_key(serial) || has_another_id(serial))
     };
     let serial = events::serial_of(&attempt.payload).filter(is_intact);
