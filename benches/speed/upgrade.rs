@@ -13,7 +13,8 @@ use crate::{
     report::Sample,
     stock,
     support::{
-        Attempt, Consumer, Gateway, Launch, MODES, Proxy, Reply, World, client, pause, until,
+        Attempt, Consumer, Gateway, MODES, Proxy, Reply, World, client, launch_first_release,
+        pause, until,
     },
 };
 
@@ -36,8 +37,7 @@ pub async fn measure(world: &World) -> Sample {
     let mut consumers = join_all(MODES.map(|mode| Consumer::new(mode, reply))).await;
     let sections = consumers.iter().map(|each| format!("{}retry = ['15s']\n", each.settings));
     let settings = String::from_iter(sections) + LEASED;
-    let first_release = std::env::var("ACKGATE_FIRST_RELEASE").expect("scripts/bench sets this");
-    let old = || world.connect(Launch::of(&first_release, &settings)).connected();
+    let old = || launch_first_release(world, &settings).connected();
     let mut gateways = [old().await, old().await];
     stock::finished_and_being_vacuumed(world).await;
     let fronts =

@@ -8,10 +8,4 @@ mod newer;
 mod side_by_side;
 mod spec;
 
-use crate::support::{Launch, World};
-
-/// Needs the binary that `scripts/test` builds from the first release's commit.
-pub fn launch_first_release(world: &World, settings: &str) -> Launch {
-    let program = std::env::var("ACKGATE_FIRST_RELEASE").expect("scripts/test sets this");
-    world.connect(Launch::of(&program, settings))
-}
+pub use crate::support::launch_first_release;

@@ -57,7 +57,7 @@ pub async fn strike(fault: Fault, system: &System, hold: u64) {
         for queue in queues[..2].iter().filter(|_| fault == Fault::DeleteBinding) {
             world.unbind("order.all", queue).await;
         }
-        world.try_count(awaited).await > Some(world.depth("pull").await.unwrap_or(0) + 5)
+        world.try_count(awaited).await.ok() > Some(world.depth("pull").await.unwrap_or(0) + 5)
     })
     .await;
     pause(hold).await;

@@ -191,8 +191,7 @@ impl Operator {
     async fn pull_while_paused(&self, path: &str, reason: &str) {
         let pulled = self.post(&format!("{path}/pull"), &json!({"wait_seconds": 0})).await;
         let still = format!("ackgate.subscriptions WHERE pause ->> 'reason' = '{reason}'");
-        if let (Answer::Yes(pulled), Some(1)) = (pulled, self.system.world.try_count(&still).await)
-        {
+        if let (Answer::Yes(pulled), Ok(1)) = (pulled, self.system.world.try_count(&still).await) {
             let ids = pulled["messages"]
                 .as_array()
                 .unwrap()

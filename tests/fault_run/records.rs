@@ -38,7 +38,7 @@ pub async fn unfinished(world: &World) -> Option<usize> {
         SELECT FROM ackgate.deliveries WHERE status = 'dead' AND subscription = ANY ('{{{}}}')) AS rows",
         dead_ones.join(",")
     );
-    world.try_count(&rows).await
+    world.try_count(&rows).await.ok()
 }
 
 pub async fn stored(world: &World) -> HashMap<String, Stored> {

@@ -11,7 +11,8 @@ use url::Url;
 
 use super::{Fault, Plan, events, producers::DEADLINE, records};
 use crate::support::{
-    Attempt, Consumer, Gateway, MODES, Mode, Proxy, Reply, Server, World, client, eventually, until,
+    Attempt, Consumer, Gateway, MODES, Mode, Proxy, Reply, Server, World, client, eventually,
+    metric_in, until,
 };
 
 pub struct System {
@@ -54,9 +55,7 @@ impl Instance {
     /// The value of a metric, or `None` if the gateway does not answer.
     pub async fn metric(&self, name: &str) -> Option<f64> {
         let request = self.client.get(self.url() + "/metrics").timeout(2 * DEADLINE);
-        let (text, name) =
-            (request.send().await.ok()?.text().await.ok()?, format!("ackgate_{name} "));
-        text.lines().find_map(|line| line.strip_prefix(&name)?.parse().ok())
+        metric_in(&request.send().await.ok()?.text().await.ok()?, name)
     }
 
     pub async fn is_ready(&self) -> bool {

@@ -27,6 +27,12 @@ pub fn client() -> reqwest::Client {
     builder.no_proxy().tls_certs_only([]).timeout(PATIENCE).build().unwrap()
 }
 
+/// The value of one series in the text of `/metrics`.
+pub fn metric_in(text: &str, series: &str) -> Option<f64> {
+    let name = format!("ackgate_{series} ");
+    text.lines().find_map(|line| line.strip_prefix(&name)?.parse().ok())
+}
+
 pub struct Gateway {
     pub url: String,
     pub(super) process: Child,
@@ -176,8 +182,7 @@ impl Gateway {
 
     /// The value of one series, such as `recovered_total{subscription="orders"}`.
     pub async fn metric(&self, series: &str) -> Option<f64> {
-        let (text, name) = (self.get("/metrics").await.text, format!("ackgate_{series} "));
-        text.lines().find_map(|line| line.strip_prefix(&name)?.parse().ok())
+        metric_in(&self.get("/metrics").await.text, series)
     }
 
     pub async fn recovered(&self, subscription: &str) -> usize {

@@ -9,7 +9,7 @@ use std::{
 use serde_json::Value;
 use tempfile::TempDir;
 
-use super::{Gateway, PATIENCE, PUSH_SECRET, client, eventually};
+use super::{Gateway, PATIENCE, PUSH_SECRET, World, client, eventually};
 
 /// An `ackgate` process that has yet to start.
 pub struct Launch {
@@ -128,4 +128,11 @@ impl Launch {
         gateway.until_logged("connected to the broker").await;
         gateway
     }
+}
+
+/// Needs the binary that the scripts build from the first release's commit.
+pub fn launch_first_release(world: &World, settings: &str) -> Launch {
+    let program =
+        std::env::var("ACKGATE_FIRST_RELEASE").expect("scripts/first-release.sh sets this");
+    world.connect(Launch::of(&program, settings))
 }

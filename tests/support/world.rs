@@ -83,17 +83,15 @@ impl World {
 
     /// `SELECT count(*) FROM …`
     pub async fn count(&self, from: &str) -> usize {
-        let query =
-            sqlx::query_scalar::<_, i64>(AssertSqlSafe(format!("SELECT count(*) FROM {from}")));
-        query.fetch_one(&mut self.db().await).await.unwrap() as usize
+        self.try_count(from).await.unwrap()
     }
 
-    /// `None` while Postgres is away.
-    pub async fn try_count(&self, from: &str) -> Option<usize> {
+    /// Fails while Postgres is away.
+    pub async fn try_count(&self, from: &str) -> sqlx::Result<usize> {
         let query =
             sqlx::query_scalar::<_, i64>(AssertSqlSafe(format!("SELECT count(*) FROM {from}")));
-        let mut db = PgConnection::connect(self.database_url.as_str()).await.ok()?;
-        Some(query.fetch_one(&mut db).await.ok()? as usize)
+        let mut db = PgConnection::connect(self.database_url.as_str()).await?;
+        Ok(query.fetch_one(&mut db).await? as usize)
     }
 
     pub async fn until_count(&self, from: &str, count: usize) {
