@@ -110,6 +110,8 @@ async fn consumed_messages_are_handled_again_by_one_subscription_and_in_order() 
         assert_eq!(matched(&gateway, "/replays", again.clone()).await, 3);
 
         assert_eq!(matched(&gateway, "/replays", again).await, 0);
+        // The first ack comes again, as it may from a proxy or a gateway that was frozen.
+        gateway.consume("ack", json!({"message_ids": ids})).await.ok();
         assert_eq!(
             gateway.until_status(&ids[0], "published").await["deliveries"][1]["consumed_at"],
             Value::Null
@@ -120,4 +122,31 @@ async fn consumed_messages_are_handled_again_by_one_subscription_and_in_order() 
             (3, Some(3))
         );
     }
+}
+
+#[tokio::test]
+async fn only_a_receipt_for_the_new_copy_ends_a_message_that_is_to_be_handled_again() {
+    let world = World::new().await;
+    let gateway = world.gateway(&format!("{ORDERS}receipts = true")).await;
+    let ids = gateway.send_many(&["order.a"], 3).await;
+    let send_receipt = async |id: &str, attempt: Option<i32>| {
+        let receipt = json!({"message_id": id, "outcome": "consumed", "attempt": attempt});
+        world.publish("ackgate.receipts", "orders", None, receipt.to_string().as_bytes()).await;
+    };
+    for id in &ids {
+        gateway.until_status(id, "published").await;
+        send_receipt(id, Some(1)).await;
+        gateway.until_status(id, "consumed").await;
+    }
+    let again = json!({"status": "consumed", "subscription": "orders"});
+    assert_eq!(matched(&gateway, "/replays", again).await, 3);
+
+    for (id, attempt) in ids.iter().zip([Some(1), Some(2), None]) {
+        send_receipt(id, attempt).await;
+    }
+
+    // Receipts are recorded in the order in which they come.
+    gateway.until_status(&ids[1], "consumed").await;
+    gateway.until_status(&ids[2], "consumed").await;
+    assert_eq!(gateway.message(&ids[0]).await["status"], "published");
 }

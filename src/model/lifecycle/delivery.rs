@@ -76,7 +76,9 @@ impl Facts {
                 delivery.enter(DeliveryStatus::Discarded);
                 None
             }
-            (_, Some(subscription)) if !is_out_of_turn && delivery.accepts(change, now) => {
+            (_, Some(subscription))
+                if !is_out_of_turn && delivery.accepts(change, subscription.mode, now) =>
+            {
                 let delivery = &mut delivery;
                 Step { delivery, subscription, is_tracked, priority, since_due, expires_at, now }
                     .take(change)
@@ -158,8 +160,18 @@ impl Delivery {
         self.is_waiting() && attempt == self.current_attempt()
     }
 
+    /// Whether an ack is for the success that an operator has since asked to have done again. Taking it
+    /// would end the delivery before the consumer has had the new copy.
+    fn repeats_success(&self, attempt: Option<i32>, mode: Mode) -> bool {
+        let last_failed = self.failures.last().map_or(0, |failure| failure.attempt);
+        let is_reprocessed = self.is_waiting() && self.attempts > last_failed;
+        // Only an AMQP consumer can have the awaited copy without the gateway's knowing.
+        let is_leased = !matches!(mode, Mode::Amqp { .. });
+        is_reprocessed && attempt.map_or(is_leased, |attempt| attempt <= self.attempts)
+    }
+
     /// Whether the change fits the delivery's state, rather than being late or repeated.
-    fn accepts(&self, change: &DeliveryChange, now: DateTime<Utc>) -> bool {
+    fn accepts(&self, change: &DeliveryChange, mode: Mode, now: DateTime<Utc>) -> bool {
         use DeliveryChange::*;
         let current = self.current_attempt();
         // An older copy is a duplicate, and must not start a second chain of retries. A newer one
@@ -173,7 +185,9 @@ impl Delivery {
             Extended { attempt, .. } | Nacked { attempt, .. } | Released { attempt, .. } => {
                 self.status == DeliveryStatus::Processing && attempt == current
             }
-            Consumed { .. } => self.status != DeliveryStatus::Consumed,
+            Consumed { attempt } => {
+                self.status != DeliveryStatus::Consumed && !self.repeats_success(attempt, mode)
+            }
             LeaseRanOut { .. } => self.lease_expires_at.is_some_and(|expiry| expiry <= now),
             Replayed { .. } => self.status == DeliveryStatus::Dead,
             Reprocessed { consumed_before, .. } => {
