@@ -31,12 +31,15 @@ fn with(treatment: Treatment) -> u64 {
 
 /// Two events of one key, of which the consumer gives up on the first at its first attempt.
 fn line() -> [u64; 2] {
-    let is_plain = |serial| events::treatment(serial) == Treatment::Plain;
-    let is_first = |&serial: &u64| events::reply(serial, 1) == Reply::GiveUp && is_plain(serial);
-    let mut firsts = (ORDERED_RANGE..).filter(is_first);
-    let first =
-        firsts.find(|&it| is_plain(it + 23) && events::routing_key(it) == "keyed.alone").unwrap();
-    [first, first + 23]
+    let is_one = |serial, reply| {
+        events::treatment(serial) == Treatment::Plain
+            && events::routing_key(serial) == "keyed.alone"
+            && events::reply(serial, 1) == reply
+    };
+    let first = (ORDERED_RANGE..).find(|&it| is_one(it, Reply::GiveUp)).unwrap();
+    let mut same_key =
+        (first..).filter(|&it| events::ordering_key(it) == events::ordering_key(first));
+    [first, same_key.find(|&it| is_one(it, Reply::Succeed)).unwrap()]
 }
 
 const ARCHIVED: u64 = 19;

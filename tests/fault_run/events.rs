@@ -10,7 +10,10 @@ pub const ATTEMPTS: usize = 4;
 
 /// A producer of ordered events has this many serials to itself. All others are below it.
 pub const ORDERED_RANGE: u64 = 1 << 32;
-const KEYS_PER_PRODUCER: u64 = 23;
+/// A key's events go one at a time, so a few keys would set the pace of the whole run.
+const KEYS_PER_PRODUCER: u64 = 191;
+/// This many events in a row have the same key, so that they meet in one batch or race at two gateways.
+const RUN_OF_ONE_KEY: u64 = 3;
 pub const ORDERED: [&str; 3] = ["ordered-amqp", "ordered-pull", "ordered-push"];
 
 /// Its keys stop at a dead letter. Those of the other ordered subscriptions go on.
@@ -79,7 +82,7 @@ impl Treatment {
 /// One producer sends all events of a key, in the order of their serials.
 pub fn ordering_key(serial: u64) -> Option<String> {
     let producer = serial / ORDERED_RANGE;
-    (producer > 0).then(|| format!("{producer}-{}", serial % KEYS_PER_PRODUCER))
+    (producer > 0).then(|| format!("{producer}-{}", serial / RUN_OF_ONE_KEY % KEYS_PER_PRODUCER))
 }
 
 pub fn archive(serial: u64) -> Option<usize> {

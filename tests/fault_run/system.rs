@@ -144,7 +144,7 @@ impl System {
             Instance { front, gateway: gateway.into(), database, brokers, client: client() };
         self.consumers.iter_mut().for_each(|consumer| consumer.start(&nodes[0], &instance.url()));
         // The consumer of `pull` has the most to do.
-        self.consumers[1].start(&nodes[0], &instance.url());
+        (0..4).for_each(|_| self.consumers[1].start(&nodes[0], &instance.url()));
         self.instances.push(instance);
     }
 
