@@ -3,7 +3,7 @@
 use serde_json::json;
 
 use crate::{
-    ORDERS,
+    ORDERS, PULLED,
     support::{Launch, Proxy, Server, World, until},
 };
 
@@ -149,4 +149,17 @@ async fn a_setting_that_the_provider_makes_up_for_can_be_waived_by_name() {
             .await
             .contains("fsync is off, which is waived")
     );
+}
+
+#[tokio::test]
+async fn a_change_that_a_start_would_refuse() {
+    let world = World::new().await;
+    let gateway = world.gateway(PULLED).await;
+    gateway.until_status(&gateway.send("order.a").await, "published").await;
+
+    for (change, finding) in
+        [("ordered = true", "SERIOUS orders.ordered"), ("queue = 'other'", "SERIOUS orders.queue")]
+    {
+        assert_finds(world.launch(&format!("{PULLED}{change}")), &[finding]).await;
+    }
 }

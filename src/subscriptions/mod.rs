@@ -8,6 +8,6 @@ mod topology;
 pub mod unused;
 
 pub use keeper::{CHECK_EVERY, Keeper};
-pub use record::record;
+pub use record::{check_change, record};
 pub use reload::{Reloader, SETTINGS_JOB, SettingsFile};
 pub use topology::{Bindings, Declared, QueueState, Topology};

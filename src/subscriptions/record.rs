@@ -16,8 +16,7 @@ use crate::{
 pub async fn record(config: &Config, store: &Store) -> anyhow::Result<()> {
     let before = store.current_catalog().await?;
     for wanted in &config.subscriptions {
-        refuse_another_queue(wanted, &before)?;
-        refuse_change_of_order(wanted, &before, store).await?;
+        check_change(wanted, &before, store).await?;
     }
     for wanted in &config.subscriptions {
         let subscription = &wanted.name;
@@ -55,6 +54,16 @@ pub async fn record(config: &Config, store: &Store) -> anyhow::Result<()> {
         );
     }
     Ok(())
+}
+
+/// Fails if a subscription cannot be given these settings now.
+pub async fn check_change(
+    wanted: &Subscription,
+    recorded: &Catalog,
+    store: &Store,
+) -> anyhow::Result<()> {
+    refuse_another_queue(wanted, recorded)?;
+    refuse_change_of_order(wanted, recorded, store).await
 }
 
 /// Deliveries that are in the queue cannot be put in lines, nor the other way round.

@@ -6,7 +6,7 @@ use super::Findings;
 use crate::{
     model::{Catalog, subscription::Subscription},
     store::{self, Store},
-    subscriptions::unused,
+    subscriptions::{check_change, unused},
 };
 
 /// Gives the recorded subscriptions, if they can be read.
@@ -65,17 +65,25 @@ async fn inspect(store: &Store, findings: &mut Findings) -> store::Result<Option
     Ok(None)
 }
 
-pub fn compare(catalog: &Catalog, wanted: &[Subscription], findings: &mut Findings) {
+pub async fn compare(
+    store: &Store,
+    catalog: &Catalog,
+    wanted: &[Subscription],
+    findings: &mut Findings,
+) {
     for subscription in wanted {
         let recorded = catalog.get(&subscription.name);
         let is_applied =
             recorded.is_some_and(|recorded| subscription.changes_to(recorded).is_empty());
-        if !is_applied {
+        if let Err(error) = check_change(subscription, catalog, store).await {
+            findings
+                .serious(&format!("{error:#}"), "A start or a reload would refuse these settings.");
+        } else if !is_applied {
             let what = format!(
                 "subscription {} is new or changed, and not yet applied",
                 subscription.name
             );
-            findings.warning(&what, "Start a gateway with these settings.");
+            findings.warning(&what, "Start or reload a gateway with these settings.");
         }
     }
     for unused in unused::find(catalog, wanted) {

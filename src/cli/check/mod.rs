@@ -71,7 +71,7 @@ impl Options {
         }
         let catalog = database::check(&store, &mut findings).await;
         if let Some(catalog) = &catalog {
-            database::compare(catalog, &config.subscriptions, &mut findings);
+            database::compare(&store, catalog, &config.subscriptions, &mut findings).await;
         }
         broker::check(&brokers, &config, &catalog.unwrap_or_default(), &mut findings).await;
         ensure!(findings.serious == 0, "serious findings: {}", findings.serious);
