@@ -75,6 +75,21 @@ async fn a_subscription_a_push_url_and_a_key_change_under_load_on_two_instances(
 }
 
 #[tokio::test]
+async fn a_new_subscription_is_read_only_once_its_queue_is_there() {
+    let world = World::new().await;
+    let gateway = world.gateway("").await;
+    let mut consumers = Vec::new();
+
+    for name in ["a", "b", "c", "d"] {
+        consumers.push(Consumer::named(name, Mode::Push, |_| Reply::Succeed).await);
+        gateway.reload(&String::from_iter(consumers.iter().map(|each| &*each.settings))).await;
+        gateway.until_status(&gateway.send("order.a").await, "consumed").await;
+    }
+
+    assert!(!gateway.log().contains("NOT_FOUND"));
+}
+
+#[tokio::test]
 async fn a_bad_file_changes_nothing_and_says_why_until_it_is_mended() {
     let world = World::new().await;
     let gateway = world.gateway(PULLED).await;

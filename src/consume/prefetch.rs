@@ -129,8 +129,11 @@ impl Puller {
         let prefetch = self.prefetches.lock().entry(subscription.name.clone()).or_default().clone();
         prefetch.demand.fetch_add(take.count, Relaxed);
         let _demand = Demand(&prefetch, take.count);
-        let Ok(mut slot) =
-            timeout_at(take.deadline.max(Instant::now() + WARM_UP), prefetch.window.lock()).await
+        let turn = async {
+            self.topology.until_checked(&subscription.name).await;
+            prefetch.window.lock().await
+        };
+        let Ok(mut slot) = timeout_at(take.deadline.max(Instant::now() + WARM_UP), turn).await
         else {
             return Ok(Taken::default());
         };

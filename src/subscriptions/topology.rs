@@ -143,6 +143,17 @@ impl Topology {
         let _ = self.state.subscribe().wait_for(Result::is_ok).await;
     }
 
+    /// Returns once a check has covered this subscription, which may be new, or the broker is away.
+    pub async fn until_checked(&self, subscription: &str) {
+        let is_awaited = |state: &Result<Arc<Declared>, String>| {
+            state.as_ref().is_ok_and(|declared| !declared.queues.contains_key(subscription))
+        };
+        if is_awaited(&self.state.borrow()) {
+            self.check_soon();
+            let _ = self.state.subscribe().wait_for(|state| !is_awaited(state)).await;
+        }
+    }
+
     /// Has the next check make a subscription's bindings again, since it cannot look for them.
     pub fn doubt_bindings(&self, subscription: &str) {
         self.doubted.lock().insert(subscription.to_owned());
