@@ -102,4 +102,7 @@ async fn replay_and_discard_take_filters_and_a_dry_run() {
     assert_eq!(run(&["discard", &ids[2]]).await, "1 discarded\n");
 
     assert_eq!(gateway.pull(2).await[0]["attempt"], 2);
+    let passed_over = command(&gateway).run(&["discard", &ids[0]]).await;
+    assert_eq!(passed_over.stdout, b"0 discarded\n");
+    assert!(passed_over.stderr.starts_with(b"Without --status"));
 }

@@ -2,7 +2,7 @@
 
 use std::io::IsTerminal;
 
-use anstream::{eprint, println};
+use anstream::{eprint, eprintln, println};
 use anyhow::ensure;
 use clap::Args;
 use indicatif::ProgressBar;
@@ -173,6 +173,14 @@ impl Call {
             false => {
                 println!("{matched} {}{}", if self.dry_run { "would be " } else { "" }, self.done)
             }
+        }
+        let has_default_status =
+            matches!(&*self.route, "replays" | "discards") && self.body["status"].is_null();
+        if matched == 0 && has_default_status {
+            eprintln!(
+                "Without --status, only what is dead, failed or unroutable is {}.",
+                self.done
+            );
         }
         Ok(())
     }

@@ -28,7 +28,7 @@ use crate::{
     store::Store,
 };
 
-/// An HTTP-to-AMQP gateway that loses no message and says what became of each.
+/// An HTTP-to-AMQP gateway that follows each message until it is consumed.
 #[derive(Parser)]
 #[command(version)]
 struct Cli {

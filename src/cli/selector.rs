@@ -6,7 +6,7 @@ use serde::Serialize;
 
 #[derive(Args, Serialize, Default, PartialEq)]
 pub struct Selector {
-    /// With --subscription, the status of that delivery
+    /// With --subscription it goes by that delivery, and `published` stands for any that is open
     #[arg(long)]
     status: Option<String>,
     /// Only this subscription's deliveries

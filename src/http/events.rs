@@ -65,7 +65,7 @@ async fn send_event(
 async fn send_batch(
     State(api): State<Api>,
     caller: Caller,
-    _: Query<NoParameters>,
+    _: NoParameters,
     request: Request,
 ) -> Result<Response, Problem> {
     let ((request, body), config) = (request.into_parts(), api.config());

@@ -6,7 +6,7 @@ use axum::{
     extract::{FromRequest, FromRequestParts, Path, Request},
     http::{HeaderMap, header::AsHeaderName, request::Parts},
 };
-use serde::{Deserialize, de::DeserializeOwned};
+use serde::de::DeserializeOwned;
 use uuid::Uuid;
 
 use super::{Api, Problem, body};
@@ -33,9 +33,18 @@ impl<T: DeserializeOwned, S: Sync> FromRequestParts<S> for Query<T> {
 }
 
 /// Refuses parameters on a route that takes none, rather than ignoring what the caller meant.
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct NoParameters {}
+pub struct NoParameters;
+
+impl<S: Sync> FromRequestParts<S> for NoParameters {
+    type Rejection = Problem;
+
+    async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self, Problem> {
+        let Query::<Vec<(String, String)>>(given) = Query::from_request_parts(parts, state).await?;
+        let Some((name, _)) = given.first() else { return Ok(Self) };
+        let reason = "this route takes no query; any options that it has go in the JSON body";
+        Err(Invalid::field(name, reason).into())
+    }
+}
 
 /// The route's one path parameter.
 pub struct Segment(pub String);

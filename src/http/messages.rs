@@ -68,7 +68,7 @@ async fn get_payload(
     State(api): State<Api>,
     caller: Caller,
     MessageId(id): MessageId,
-    _: Query<NoParameters>,
+    _: NoParameters,
 ) -> Result<Response, Problem> {
     if read(&api, &caller, id).await?.erased_at.is_some() {
         return Err(Problem::new(
@@ -92,7 +92,7 @@ async fn cancel_message(
     State(api): State<Api>,
     caller: Caller,
     MessageId(id): MessageId,
-    _: Query<NoParameters>,
+    _: NoParameters,
 ) -> Result<Json<Message>, Problem> {
     if !caller.0.may_cancel(&read(&api, &caller, id).await?) {
         return Err(Problem::forbidden("only its sender or an operator may cancel a message"));
@@ -109,7 +109,7 @@ async fn cancel_message(
     if message.status.known() != Some(Status::Cancelled) {
         return Err(Problem::conflict(
             "not_cancellable",
-            "the message may have reached a queue, or has already ended",
+            "the message may have reached a queue, is in its ordering key's line, or has already ended",
         ));
     }
     Ok(Json(message))

@@ -9,7 +9,7 @@ use utoipa_axum::routes;
 use super::{
     Api, Problem, Routes,
     auth::Operator,
-    extract::{Body, NoParameters, Query, Segment},
+    extract::{Body, NoParameters, Segment},
     subscriptions,
 };
 use crate::{
@@ -48,7 +48,7 @@ async fn pause(
     State(api): State<Api>,
     operator: Operator,
     Segment(name): Segment,
-    _: Query<NoParameters>,
+    _: NoParameters,
     Body(reason): Body<Reason>,
 ) -> Result<Json<PauseState>, Problem> {
     if let Mode::Amqp { .. } = subscriptions::find(&api, &name).await?.mode {
@@ -68,7 +68,7 @@ async fn resume(
     State(api): State<Api>,
     operator: Operator,
     Segment(name): Segment,
-    _: Query<NoParameters>,
+    _: NoParameters,
     Body(reason): Body<Reason>,
 ) -> Result<Json<PauseState>, Problem> {
     subscriptions::find(&api, &name).await?;

@@ -7,7 +7,7 @@ use axum::{extract::FromRequestParts, http::request::Parts};
 use super::{
     Api, Problem,
     auth::Caller,
-    extract::{NoParameters, Query, Segment, seconds},
+    extract::{NoParameters, Segment, seconds},
 };
 use crate::model::{
     Invalid, limits,
@@ -27,13 +27,14 @@ impl FromRequestParts<Api> for Named {
                 "this subscription is not among the key's `subscriptions`",
             ));
         }
-        Query::<NoParameters>::from_request_parts(parts, api).await?;
+        NoParameters::from_request_parts(parts, api).await?;
         find(api, &name).await.map(Self)
     }
 }
 
 pub async fn find(api: &Api, name: &str) -> Result<Arc<Subscription>, Problem> {
-    api.store.subscription(name).await?.ok_or_else(|| Problem::not_found("no such subscription"))
+    let unknown = || Problem::not_found(format!("no such subscription: {name:?}"));
+    api.store.subscription(name).await?.ok_or_else(unknown)
 }
 
 impl Named {
