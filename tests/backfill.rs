@@ -150,3 +150,21 @@ async fn only_a_receipt_for_the_new_copy_ends_a_message_that_is_to_be_handled_ag
     gateway.until_status(&ids[2], "consumed").await;
     assert_eq!(gateway.message(&ids[0]).await["status"], "published");
 }
+
+#[tokio::test]
+async fn no_ack_ends_a_message_that_waits_in_its_line_to_be_handled_again() {
+    let world = World::new().await;
+    let gateway = world.gateway(&format!("{ORDERS}receipts = true\nordered = true")).await;
+    let ids = gateway.send_keyed(&["a"; 2]).await;
+    let ack = async |id| gateway.consume("ack", json!({"message_ids": [id]})).await.ok();
+    for id in &ids {
+        gateway.until_status(id, "published").await;
+        ack(id).await;
+    }
+    let again = json!({"status": "consumed", "subscription": "orders"});
+    assert_eq!(matched(&gateway, "/replays", again).await, 2);
+
+    ack(&ids[1]).await;
+
+    assert_eq!(gateway.message(&ids[1]).await["deliveries"][0]["status"], "held");
+}

@@ -107,7 +107,8 @@ struct Acked {
 
 /// Mark messages as consumed
 ///
-/// Late and repeated acks succeed. For an AMQP consumer this does what a `consumed` receipt does.
+/// Late and repeated acks succeed. After a replay of a consumed message, an ack counts only once the new
+/// copy has been leased. For an AMQP consumer this does what a `consumed` receipt does.
 #[utoipa::path(post, path = "/subscriptions/{name}/ack", tag = "subscriptions",
     params(("name" = String, Path, example = "billing")), request_body = Ack,
     responses((status = 200, body = Acked, description = "Recorded")),

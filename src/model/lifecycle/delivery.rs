@@ -70,6 +70,10 @@ impl Facts {
         let since_due = (now - open_since).to_std().unwrap_or_default();
         let EventFacts { priority, expires_at, .. } = self.event;
         let is_out_of_turn = change.needs_the_turn() && self.lacks_its_turn(name, catalog);
+        // Only an AMQP consumer can have the awaited copy without the gateway's knowing.
+        let is_read_directly =
+            subscription.is_some_and(|each| matches!(each.mode, Mode::Amqp { .. }));
+        let is_repeat = delivery.repeats_success(change, is_read_directly && !self.is_held(name));
         let copy = match (change, subscription) {
             // A discard needs no settings, so it also works while the subscription is pruned.
             (DeliveryChange::Discarded, _) if !delivery.has_ended() => {
@@ -77,7 +81,7 @@ impl Facts {
                 None
             }
             (_, Some(subscription))
-                if !is_out_of_turn && delivery.accepts(change, subscription.mode, now) =>
+                if !is_out_of_turn && !is_repeat && delivery.accepts(change, now) =>
             {
                 let delivery = &mut delivery;
                 Step { delivery, subscription, is_tracked, priority, since_due, expires_at, now }
@@ -162,16 +166,15 @@ impl Delivery {
 
     /// Whether an ack is for the success that an operator has since asked to have done again. Taking it
     /// would end the delivery before the consumer has had the new copy.
-    fn repeats_success(&self, attempt: Option<i32>, mode: Mode) -> bool {
+    fn repeats_success(&self, change: &DeliveryChange, may_have_new_copy: bool) -> bool {
+        let DeliveryChange::Consumed { attempt } = *change else { return false };
         let last_failed = self.failures.last().map_or(0, |failure| failure.attempt);
         let is_reprocessed = self.is_waiting() && self.attempts > last_failed;
-        // Only an AMQP consumer can have the awaited copy without the gateway's knowing.
-        let is_leased = !matches!(mode, Mode::Amqp { .. });
-        is_reprocessed && attempt.map_or(is_leased, |attempt| attempt <= self.attempts)
+        is_reprocessed && attempt.map_or(!may_have_new_copy, |attempt| attempt <= self.attempts)
     }
 
     /// Whether the change fits the delivery's state, rather than being late or repeated.
-    fn accepts(&self, change: &DeliveryChange, mode: Mode, now: DateTime<Utc>) -> bool {
+    fn accepts(&self, change: &DeliveryChange, now: DateTime<Utc>) -> bool {
         use DeliveryChange::*;
         let current = self.current_attempt();
         // An older copy is a duplicate, and must not start a second chain of retries. A newer one
@@ -185,9 +188,7 @@ impl Delivery {
             Extended { attempt, .. } | Nacked { attempt, .. } | Released { attempt, .. } => {
                 self.status == DeliveryStatus::Processing && attempt == current
             }
-            Consumed { attempt } => {
-                self.status != DeliveryStatus::Consumed && !self.repeats_success(attempt, mode)
-            }
+            Consumed { .. } => self.status != DeliveryStatus::Consumed,
             LeaseRanOut { .. } => self.lease_expires_at.is_some_and(|expiry| expiry <= now),
             Replayed { .. } => self.status == DeliveryStatus::Dead,
             Reprocessed { consumed_before, .. } => {
