@@ -11,7 +11,7 @@ use crate::{
     fault_run::{
         checker::{Violation, judge},
         events::{self, ORDERED_RANGE, Treatment},
-        history::{Answer, Backfill, Delivery, History, Sent, Stored},
+        history::{Answer, Backfill, Delivery, History, Pause, Sent, Stored},
     },
     support::{Attempt, Reply},
 };
@@ -78,6 +78,7 @@ impl Story {
         story.stored(with(Erased)).is_erased = (true, true);
         story.add(with(Reprocessed), "consumed", Some(Answer::Yes(())));
         story.handle(with(Reprocessed), "pull", &[1, 2], "consumed");
+        story.ledger("pull").last_mut().unwrap().at += SECOND;
         story.stored(with(Reprocessed)).deleted_at = Some(story.start + RETENTION);
 
         story.add(ARCHIVED, "consumed", None).handle(ARCHIVED, "pull", &[1], "consumed");
@@ -101,7 +102,10 @@ impl Story {
     fn add(&mut self, serial: u64, status: &str, call: Option<Answer>) -> &mut Self {
         let (history, at) = (&mut self.history, self.start);
         history.sent.insert(serial, Sent { answer: Answer::Yes(id(serial)), began: at, ended: at });
-        history.operations.calls.extend(call.map(|call| (serial, call)));
+        history
+            .operations
+            .calls
+            .extend(call.map(|answer| (serial, Sent { answer, began: at, ended: at })));
         let stored = Stored {
             status: status.to_owned(),
             deliveries: Default::default(),
@@ -150,6 +154,16 @@ impl Story {
         self.ledger("pull").retain(|each| each.id != id(serial));
     }
 
+    fn delay(&mut self, serial: u64) {
+        let attempts = self.ledger("pull").iter_mut().filter(|each| each.id == id(serial));
+        attempts.for_each(|attempt| attempt.at += SECOND);
+    }
+
+    fn pause(&mut self, after: Duration, pulled: Vec<String>) {
+        let during = self.start + after..self.start + after + SECOND;
+        self.history.operations.pauses.push(Pause { subscription: "pull", during, pulled });
+    }
+
     fn come_again_as(&mut self, serial: u64, new_serial: u64, after: Duration) {
         let again = Attempt { id: id(new_serial), ..self.attempt(serial, "pull").clone() };
         self.ledger("pull").push(again);
@@ -176,7 +190,7 @@ fn plants() -> Vec<Plant> {
     vec![
         (Lost, |it| it.unhandle(with(Plain))),
         (Lost, |it| drop(it.history.stored.remove(&id(with(Plain))))),
-        (Lost, |it| _ = it.history.operations.calls.insert(with(CancelledAtOnce), Answer::No)),
+        (Lost, |it| _ = it.history.operations.calls.remove(&with(CancelledAtOnce))),
         (Lost, |it| _ = it.history.operations.calls.remove(&with(Discarded))),
         (Lost, |it| it.end_as(with(Expires), "dead")),
         (Lost, |it| {
@@ -193,6 +207,10 @@ fn plants() -> Vec<Plant> {
         (NotReprocessed, |it| {
             it.ledger("pull").retain(|each| each.id != id(with(Reprocessed)) || each.number == 1)
         }),
+        // Both successes came before the replay.
+        (NotReprocessed, |it| {
+            it.history.operations.calls.get_mut(&with(Reprocessed)).unwrap().began += 2 * SECOND
+        }),
         (NotBackfilled, |it| drop(it.stored(ARCHIVED).deliveries.remove(events::BACKFILLED))),
         (NeverAccepted, |it| it.history.sent.get_mut(&with(Plain)).unwrap().answer = Answer::No),
         (SecondId, |it| it.come_again_as(with(Plain), 0, 2 * RETENTION)),
@@ -200,11 +218,12 @@ fn plants() -> Vec<Plant> {
         (WrongSubscription, |it| it.handle(with(Plain), "push", &[1], "consumed")),
         (WrongSubscription, |it| it.history.operations.archives = 0),
         (BeforeItsTime, |it| it.attempt(with(Scheduled), "pull").at -= SECOND),
-        (AfterExpiry, |it| it.attempt(with(Expires), "pull").at += SECOND),
+        (AfterExpiry, |it| it.delay(with(Expires))),
         (AfterExpiry, |it| it.handle(with(ExpiresWhileScheduled), "pull", &[1], "consumed")),
         (AfterCancel, |it| it.handle(with(CancelledAtOnce), "pull", &[1], "consumed")),
         (AfterCancel, |it| it.end_as(with(CancelledAtOnce), "published")),
-        (WhilePaused, |it| it.history.operations.pulled_while_paused.push(id(0))),
+        (WhilePaused, |it| it.pause(RETENTION, vec![id(0)])),
+        (WhilePaused, |it| it.pause(Duration::ZERO, Vec::new())),
         (Altered, |it| it.attempt(with(Plain), "pull").payload.push(b' ')),
         (Altered, |it| it.attempt(with(Plain), "pull").routing_key.push('s')),
         (Altered, |it| it.attempt(line()[1], "ordered-push").ordering_key = None),
@@ -218,6 +237,10 @@ fn plants() -> Vec<Plant> {
             it.end_as(with(Discarded), "dead");
             it.stored(with(Discarded)).deliveries.get_mut("pull").unwrap().failures =
                 events::ATTEMPTS;
+        }),
+        (NotDiscarded, |it| {
+            it.handle(with(Discarded), "pull", &[2], "discarded");
+            it.delay(with(Discarded));
         }),
         (NotErased, |it| it.stored(with(Erased)).is_erased = (false, false)),
         (NotErased, |it| it.stored(with(Erased)).is_erased = (true, false)),

@@ -12,8 +12,8 @@ pub const ATTEMPTS: usize = 4;
 pub const ORDERED_RANGE: u64 = 1 << 32;
 /// A key's events go one at a time, so a few keys would set the pace of the whole run.
 const KEYS_PER_PRODUCER: u64 = 191;
-/// This many events in a row have the same key, so that they meet in one batch or race at two gateways.
-const RUN_OF_ONE_KEY: u64 = 3;
+/// This many events in a row have the same key, so that even a short run has long lines.
+const RUN_OF_ONE_KEY: u64 = 13;
 pub const ORDERED: [&str; 3] = ["ordered-amqp", "ordered-pull", "ordered-push"];
 
 /// Its keys stop at a dead letter. Those of the other ordered subscriptions go on.
@@ -44,7 +44,7 @@ pub enum Treatment {
     ExpiresWhileScheduled,
     Discarded,
     Erased,
-    /// Replayed to `pull` once it is consumed.
+    /// Replayed to its one subscription once it is consumed.
     Reprocessed,
 }
 
@@ -59,7 +59,7 @@ pub fn treatment(serial: u64) -> Treatment {
         (14, false) => ExpiresWhileScheduled,
         (15, _) => Discarded,
         (16, _) => Erased,
-        (17, _) if routing_key(serial) == "order.pull" => Reprocessed,
+        (17, false) if subscriptions(serial).len() == 1 => Reprocessed,
         _ => Plain,
     }
 }

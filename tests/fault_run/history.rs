@@ -2,6 +2,7 @@
 
 use std::{
     collections::{BTreeMap, HashMap},
+    ops::Range,
     time::{Duration, Instant},
 };
 
@@ -19,9 +20,10 @@ pub struct History {
     pub retention: Duration,
 }
 
+/// An event, whose yes has its id, or an operator's call.
 #[derive(Debug, Clone)]
-pub struct Sent {
-    pub answer: Answer<String>,
+pub struct Sent<T = String> {
+    pub answer: Answer<T>,
     /// Before the first try, and after the last.
     pub began: Instant,
     pub ended: Instant,
@@ -37,14 +39,21 @@ pub enum Answer<T = ()> {
 
 #[derive(Clone, Default)]
 pub struct Operations {
-    /// The one call that an event's treatment asks for, by serial.
-    pub calls: HashMap<u64, Answer>,
+    /// The one call that an event's treatment asks for, by serial, unless it changed nothing.
+    pub calls: HashMap<u64, Sent<()>>,
     pub backfills: Vec<Backfill>,
     /// How many archives the settings had given the latecomer by the end.
     pub archives: usize,
-    /// Pulls that were made while their subscription was paused for certain, and the ids that they got.
-    pub pulls_while_paused: usize,
-    pub pulled_while_paused: Vec<String>,
+    pub pauses: Vec<Pause>,
+}
+
+#[derive(Clone)]
+pub struct Pause {
+    pub subscription: &'static str,
+    /// It was paused for certain throughout this time.
+    pub during: Range<Instant>,
+    /// The ids that the operator's own pull got meanwhile.
+    pub pulled: Vec<String>,
 }
 
 /// One that was answered.

@@ -12,7 +12,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::{
     events::{self, Treatment},
-    history::{Answer, Backfill, Operations},
+    history::{Answer, Backfill, Operations, Pause, Sent},
     producers::DEADLINE,
     system::System,
 };
@@ -58,32 +58,33 @@ impl Operator {
             Reprocessed => (
                 1500,
                 "/replays".into(),
-                json!({"message_ids": [id], "status": "consumed", "subscription": "pull"}),
+                json!({"message_ids": [id], "status": "consumed", "subscription": events::subscriptions(serial)[0]}),
             ),
             Plain | Scheduled | Expires | ExpiresWhileScheduled => return,
         };
         let operator = self.clone();
         self.calls.lock().unwrap().spawn(async move {
-            let mut answer = Answer::No;
             // A replay has nothing to do until the message is consumed.
             for _ in 0..if events::treatment(serial) == Reprocessed { 20 } else { 1 } {
                 pause(after).await;
-                answer = operator.change_one(&path, &body).await;
-                if answer != Answer::No {
+                let call = operator.change_one(&path, &body).await;
+                if call.answer != Answer::No {
+                    operator.ledger.lock().unwrap().calls.insert(serial, call);
                     break;
                 }
             }
-            operator.ledger.lock().unwrap().calls.insert(serial, answer);
         });
     }
 
-    async fn change_one(&self, path: &str, body: &Value) -> Answer {
+    async fn change_one(&self, path: &str, body: &Value) -> Sent<()> {
         let _turn = self.calls_at_once.acquire().await;
-        match self.post(path, body).await {
+        let began = Instant::now();
+        let answer = match self.post(path, body).await {
             Answer::Yes(body) if body["matched"] != 0 => Answer::Yes(()),
             Answer::Unknown => Answer::Unknown,
             _ => Answer::No,
-        }
+        };
+        Sent { answer, began, ended: Instant::now() }
     }
 
     /// Whether each kind of call has worked at least once, so that the rules about it have been put to use.
@@ -91,11 +92,11 @@ impl Operator {
         use Treatment::*;
         let ledger = self.ledger.lock().unwrap();
         let has_worked = |wanted| {
-            ledger.calls.iter().any(|(serial, answer)| {
-                events::treatment(*serial) == wanted && *answer == Answer::Yes(())
+            ledger.calls.iter().any(|(serial, call)| {
+                events::treatment(*serial) == wanted && call.answer == Answer::Yes(())
             })
         };
-        ledger.pulls_while_paused > 0
+        !ledger.pauses.is_empty()
             && [CancelledWhileScheduled, Discarded, Erased, Reprocessed].into_iter().all(has_worked)
     }
 
@@ -173,9 +174,8 @@ impl Operator {
             if !self.stop_pausing.is_cancelled() {
                 let reason = format!("number {number}");
                 let paused = self.post(&format!("{path}/pause"), &json!({"reason": reason})).await;
-                pause(500).await;
-                if matches!(paused, Answer::Yes(_)) && name != "push" {
-                    self.pull_while_paused(&path, &reason).await;
+                if matches!(paused, Answer::Yes(_)) {
+                    self.watch_pause(name, &reason).await;
                 }
             }
             while self.post(&format!("{path}/resume"), &json!({})).await == Answer::Unknown {
@@ -187,19 +187,20 @@ impl Operator {
         }
     }
 
-    /// An earlier resume whose answer was lost may end the pause, so the pull counts only if it has held.
-    async fn pull_while_paused(&self, path: &str, reason: &str) {
-        let pulled = self.post(&format!("{path}/pull"), &json!({"wait_seconds": 0})).await;
+    /// An earlier resume whose answer was lost may end the pause, so it is noted only if it has held.
+    async fn watch_pause(&self, subscription: &'static str, reason: &str) {
+        let began = Instant::now();
+        pause(1000).await;
+        let path = format!("/subscriptions/{subscription}/pull");
+        let pulled = match self.post(&path, &json!({"wait_seconds": 0})).await {
+            Answer::Yes(body) => body["messages"].as_array().unwrap().clone(),
+            _ => Vec::new(),
+        };
+        let pulled = pulled.iter().map(|it| it["message_id"].to_string()).collect();
+        let during = began..Instant::now();
         let still = format!("ackgate.subscriptions WHERE pause ->> 'reason' = '{reason}'");
-        if let (Answer::Yes(pulled), Ok(1)) = (pulled, self.system.world.try_count(&still).await) {
-            let ids = pulled["messages"]
-                .as_array()
-                .unwrap()
-                .iter()
-                .map(|it| it["message_id"].to_string());
-            let mut ledger = self.ledger.lock().unwrap();
-            ledger.pulls_while_paused += 1;
-            ledger.pulled_while_paused.extend(ids);
+        if let Ok(1) = self.system.world.try_count(&still).await {
+            self.ledger.lock().unwrap().pauses.push(Pause { subscription, during, pulled });
         }
     }
 }

@@ -1,12 +1,12 @@
 //! The rules for one message: what may and may not become of it, given what was asked and answered.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::{Verdict, Violation};
 use crate::{
     fault_run::{
         events::{self, Treatment},
-        history::{Answer, History, Stored},
+        history::{Answer, History, Sent, Stored},
     },
     support::{Attempt, Reply},
 };
@@ -18,8 +18,8 @@ pub struct Message<'a> {
     history: &'a History,
     serial: u64,
     treatment: Treatment,
-    /// What the operator's call on it was told. `No` if none was made.
-    call: &'a Answer,
+    /// The operator's call on it, if that may have done something.
+    call: Option<&'a Sent<()>>,
     pub id: &'a str,
     /// Each with its subscription, whose attempts are in the order in which they came.
     pub attempts: Vec<(&'a str, &'a Attempt)>,
@@ -27,7 +27,7 @@ pub struct Message<'a> {
 
 impl<'a> Message<'a> {
     pub fn new(history: &'a History, serial: u64, id: &'a str) -> Self {
-        let call = history.operations.calls.get(&serial).unwrap_or(&Answer::No);
+        let call = history.operations.calls.get(&serial);
         Self {
             history,
             serial,
@@ -64,8 +64,9 @@ impl<'a> Message<'a> {
     }
 
     fn replies(&self, subscription: &str, reply: Reply) -> usize {
-        let its = self.attempts.iter().filter(|(name, _)| *name == subscription);
-        its.filter(|(_, attempt)| events::reply(self.serial, attempt.number) == reply).count()
+        self.attempts_in(subscription)
+            .filter(|it| events::reply(self.serial, it.number) == reply)
+            .count()
     }
 
     /// The status that this message may end with though no consumer has finished it.
@@ -73,7 +74,7 @@ impl<'a> Message<'a> {
         use Treatment::*;
         match self.treatment {
             Expires | ExpiresWhileScheduled => Some("expired"),
-            _ if *self.call == Answer::No => None,
+            _ if self.call.is_none() => None,
             CancelledWhileScheduled | CancelledAtOnce => Some("cancelled"),
             Discarded | Erased => Some("discarded"),
             Plain | Scheduled | Reprocessed => None,
@@ -82,15 +83,16 @@ impl<'a> Message<'a> {
 
     fn judge_delivery(&self, name: &str, stored: &Stored, verdict: &mut Verdict) {
         let successes = self.replies(name, Reply::Succeed);
-        let asked_again = self.treatment == Treatment::Reprocessed && *self.call != Answer::No;
+        let asked_again = self.treatment == Treatment::Reprocessed && self.call.is_some();
         verdict.duplicates += successes.saturating_sub(1 + usize::from(asked_again));
         let delivery = stored.deliveries.get(name);
         let has_died = delivery.is_some_and(|delivery| {
             delivery.failures >= events::ATTEMPTS
-                || delivery.lacks_receipt && self.attempts.iter().any(|(its, _)| *its == name)
+                || delivery.lacks_receipt && self.attempts_in(name).next().is_some()
                 || self.replies(name, Reply::GiveUp) > 0
         });
-        verdict.count("no receipt", delivery.is_some_and(|each| each.lacks_receipt).into());
+        let has_failed = self.replies(name, Reply::Fail) + self.replies(name, Reply::GiveUp) > 0;
+        verdict.count("died of faults alone", (has_died && !has_failed).into());
         // A message that ends before it is published has no deliveries.
         let is_true = match delivery.map_or(&stored.status, |delivery| &delivery.status).as_str() {
             "consumed" => successes > 0 && delivery.is_some(),
@@ -111,8 +113,19 @@ impl<'a> Message<'a> {
         verdict.require(Some(&*stored.status) == expected, Violation::WrongStatus, self.id);
     }
 
+    fn attempts_in(&self, subscription: &str) -> impl Iterator<Item = &Attempt> {
+        self.attempts.iter().filter(move |(name, _)| *name == subscription).map(|(_, it)| *it)
+    }
+
     /// A fault can hold up an attempt that has begun for any length of time. But one that follows a
     /// failure began after the consumer saw the failed one.
+    fn is_retried_after(&self, subscription: &str, time: Instant) -> bool {
+        self.attempts_in(subscription).any(|attempt| {
+            let failed = self.attempts_in(subscription).find(|it| it.number + 1 == attempt.number);
+            failed.is_some_and(|failed| time < failed.at && failed.at <= attempt.at)
+        })
+    }
+
     fn judge_times(&self, stored: &Stored, verdict: &mut Verdict) {
         let sent = &self.history.sent[&self.serial];
         let due = sent.began + self.treatment.delay().unwrap_or_default();
@@ -120,13 +133,9 @@ impl<'a> Message<'a> {
         verdict.require(!is_early, Violation::BeforeItsTime, self.id);
         let is_late = match (self.treatment.time_to_live(), &sent.answer) {
             _ if self.treatment == Treatment::ExpiresWhileScheduled => !self.attempts.is_empty(),
-            (Some(ttl), Answer::Yes(_)) => self.attempts.iter().any(|(name, attempt)| {
-                let failed = self
-                    .attempts
-                    .iter()
-                    .find(|(its, earlier)| its == name && earlier.number + 1 == attempt.number);
-                failed.is_some_and(|(_, failed)| failed.at > sent.ended + ttl)
-            }),
+            (Some(ttl), Answer::Yes(_)) => {
+                self.attempts.iter().any(|(name, _)| self.is_retried_after(name, sent.ended + ttl))
+            }
             _ => false,
         };
         let expires_at = sent.began + self.treatment.time_to_live().unwrap_or_default();
@@ -134,11 +143,18 @@ impl<'a> Message<'a> {
             stored.status != "expired" || stored.changed_at + CLOCKS_DIFFER_BY >= expires_at;
         verdict.require(has_lived, Violation::Lost, self.id);
         verdict.require(!is_late, Violation::AfterExpiry, self.id);
+        // Only a message that was sent during a pause cannot have been leased before it.
+        let mut pauses =
+            self.history.operations.pauses.iter().filter(|it| it.during.contains(&sent.began));
+        let has_leaked = pauses.any(|pause| {
+            self.attempts_in(pause.subscription).any(|it| pause.during.contains(&it.at))
+        });
+        verdict.require(!has_leaked, Violation::WhilePaused, self.id);
     }
 
     fn judge_call(&self, stored: &Stored, verdict: &mut Verdict) {
         use Treatment::*;
-        let may_be_erased = self.treatment == Erased && *self.call != Answer::No;
+        let may_be_erased = self.treatment == Erased && self.call.is_some();
         let (has_mark, is_empty) = stored.is_erased;
         verdict.require(
             has_mark == is_empty && (may_be_erased || !has_mark),
@@ -147,22 +163,22 @@ impl<'a> Message<'a> {
         );
         let is_cancelled = stored.status == "cancelled";
         verdict.require(!is_cancelled || self.attempts.is_empty(), Violation::AfterCancel, self.id);
-        if *self.call != Answer::Yes(()) {
-            return;
-        }
+        let Some(call) = self.call.filter(|call| call.answer == Answer::Yes(())) else { return };
         verdict.count(&format!("calls: {:?}", self.treatment), 1);
         let (is_done, violation) = match self.treatment {
             CancelledWhileScheduled | CancelledAtOnce => (is_cancelled, Violation::AfterCancel),
             // These fail until they have been replayed, after which a late ack may overrule the discard.
             Discarded => (
                 stored.deliveries.iter().any(|(name, delivery)| {
-                    delivery.status == "discarded" || self.replies(name, Reply::Succeed) > 0
+                    (delivery.status == "discarded" || self.replies(name, Reply::Succeed) > 0)
+                        && !self.is_retried_after(name, call.ended)
                 }),
                 Violation::NotDiscarded,
             ),
             Erased => (has_mark, Violation::NotErased),
             _ => (
-                stored.status == "dead" || self.replies("pull", Reply::Succeed) > 1,
+                stored.status != "consumed"
+                    || self.attempts.iter().any(|(_, it)| it.at > call.began),
                 Violation::NotReprocessed,
             ),
         };

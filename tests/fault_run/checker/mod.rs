@@ -104,10 +104,10 @@ pub fn judge(history: &History) -> Verdict {
         let needs_no_consumer = ["dead", "discarded", "expired"].contains(&&*stored.status);
         verdict.require(is_known || needs_no_consumer, Violation::UnheardOf, id);
     }
-    for id in &history.operations.pulled_while_paused {
+    for id in history.operations.pauses.iter().flat_map(|pause| &pause.pulled) {
         verdict.require(false, Violation::WhilePaused, id);
     }
-    verdict.count("pulls while paused", history.operations.pulls_while_paused);
+    verdict.count("pauses", history.operations.pauses.len());
     verdict.count("backfills", history.operations.backfills.len());
     verdict.count("came again after retention", second_lives.len());
     verdict
