@@ -6,7 +6,7 @@ use serde::Serialize;
 
 #[derive(Args, Serialize, Default, PartialEq)]
 pub struct Selector {
-    /// With --subscription it goes by that delivery, and `published` stands for any that is open
+    /// The message's status, or with --subscription that delivery's. Every open delivery is `published`
     #[arg(long)]
     status: Option<String>,
     /// Only this subscription's deliveries

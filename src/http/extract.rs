@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use axum::{
     extract::{FromRequest, FromRequestParts, Path, Request},
-    http::{HeaderMap, header::AsHeaderName, request::Parts},
+    http::{HeaderMap, Method, header::AsHeaderName, request::Parts},
 };
 use serde::de::DeserializeOwned;
 use uuid::Uuid;
@@ -41,7 +41,10 @@ impl<S: Sync> FromRequestParts<S> for NoParameters {
     async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self, Problem> {
         let Query::<Vec<(String, String)>>(given) = Query::from_request_parts(parts, state).await?;
         let Some((name, _)) = given.first() else { return Ok(Self) };
-        let reason = "this route takes no query; any options that it has go in the JSON body";
+        let reason = match parts.method {
+            Method::POST => "this route takes no query; its options, if any, go in the JSON body",
+            _ => "this route takes no query",
+        };
         Err(Invalid::field(name, reason).into())
     }
 }
