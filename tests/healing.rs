@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use crate::{
     ORDERS, PULLED,
-    support::{Attempt, Consumer, Gateway, MODES, Reply, World, until},
+    support::{Attempt, Consumer, Gateway, MODES, Mode, Reply, World, until},
 };
 
 /// A consumer in each mode. They are away until `come_back`.
@@ -230,4 +230,52 @@ async fn a_lost_retry_is_sent_when_it_is_due_and_a_lease_is_left_alone() {
     let retry = gateway.pull(1).await.remove(0);
     assert_eq!((&retry["message_id"], &retry["attempt"]), (&json!(ids[0]), &json!(2)));
     assert_eq!(gateway.recovered("orders").await, 1);
+}
+
+#[tokio::test]
+async fn receipts_and_rejections_that_the_gateway_has_yet_to_read_cause_no_resend() {
+    // More than the gateway prefetches, so that some stay in their queue.
+    const COUNT: usize = 600;
+    let run = async |reply| {
+        let world = World::new().await;
+        let mut consumer = Consumer::new(Mode::Amqp, move |attempt| match attempt.number {
+            1 => reply,
+            _ => Reply::Succeed,
+        })
+        .await;
+        let settings = format!(
+            "{}receipt_timeout = '5s'\nretry = ['100ms']\n\
+            [subscriptions.witness]\ntopics = ['witness']\nmode = 'pull'\n",
+            consumer.settings
+        );
+        let gateway = world.gateway(&settings).await;
+        let first = gateway.send("order.created").await;
+        gateway.until_status(&first, "published").await;
+        gateway.post("/subscriptions/amqp/ack", json!({"message_ids": [first]})).await.ok();
+        // The consumer's other reports wait behind its first for as long as that message is locked.
+        let mut lock = world.db().await;
+        sqlx::raw_sql("BEGIN; SELECT FROM ackgate.tracker FOR UPDATE")
+            .execute(&mut lock)
+            .await
+            .unwrap();
+        consumer.start(&world.amqp_url, &gateway.url);
+        let is_blocked =
+            "pg_stat_activity WHERE datname = current_database() AND wait_event_type = 'Lock'";
+        until("the first report waits", async || world.count(is_blocked).await > 0).await;
+
+        gateway.send_many(&["order.created"], COUNT).await;
+        until("all are handled", async || {
+            BTreeSet::from_iter(consumer.attempts().into_iter().map(|each| each.id)).len() > COUNT
+        })
+        .await;
+        // Healing a real loss takes longer than the `receipt_timeout`, and shows that the job is at work.
+        gateway.send("witness").await;
+        until("it is purged", async || world.purge("witness").await > 0).await;
+        until("it is healed", async || gateway.recovered("witness").await > 0).await;
+
+        assert_eq!(gateway.recovered("amqp").await, 0);
+        drop(lock);
+        world.until_count("ackgate.tracker WHERE status = 'consumed'", 1 + COUNT).await;
+    };
+    tokio::join!(run(Reply::Succeed), run(Reply::Fail));
 }

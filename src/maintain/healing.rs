@@ -115,8 +115,14 @@ impl Healer {
             }
             let Some(found) = queue.found.filter(|_| queue.is_fresh) else { continue };
             let progress = all_progress.entry(name.clone()).or_default();
-            let empty_at = (found.messages == 0).then_some(declared.checked_at);
-            progress.look(empty_at, patience(subscription), now);
+            // An AMQP consumer's report on a copy may be among those that nobody has read yet. While
+            // receipts are unread, an empty queue proves nothing. The receipts that have been read still
+            // show how far the queue has got, so a busy queue heals even if the gateway stays behind.
+            let is_amqp = matches!(subscription.mode, Mode::Amqp { .. });
+            let is_empty = found.messages == 0 && !(is_amqp && declared.unread_receipts > 0);
+            if !(is_amqp && queue.unread_rejections > 0) {
+                progress.look(is_empty.then_some(declared.checked_at), patience(subscription), now);
+            }
             let vanished = self.vanished_at.get(name).map(|at| *at + SLACK);
             let lost_before = progress.lost_before().map(|time| time.max(vanished));
             if lost_before.iter().any(Option::is_some) {

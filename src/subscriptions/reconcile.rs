@@ -41,6 +41,7 @@ struct Survey {
     queue: Option<Found>,
     is_queue_gone: bool,
     waiting: u32,
+    unread_rejections: u32,
     lacks_a_part: bool,
     /// Why a queue could not be looked at. Nothing is declared until it can.
     unreachable: Option<String>,
@@ -86,8 +87,9 @@ impl Reconciler {
             self.declared.clear();
             self.editor.declare(&self.exchange).await?;
         }
+        let mut unread_receipts = 0;
         for part in topology::receipts() {
-            self.editor.declare(&part).await?;
+            unread_receipts += self.editor.declare(&part).await?.messages;
         }
         let mut queues = BTreeMap::new();
         let count = catalog.subscriptions.len();
@@ -111,6 +113,7 @@ impl Reconciler {
                 found: survey.queue,
                 is_fresh: true,
                 waiting: survey.waiting,
+                unread_rejections: survey.unread_rejections,
                 vanished_at: self.vanished_at.get(name).copied(),
                 problem: survey.unreachable.or_else(|| self.declared.get(name)?.problem.clone()),
             };
@@ -125,6 +128,7 @@ impl Reconciler {
             bindings: bindings.into(),
             checked_at,
             queues,
+            unread_receipts,
         })
     }
 
@@ -136,7 +140,9 @@ impl Reconciler {
     ) -> Option<QueueState> {
         let name = &subscription.name;
         self.declared.get(name).filter(|before| before.subscription == *subscription)?;
-        let last = self.queues.get(name).filter(|last| last.problem.is_none())?.clone();
+        // Healing waits for the rejections to be read, and only a survey counts them again.
+        let is_well = |last: &&QueueState| last.problem.is_none() && last.unread_rejections == 0;
+        let last = self.queues.get(name).filter(is_well)?.clone();
         let last = QueueState { vanished_at: self.vanished_at.get(name).copied(), ..last };
         let queue = Part::Queue { name: subscription.queue.clone(), arguments: None };
         let found = match last.found.filter(|_| !looks) {
@@ -172,6 +178,9 @@ impl Reconciler {
                     return Ok(Survey { is_queue_gone: true, ..survey });
                 }
                 _ if is_own_queue(&part) => survey.queue = found,
+                Part::Queue { name, .. } if *name == subscription.rejected_queue() => {
+                    survey.unread_rejections = found.unwrap_or_default().messages;
+                }
                 Part::Queue { name, .. } if !subscription::delay_behind(name).is_zero() => {
                     survey.waiting += found.unwrap_or_default().messages;
                 }

@@ -41,6 +41,8 @@ pub struct Declared {
     pub checked_at: DateTime<Utc>,
     /// By subscription.
     pub queues: BTreeMap<String, QueueState>,
+    /// The receipts, of all subscriptions, that no instance has taken yet.
+    pub unread_receipts: u32,
 }
 
 #[derive(Debug, Clone, Default)]
@@ -50,6 +52,8 @@ pub struct QueueState {
     pub is_fresh: bool,
     /// The messages in the subscription's wait queues.
     pub waiting: u32,
+    /// The messages that its consumers have rejected, and that no instance has taken yet.
+    pub unread_rejections: u32,
     /// Set if the queue was found gone on this connection: it has nothing sent before this time.
     pub vanished_at: Option<DateTime<Utc>>,
     /// What could not be declared as the settings ask.

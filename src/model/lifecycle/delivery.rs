@@ -89,7 +89,9 @@ impl Facts {
             }
             _ => return Outcome::Ignored,
         };
-        let sent_after = self.open.get(name).and_then(|open| open.sent_after);
+        // A rejection can overtake the receipts for earlier copies, so it says nothing about those.
+        let is_rejection = matches!(change, DeliveryChange::Rejected { .. });
+        let sent_after = self.open.get(name).filter(|_| !is_rejection).and_then(|it| it.sent_after);
         let applied = Applied {
             copies: Vec::from_iter(copy),
             is_recovery: is_tracked && matches!(change, DeliveryChange::Dropped { .. }),
