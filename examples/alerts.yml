@@ -2,6 +2,13 @@
 groups:
   - name: ackgate
     rules:
+      # Every other rule reads the gateways' own metrics, and so falls silent with them.
+      - alert: AckgateIsDown
+        expr: max by (job) (max_over_time(ackgate_database_up[1d])) unless on (job) ackgate_database_up or absent(ackgate_database_up)
+        for: 2m
+        labels: { severity: page }
+        annotations: { summary: "No gateway answers Prometheus" }
+
       - alert: AckgateCannotAccept
         expr: ackgate_database_up == 0
         for: 1m
@@ -25,6 +32,15 @@ groups:
         for: 10m
         labels: { severity: ticket }
         annotations: { summary: "{{ $value }} messages are {{ $labels.status }}" }
+
+      # A counter appears with its first refusal, which `increase` cannot see.
+      - alert: AckgateWebhooksAreRefused
+        expr: >
+          sum by (job, webhook, code) (increase(ackgate_webhooks_refused_total[1h]) > 0
+            or ackgate_webhooks_refused_total unless ackgate_webhooks_refused_total offset 1h)
+        for: 15m
+        labels: { severity: ticket }
+        annotations: { summary: "The webhook {{ $labels.webhook }} refuses requests with {{ $labels.code }}" }
 
       - alert: AckgateDeadLetters
         expr: max by (job, subscription) (ackgate_dead_letters) > 0

@@ -18,6 +18,7 @@ use crate::{
         amqp::Readers,
         pull::Puller,
         push::PusherStarter,
+        receipt::Receipts,
         reports::{QueueProgress, Reports},
     },
     http,
@@ -55,6 +56,8 @@ pub async fn serve(
     let mut interrupt = signal(SignalKind::interrupt())?;
     let pending = store.pending_migrations().await?;
     ensure!(pending == 0, "the database lacks {pending} migrations; run `ackgate migrate`");
+    store.catch_up_counters().await?;
+    let deployment = store.deployment().await?;
     subscriptions::record(&config, &store).await?;
 
     let jobs = Jobs::default();
@@ -66,7 +69,13 @@ pub async fn serve(
     let topology = Arc::new(Topology::default());
     let (reloader, config) = Reloader::new(file, config, store.clone(), topology.clone());
     requests.run(reloader);
-    last.run(Keeper::new(topology.clone(), store.clone(), exchange.clone(), brokers));
+    last.run(Keeper::new(
+        topology.clone(),
+        store.clone(),
+        exchange.clone(),
+        deployment.name,
+        brokers,
+    ));
     last.run(TotalsWriter::new(store.clone()));
 
     let relay = Relay::new(store.clone(), topology.clone(), exchange);
@@ -81,7 +90,14 @@ pub async fn serve(
     let (puller, closer) =
         Puller::new(store.clone(), topology.clone(), reports.clone(), config.clone());
     requests.run(closer);
-    requests.run(Readers::new(store.clone(), topology.clone(), reports.clone(), jobs.clone()));
+    let receipts = Arc::new(Receipts::new(store.clone(), config.clone()));
+    requests.run(Readers::new(
+        store.clone(),
+        topology.clone(),
+        reports.clone(),
+        receipts.clone(),
+        jobs.clone(),
+    ));
     let (pushers, starter) = PusherStarter::new(puller.clone(), config.clone(), jobs.clone());
     requests.run(starter);
 
@@ -93,7 +109,7 @@ pub async fn serve(
     let (waiters, poller) = Waiters::new(store.clone(), requests.stop.clone());
     requests.run(poller);
 
-    let states = Arc::new(States::new(store.clone(), topology.clone(), pushers));
+    let states = Arc::new(States::new(store.clone(), topology.clone(), pushers, receipts));
     requests.run(StateClock(states.clone()));
 
     let history = History::new(store.clone());
@@ -104,8 +120,9 @@ pub async fn serve(
         config: config.clone(),
         open_access,
         budgets: Default::default(),
-        stats: StatsReader::new(store.clone(), topology, states, jobs),
+        stats: StatsReader::new(store.clone(), topology.clone(), states, jobs),
         history,
+        cursors: http::Cursors::new(deployment.secret),
         store,
         intake,
         puller,
@@ -132,6 +149,7 @@ pub async fn serve(
         () = drained => None,
         // A gateway that accepts events but no longer relays them must not look healthy.
         (crash, ..) = any_crash => Some(crash),
+        reason = topology.refusal() => Some(reason.to_owned()),
     };
     tracing::info!("shutting down");
     for stage in stages {

@@ -61,7 +61,7 @@ async fn every_route_refuses_no_key_a_wrong_key_and_another_teams_key() {
     }
 
     public.sort();
-    assert_eq!(public, ["/healthz", "/readyz", "/webhooks/{name}"]);
+    assert_eq!(public, ["/cloudevents", "/healthz", "/readyz", "/webhooks/{name}"]);
     assert_eq!(world.ids_with_status("scheduled").await, [id].into());
     assert_eq!(world.count("ackgate.events").await, 1);
     assert!(!gateway.log().contains(&ours));

@@ -184,3 +184,67 @@ async fn idle_gaps_between_pulls_do_not_use_up_a_foreign_queues_delivery_limit()
     pulled.sort();
     assert_eq!(pulled, Vec::from_iter((0..16).map(|n| (Some(n), Some(1)))));
 }
+
+#[tokio::test]
+async fn messages_that_share_an_id_and_a_body_but_differ_otherwise_all_arrive() {
+    use lapin::BasicProperties;
+    let world = World::new().await;
+    let gateway = world.gateway(PULLED).await;
+    let own = gateway.post_raw("/topics/order.created?wait=published", &[], "1").await.id();
+    let with_id = |id: &str| BasicProperties::default().with_message_id(id.into());
+    let header = std::collections::BTreeMap::from([("shop".into(), true.into())]);
+    let foreign = [
+        ("events", "order.forwarded", with_id(&own)),
+        ("events", "order.paid", with_id("42")),
+        ("events", "order.shipped", with_id("42")),
+        ("events", "order.shipped", with_id("42").with_type("express".into())),
+        ("events", "order.shipped", with_id("42").with_headers(header.into())),
+        ("", "orders", with_id(&own)),
+    ];
+
+    for (exchange, routing_key, properties) in foreign.clone() {
+        world.publish_with(exchange, routing_key, properties, b"1").await;
+    }
+
+    let pulled = gateway.pull(1 + foreign.len()).await;
+    assert!(
+        pulled[1..]
+            .iter()
+            .map(|each| &each["routing_key"])
+            .eq(foreign.iter().map(|(_, key, _)| key))
+    );
+    assert_eq!(pulled.iter().filter(|each| each["message_id"] == own).count(), 1);
+}
+
+#[tokio::test]
+async fn a_forwarded_copy_that_is_rejected_fails_by_itself_and_keeps_its_route() {
+    let world = World::new().await;
+    let gateway = world.gateway(&format!("{}receipts = true\nretry = []", crate::ORDERS)).await;
+    let own = gateway.post_raw("/topics/order.created?wait=published", &[], "1").await.id();
+    world.drain("orders").await;
+
+    world.publish("events", "order.forwarded", Some(&own), b"1").await;
+    world.reject_next("orders").await;
+
+    world.until_count("ackgate.deliveries WHERE status = 'dead'", 1).await;
+    let dead = gateway.get("/messages?status=dead").await.ok()["messages"][0].take();
+    assert_eq!(
+        json!([dead["exchange"], dead["routing_key"]]),
+        json!(["events", "order.forwarded"])
+    );
+    assert_eq!(gateway.message(&own).await["status"], "published");
+}
+
+#[tokio::test]
+async fn a_binary_header_is_kept_whole() {
+    use lapin::types::AMQPValue;
+    let world = World::new().await;
+    let gateway = world.gateway(PULLED).await;
+    let signature = AMQPValue::ByteArray(vec![0xff, 0, 0xfe].into());
+    let headers = std::collections::BTreeMap::from([("signature".into(), signature)]);
+
+    let properties = lapin::BasicProperties::default().with_headers(headers.into());
+    world.publish_with("", "orders", properties, b"1").await;
+
+    assert_eq!(gateway.pull(1).await[0]["headers"]["signature"], "ff00fe");
+}

@@ -75,3 +75,48 @@ async fn entries_have_a_retention_of_their_own() {
     world.until_count("ackgate.audit WHERE id = 2", 0).await;
     assert_eq!(world.count("ackgate.audit").await, 1);
 }
+
+#[tokio::test]
+async fn a_change_whose_entry_cannot_be_written_is_not_made() {
+    let world = World::new().await;
+    let gateway = world.gateway(PULLED).await;
+    let id = gateway.post("/topics/order.a?delay_seconds=999", json!(1)).await.id();
+    world.sql("CREATE FUNCTION refuse() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RAISE ''no''; END';
+        CREATE TRIGGER refuse BEFORE INSERT OR UPDATE ON ackgate.audit FOR EACH ROW
+        WHEN (NEW.matched > 0) EXECUTE FUNCTION refuse()").await;
+
+    for (path, body) in [
+        (&*format!("/messages/{id}/cancel"), json!({})),
+        ("/discards", json!({"status": "scheduled"})),
+        ("/erasures", json!({"message_ids": [id]})),
+        ("/subscriptions/orders/pause", json!({})),
+    ] {
+        assert_eq!(gateway.post(path, body).await.status, 503, "{path}");
+    }
+
+    assert_eq!(gateway.message(&id).await["status"], "scheduled");
+    assert_eq!(world.count("ackgate.subscriptions WHERE pause IS NULL").await, 1);
+}
+
+#[tokio::test]
+async fn a_prune_and_a_changed_subscription_have_entries_too() {
+    let world = World::new().await;
+    let old = PULLED.replace("orders", "old");
+    let gateway = world.gateway(&format!("{old}{PULLED}")).await;
+    gateway.until_status(&gateway.send("order.a").await, "published").await;
+    let narrowed = PULLED.replace("order.*", "order.a");
+
+    gateway.reload(&narrowed).await;
+    world.launch(&narrowed).output(&["prune", "--yes"]).await;
+
+    let entries = gateway.get("/audit").await.ok()["entries"].take();
+    let entries = entries.as_array().unwrap().iter().rev();
+    let entries =
+        entries.map(|each| json!([each["key"], each["action"], each["selector"], each["matched"]]));
+    let expected = [
+        json!(["file", "change", {"subscription": "orders", "changes": ["added the topic \"order.a\""]}, 1]),
+        json!(["file", "prune", {"subscription": "old"}, 1]),
+        json!(["file", "prune", {"subscription": "orders", "exchange": "events", "topic": "order.*"}, 0]),
+    ];
+    assert_eq!(Vec::from_iter(entries), expected);
+}

@@ -163,3 +163,21 @@ async fn a_change_that_a_start_would_refuse() {
         assert_finds(world.launch(&format!("{PULLED}{change}")), &[finding]).await;
     }
 }
+
+#[tokio::test]
+async fn a_database_that_cannot_hold_all_text() {
+    let world =
+        World::new().await.with_another_database("ENCODING LATIN1 TEMPLATE template0").await;
+
+    assert_finds(world.launch(""), &["SERIOUS encoding is LATIN1"]).await;
+
+    assert!(world.launch("").error(&["serve"]).await.contains("encoding is LATIN1"));
+}
+
+#[tokio::test]
+async fn a_broker_that_takes_less_than_max_payload() {
+    let world = World::new().await;
+    drop(world.gateway("").await);
+
+    assert_finds(world.launch("max_payload = '17MiB'"), &["SERIOUS max size 16777216"]).await;
+}

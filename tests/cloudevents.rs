@@ -3,9 +3,10 @@
 use serde_json::{Value, json};
 
 use crate::{
-    ORDERED,
+    ORDERED, ORDERS,
+    access::make_key,
     pushing::pushed_to,
-    support::{Program, World},
+    support::{Answer, Endpoint, Program, World},
 };
 
 fn event(id: &str, more: Value) -> Value {
@@ -14,7 +15,7 @@ fn event(id: &str, more: Value) -> Value {
     event
 }
 
-const BINARY: [(&str, &str); 4] = [
+pub const BINARY: [(&str, &str); 4] = [
     ("ce-specversion", "1.0"),
     ("ce-id", "1"),
     ("ce-source", "%2Fshop"),
@@ -77,7 +78,7 @@ async fn a_refusal_names_the_attribute() {
         (json!({"tags": ["a"]}), 422, "tags"),
         (json!({"a b": 1}), 422, "a b"),
         (json!({"data_base64": "%"}), 422, "data_base64"),
-        (json!({"datacontenttype": "text/xml", "data": "<a/>"}), 415, "datacontenttype"),
+        (json!({"subject": "a", "Subject": "b"}), 422, "subject"),
     ] {
         let answer =
             gateway.post("/cloudevents", json!([event("0", json!({})), event("1", more)])).await;
@@ -87,7 +88,94 @@ async fn a_refusal_names_the_attribute() {
             (status, &json!(field), &json!(1))
         );
     }
-    let as_text = [&BINARY[..], &[("content-type", "text/plain")]].concat();
-    gateway.post_raw("/cloudevents", &as_text, "42").await.problem(415, "unsupported_media_type");
+    let in_xml = [("content-type", "application/cloudevents+xml")];
+    gateway
+        .post_raw("/cloudevents", &in_xml, "<event/>")
+        .await
+        .problem(415, "unsupported_media_type");
+    let too_long = "a".repeat(5000);
+    let with_subject = [&BINARY[..], &[("ce-subject", &too_long)]].concat();
+    gateway.post_raw("/topics/order.a", &with_subject, "1").await.problem(422, "invalid");
     assert_eq!(world.count("ackgate.events").await, 0);
+}
+
+#[tokio::test]
+async fn the_webhook_handshake_needs_no_key_and_opens_nothing_else() {
+    let gateway = World::new().await.gateway(&make_key("shop --publish #").await.1).await;
+    let handshake = gateway.request(reqwest::Method::OPTIONS, "/cloudevents?answer=empty");
+
+    let answer = Answer::to(handshake.header("WebHook-Request-Origin", "grid.example")).await;
+
+    assert_eq!(answer.status, 200);
+    assert_eq!(answer.headers["webhook-allowed-origin"], "grid.example");
+    assert_eq!(answer.headers["webhook-allowed-rate"], "*");
+    assert_eq!(answer.headers["allow"], "OPTIONS, POST");
+    gateway.post_raw("/cloudevents", &BINARY, "1").await.problem(401, "unauthorized");
+}
+
+#[tokio::test]
+async fn a_sender_that_wants_no_body_gets_none_with_its_202() {
+    let world = World::new().await;
+    let gateway = world.gateway(ORDERS).await;
+
+    for (n, (query, prefer)) in [
+        ("", "reply"),
+        ("", "respond-async, Return = minimal"),
+        ("?answer=empty", "return=representation"),
+    ]
+    .into_iter()
+    .enumerate()
+    {
+        let one = event(&n.to_string(), json!({}));
+        for body in [one.clone(), json!([one])] {
+            let path = format!("/cloudevents{query}");
+            let answer = gateway.post_raw(&path, &[("prefer", prefer)], body.to_string()).await;
+
+            assert_eq!((answer.status, &*answer.text), (202, ""));
+            assert!(!answer.headers.contains_key("content-type"));
+        }
+    }
+
+    assert_eq!(world.count("ackgate.events").await, 3);
+    gateway.post("/cloudevents?answer=empty", json!({})).await.problem(422, "invalid");
+}
+
+#[tokio::test]
+async fn a_push_has_the_attributes_as_they_came_and_no_data_if_there_was_none() {
+    let (seen, mut pushes) = tokio::sync::mpsc::unbounded_channel();
+    let endpoint = Endpoint::new(move |attempt, headers| {
+        seen.send((attempt, headers)).unwrap();
+        async { 204 }
+    })
+    .await;
+    let gateway = World::new().await.gateway(&pushed_to(&endpoint.url, "")).await;
+
+    for (source, value) in [
+        ("a/team%2Fshop", "a/team%2Fshop"),
+        ("a/team/shop", "a/team/shop"),
+        ("caf%E9", "caf%E9"),
+        ("caf%c3%a9", "café"),
+        ("https://shop.example/a%20b", "https://shop.example/a b"),
+    ] {
+        let headers = [BINARY[0], BINARY[1], BINARY[3], ("ce-source", source)];
+        let id = gateway.post_raw("/cloudevents", &headers, "").await.id();
+
+        assert_eq!(gateway.message(&id).await["headers"]["ce-source"], value);
+        let (attempt, pushed) = pushes.recv().await.unwrap();
+        assert_eq!(pushed["ce-source"], source);
+        assert_eq!((attempt.payload, attempt.content_type), (Vec::new(), None));
+        assert_eq!(pushed["content-length"], "0");
+    }
+}
+
+#[tokio::test]
+async fn a_repeat_with_other_white_space_is_a_duplicate_and_one_with_other_data_is_not() {
+    let gateway = World::new().await.gateway(ORDERS).await;
+    let send = async |data: &'static str| gateway.post_raw("/cloudevents", &BINARY, data).await;
+    let id = send("{\n  \"name\": \"a \\\" b\"\n}\n").await.id();
+
+    assert_eq!(send(r#"{"name":"a \" b"}"#).await.id(), id);
+    let batch = json!([event("0", json!({})), event("1", json!({"data": {"name": "a \" b"}}))]);
+    assert_eq!(gateway.post("/cloudevents", batch).await.ids()[1], id);
+    send(r#"{"name":"a \"b"}"#).await.problem(422, "idempotency_key_reused");
 }

@@ -21,7 +21,9 @@ async fn promtool(command: &str, text: &str) {
 #[ignore = "needs promtool: run scripts/test"]
 async fn the_alerts_and_the_dashboard_are_valid_and_name_only_metrics_that_exist() {
     let world = World::new().await;
-    let gateway = world.gateway(crate::ORDERED).await;
+    let webhook = "[webhooks.a]\nprovider = 'github'\nsecret_env = 'PUSH_SECRET'";
+    let gateway = world.gateway(&format!("{}{webhook}", crate::ORDERED)).await;
+    gateway.post("/webhooks/a", json!({})).await.problem(401, "bad_signature");
     gateway.until_stats(|stats| stats["subscriptions"][0]["depth"] == 0).await;
     dead_letters(&gateway, &["bad"]).await;
     gateway.consume("ack", json!({"message_ids": [gateway.send("order.x").await]})).await.ok();
@@ -52,6 +54,14 @@ async fn the_alerts_and_the_dashboard_are_valid_and_name_only_metrics_that_exist
             "{name}"
         );
     }
+}
+
+#[tokio::test]
+#[ignore = "needs promtool: run scripts/test"]
+async fn alerts_fire_when_every_gateway_is_down_and_when_a_webhook_is_refused() {
+    let arguments = ["test", "rules", "tests/scripts/alerts_test.yml"];
+
+    assert!(Program::new("promtool", &arguments).output().await.contains("SUCCESS"));
 }
 
 #[tokio::test]

@@ -134,3 +134,33 @@ async fn the_command_says_how_many_and_asks_first() {
     world.until_count("ackgate.events", 0).await;
     assert_eq!(world.count("ackgate.erased_keys").await, 0);
 }
+
+#[tokio::test]
+async fn a_value_is_erased_wherever_a_payload_holds_it_and_a_batchs_key_does_not_stay() {
+    const ADDRESS: &str = "a@shop.example";
+    let world = World::new().await;
+    let gateway = world.gateway(crate::ORDERS).await;
+    let wrapped = json!({"Message": json!({"to": ADDRESS}).to_string()});
+    let batch = [wrapped, json!({"seen": {ADDRESS: true}}), json!({"to": "ba@shop.example"})]
+        .map(|payload| json!({"routing_key": "order.a", "payload": payload}));
+    let send_batch = async || {
+        gateway
+            .post_raw("/events/batch", &[("idempotency-key", ADDRESS)], json!(batch).to_string())
+            .await
+            .ids()
+    };
+    let ids = send_batch().await;
+    let xml = format!("<to>{ADDRESS}</to>");
+    gateway.post_raw("/topics/order.a", &[("content-type", "text/xml")], xml).await.id();
+
+    assert_eq!(gateway.post("/erasures", json!({"payload": ADDRESS})).await.ok()["matched"], 3);
+
+    assert_eq!(
+        world.count(&format!("ackgate.batches AS row WHERE row::text LIKE '%{ADDRESS}%'")).await,
+        0
+    );
+    let found =
+        gateway.get(&format!("/messages?idempotency_key={ADDRESS}")).await.ok()["messages"].take();
+    assert_eq!(json!([found[0]["message_id"], found[1]]), json!([ids[2], null]));
+    assert_eq!(send_batch().await, ids);
+}

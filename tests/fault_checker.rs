@@ -120,6 +120,7 @@ impl Story {
 
     fn handle(&mut self, serial: u64, subscription: &str, numbers: &[i64], status: &str) {
         let attempts = numbers.iter().map(|&number| Attempt {
+            content_type: None,
             id: id(serial),
             number,
             routing_key: events::routing_key(serial),

@@ -114,3 +114,67 @@ async fn a_retry_after_a_lost_answer_finds_the_first_message() {
     world.until_outbox_is_empty().await;
     assert_eq!(world.drain_ids("orders").await, [retry.id()]);
 }
+
+#[tokio::test]
+async fn a_key_cannot_give_new_times_to_a_message_that_has_ended_unsent() {
+    let world = World::new().await;
+    let gateway = world.gateway(ORDERS).await;
+    let at = |year| format!("deliver_at={year}-01-01T00:00:00Z");
+
+    for (status, first, other) in [
+        ("cancelled", at(2098), at(2099)),
+        ("cancelled", "delay_seconds=3600.5".to_owned(), "delay_seconds=60".to_owned()),
+        ("discarded", at(2097), "priority=4".to_owned()),
+        (
+            "expired",
+            "delay_seconds=99&ttl_seconds=0.1".to_owned(),
+            "delay_seconds=99&ttl_seconds=999".to_owned(),
+        ),
+    ] {
+        let key = [("idempotency-key", &*first)];
+        let send =
+            async |times| gateway.post_raw(&format!("/topics/order.a?{times}"), &key, "1").await;
+        let id = send(&first).await.id();
+        match status {
+            "cancelled" => {
+                drop(gateway.post(&format!("/messages/{id}/cancel"), json!({})).await.ok())
+            }
+            "discarded" => {
+                drop(gateway.post("/discards", json!({"status": "scheduled"})).await.ok())
+            }
+            _ => drop(gateway.until_status(&id, status).await),
+        }
+
+        let refusal = send(&other).await;
+
+        let detail = refusal.problem(422, "idempotency_key_reused")["detail"].to_string();
+        assert!(detail.contains(status) && detail.contains(&id), "{detail}");
+        assert_eq!(
+            send(&first).await.json,
+            json!({"message_id": id, "status": status, "duplicate": true})
+        );
+    }
+}
+
+#[tokio::test]
+async fn nor_can_a_batchs_key_or_one_in_sql() {
+    let world = World::new().await;
+    let gateway = world.gateway(ORDERS).await;
+    let send_batch = async |delay| {
+        let batch = json!([{"routing_key": "order.a", "payload": 1, "delay_seconds": delay}]);
+        gateway.post_raw("/events/batch", &[("idempotency-key", "k")], batch.to_string()).await
+    };
+    let enqueue = async |delay: f64| {
+        let call = "SELECT ackgate.enqueue('order.a', '1', idempotency_key => 'k', delay_seconds => $1)::text";
+        sqlx::query_scalar::<_, String>(call).bind(delay).fetch_one(&mut world.db().await).await
+    };
+    let ids = [send_batch(3600).await.ids().remove(0), enqueue(3600.0).await.unwrap()];
+
+    for id in &ids {
+        gateway.post(&format!("/messages/{id}/cancel"), json!({})).await.ok();
+    }
+
+    assert_eq!(send_batch(60).await.problem(422, "idempotency_key_reused")["index"], 0);
+    assert!(enqueue(60.0).await.unwrap_err().to_string().contains("cancelled"));
+    assert_eq!([send_batch(3600).await.ids().remove(0), enqueue(3600.0).await.unwrap()], ids);
+}

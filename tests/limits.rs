@@ -150,9 +150,12 @@ async fn a_backlog_of_large_messages_is_relayed_pushed_and_read_a_little_at_a_ti
     world.until_count("ackgate.tracker WHERE status = 'consumed'", 150).await;
     let request =
         format!("GET /messages/{id}/payload HTTP/1.1\r\nhost: localhost\r\n\r\n").repeat(8);
-    let _not_reading = join_all((0..300).map(|_| connect(&gateway, &request))).await;
+    let mut not_reading = join_all((0..300).map(|_| connect(&gateway, &request))).await;
+    // The gateway lets go of a client that reads nothing for 15 s, which on a slow machine comes before
+    // these have filled its memory for answers. So more keep coming.
     until("reading is refused", async || {
-        gateway.get(&format!("/messages/{id}/payload")).await.status == 503
+        not_reading.extend(join_all((0..5).map(|_| connect(&gateway, &request))).await);
+        gateway.get(&format!("/messages/{id}/payload")).await.json["code"] == "overloaded"
     })
     .await;
     assert_unharmed(&gateway).await;

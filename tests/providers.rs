@@ -205,3 +205,75 @@ async fn any_other_provider_is_described_in_the_settings() {
         assert_eq!((stored.len(), &stored[0]["routing_key"]), (count, &json!(kind)));
     }
 }
+
+#[tokio::test]
+#[ignore = "needs Python: run scripts/test"]
+async fn a_standard_webhook_may_have_its_type_elsewhere_and_its_id_makes_a_repeat_of_that_type_only()
+ {
+    let gateway = gateway("standard", "type_path = 'event_type'\nevents = ['user.*']").await;
+
+    for (kind, tries, is_repeat) in
+        [("created", 1, false), ("created", 2, true), ("deleted", 1, false)]
+    {
+        let body = json!({"event_type": format!("user.{kind}"), "tries": tries}).to_string();
+        let answer = post_signed(&gateway, "standard", 0, &body, &body).await;
+
+        assert_eq!(gateway.message(&answer.id()).await["routing_key"], format!("in.user.{kind}"));
+        assert_eq!(answer.json["duplicate"], is_repeat);
+    }
+}
+
+#[tokio::test]
+async fn shopify_may_leave_out_the_x_of_its_headers_or_send_xml() {
+    let gateway = gateway("shopify", "events = ['Product', 'orders/create']").await;
+
+    for (topic, more, body, routing_key) in [
+        ("Product", ("shopify-action", "update"), "{}", "in.Product.update"),
+        ("orders/create", ("content-type", "application/xml"), "<order/>", "in.orders.create"),
+    ] {
+        let mac = Hmac::<sha2::Sha256>::new_from_slice(PUSH_SECRET.as_bytes()).unwrap();
+        let signature = BASE64_STANDARD.encode(mac.chain_update(body).finalize().into_bytes());
+        let headers = [
+            ("shopify-hmac-sha256", &*signature),
+            ("shopify-topic", topic),
+            ("shopify-event-id", "1"),
+            ("shopify-shop-domain", "a.example"),
+            more,
+        ];
+
+        let id = post(&gateway, &headers, body).await.ok()["message_id"].take();
+
+        let message = gateway.message(id.as_str().unwrap()).await;
+        assert_eq!(message["routing_key"], routing_key);
+        assert_eq!(message["headers"]["x-shopify-shop-domain"], "a.example");
+        assert_eq!(
+            gateway.get(&format!("/messages/{}/payload", id.as_str().unwrap())).await.text,
+            body
+        );
+    }
+}
+
+#[tokio::test]
+async fn slacks_form_posts_are_refused_by_name() {
+    let gateway = gateway("slack", "events = ['message']").await;
+    let time = chrono::Utc::now().timestamp().to_string();
+
+    for body in ["command=%2Forder&text=42", "payload=%7B%22type%22%3A%22block_actions%22%7D"] {
+        let mac = Hmac::<sha2::Sha256>::new_from_slice(PUSH_SECRET.as_bytes()).unwrap();
+        let signature =
+            hex::encode(mac.chain_update(format!("v0:{time}:{body}")).finalize().into_bytes());
+        let headers = [
+            ("x-slack-signature", &*format!("v0={signature}")),
+            ("x-slack-request-timestamp", &time),
+            ("content-type", "application/x-www-form-urlencoded"),
+        ];
+
+        let answer = post(&gateway, &headers, body).await;
+
+        assert!(
+            answer.problem(415, "unsupported_media_type")["detail"]
+                .to_string()
+                .contains("form post")
+        );
+    }
+}

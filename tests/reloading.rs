@@ -203,3 +203,57 @@ async fn an_offline_check_needs_no_server_and_no_secret_but_the_full_one_needs_b
     let from_file = settings.replace("secret_env", "secret_file");
     world.launch(&from_file).file("UNSET", "s3cret\n").output(&["check"]).await;
 }
+
+#[tokio::test]
+async fn a_file_that_is_empty_or_still_being_written_changes_nothing() {
+    use std::io::Write;
+    let webhook = "[webhooks.a]\nprovider = 'github'\nsecret_env = 'PUSH_SECRET'\n";
+    let world = World::new().await;
+    let gateway =
+        world.launch(&format!("{ORDERS}{webhook}")).env("ACKGATE_WATCH", "1").connected().await;
+    let path = gateway.folder.path().join("ackgate.toml");
+    let until_refused = async |cause: &str| {
+        gateway.until_stats(|stats| stats["settings_error"].to_string().contains(cause)).await;
+        gateway.post_raw("/webhooks/a", &[], "{}").await.problem(401, "bad_signature");
+    };
+
+    for (n, is_made_anew) in [false, true].into_iter().enumerate() {
+        std::fs::write(&path, "# Generated; do not edit.\n").unwrap();
+        until_refused("is empty").await;
+        if is_made_anew {
+            std::fs::remove_file(&path).unwrap();
+        }
+        let mut file = std::fs::File::create(&path).unwrap();
+        file.write_all(ORDERS.as_bytes()).unwrap();
+        until_refused("still being written").await;
+        assert_eq!(gateway.log().matches("reloaded the settings").count(), n);
+
+        file.write_all(webhook.as_bytes()).unwrap();
+        drop(file);
+
+        until("it is applied", async || gateway.log().matches("reloaded the settings").count() > n)
+            .await;
+    }
+}
+
+#[tokio::test]
+async fn nothing_is_published_to_a_new_subscription_before_it_is_declared() {
+    let world = World::new().await;
+    let proxy = crate::support::Proxy::to(&world.amqp_url).await;
+    let gateway = world.launch(ORDERS).env("AMQP_URL", &proxy.url).connected().await;
+    // The first connection is for publishing, and the second for the topology.
+    proxy.hold_connection(1);
+    gateway.reload(&format!("{ORDERS}{}", ORDERS.replace("orders", "late"))).await;
+
+    let id = gateway.send("order.a").await;
+
+    until("its copy has been tried, or the gateway has connected anew", async || {
+        world.count("ackgate.outbox WHERE subscription = 'late' AND setbacks > 0").await == 1
+            || gateway.log().matches("connected to the broker").count() > 1
+    })
+    .await;
+    proxy.heal();
+    world.until_outbox_is_empty().await;
+    assert!(world.drain_ids("late").await.contains(&id));
+    assert!(!gateway.log().contains("NOT_FOUND"));
+}

@@ -56,7 +56,7 @@ async fn a_schema_that_cannot_be_used_stops_the_start_and_nothing_is_fetched() {
         (&*remote, "only local files"),
         (r#"{"$ref": "missing.json"}"#, "missing.json"),
         (r#"{"type": "text"}"#, "#/type"),
-        (r#"{"pattern": "^(?!a)"}"#, "look-ahead"),
+        (r#"{"pattern": "^(a"}"#, "#/pattern"),
         ("{\n,", "line 2"),
     ] {
         let error =
@@ -107,4 +107,30 @@ async fn a_repeat_of_what_an_earlier_schema_let_in_is_still_a_duplicate() {
 
     assert_eq!(send("a").await.id(), id);
     send("b").await.problem(422, "schema_violation");
+}
+
+#[tokio::test]
+async fn patterns_with_look_ahead_load_and_no_text_keeps_them_busy() {
+    let schema = json!({"properties": {
+        "price": {"pattern": r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$"},
+        "host": {"pattern": r"^(?=.{1,253}\.?$)[a-z0-9](?:[a-z0-9-]{0,61}[a-z0-9])?(?:\.[a-z0-9]+)*\.?$"},
+        "nested": {"pattern": "^(?:(?!b)a+|a)+$"},
+        "anywhere": {"pattern": "(?=.*x)a"},
+    }});
+    let world = World::new().await;
+    let gateway = world.launch(SETTINGS).file("order.json", &schema.to_string()).connected().await;
+
+    gateway.post("/topics/order.a", json!({"price": "-12.50", "host": "shop.example"})).await.id();
+
+    let long = |letter: &str| letter.repeat(1_000_000) + "!";
+    for (field, text) in [
+        ("price", "+.".to_owned()),
+        ("price", long("0")),
+        ("host", "a.".repeat(130)),
+        ("nested", long("a")),
+        ("anywhere", long("a")),
+    ] {
+        let answer = gateway.post("/topics/order.a", json!({field: text})).await;
+        assert_eq!(answer.problem(422, "schema_violation")["field"], format!("/{field}"));
+    }
 }

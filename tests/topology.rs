@@ -105,3 +105,24 @@ async fn what_the_broker_refuses_for_one_subscription_holds_up_no_other_and_is_m
     allow(".*").await;
     assert_eq!(gateway.pull(1).await[0]["message_id"], id);
 }
+
+#[tokio::test]
+async fn a_broker_with_other_words_for_not_found_gets_its_queues_too() {
+    let world = World::new().await;
+    let proxy = crate::support::Proxy::to(&world.amqp_url).await;
+    proxy.replace(b"NOT_FOUND - no ", b"NOT_FOUND - No ");
+
+    let gateway = world.launch(ORDERS).env("AMQP_URL", &proxy.url).connected().await;
+
+    gateway.until_status(&gateway.send("order.a").await, "published").await;
+}
+
+#[tokio::test]
+async fn a_file_with_only_comments_prunes_nothing() {
+    let world = World::new().await;
+    drop(world.gateway(ORDERS).await);
+
+    let error = world.launch("# Generated; do not edit.\n").error(&["prune", "--yes"]).await;
+
+    assert!(error.contains("not empty"), "{error}");
+}

@@ -31,7 +31,7 @@ async fn github_sends_json_or_a_form() {
     let first = from_github(&gateway, "issues", "1", r#"{"action": "opened" }"#).await.id();
     from_github(&gateway, "push", "2", "payload=%7B%22by%22%3A+%22Zo%C3%AB%22%7D").await.id();
 
-    assert_eq!(from_github(&gateway, "issues", "1", r#"{"action": "edited"}"#).await.id(), first);
+    assert_eq!(from_github(&gateway, "issues", "1", r#"{"action": "opened" }"#).await.id(), first);
     assert_eq!(from_github(&gateway, "star", "3", "{}").await.ok()["ignored"], true);
     from_github(&gateway, "push", "4", &"1".repeat(101)).await.problem(413, "too_large");
     for signature in ["", "sha256=", "sha256=00", &format!("sha256={}", "0".repeat(64))] {
@@ -100,4 +100,36 @@ async fn what_svix_signs_is_stored_whatever_its_type_and_id_and_a_refusal_names_
         gateway.metric(r#"webhooks_refused_total{code="bad_signature",webhook="clerk"}"#).await,
         Some(1.0)
     );
+}
+
+#[tokio::test]
+async fn githubs_name_for_a_type_covers_its_actions_and_what_is_ignored_is_counted() {
+    let webhook =
+        "[webhooks.gh]\nprovider = 'github'\nsecret_file = 'secret'\nevents = ['pull_request']";
+    let gateway = World::new().await.launch(webhook).file("secret", "s3cret").connected().await;
+    let opened = r#"{"action": "opened"}"#;
+
+    let id = from_github(&gateway, "pull_request", "1", opened).await.id();
+
+    assert_eq!(gateway.message(&id).await["routing_key"], "gh.pull_request.opened");
+    assert_eq!(
+        from_github(&gateway, "pull_request_review", "2", opened).await.ok()["ignored"],
+        true
+    );
+    assert_eq!(gateway.metric(r#"webhooks_ignored_total{webhook="gh"}"#).await, Some(1.0));
+    gateway.until_logged("pull_request_review.opened").await;
+}
+
+#[tokio::test]
+async fn two_github_apps_share_a_delivery_id_and_each_body_is_stored_once() {
+    let webhook = "[webhooks.gh]\nprovider = 'github'\nsecret_file = 'secret'";
+    let gateway = World::new().await.launch(webhook).file("secret", "s3cret").connected().await;
+    let send = async |app| {
+        from_github(&gateway, "push", "1", &format!(r#"{{"installation": {app}}}"#)).await.id()
+    };
+
+    let ids = [send(1).await, send(2).await];
+
+    assert_ne!(ids[0], ids[1]);
+    assert_eq!([send(1).await, send(2).await], ids);
 }

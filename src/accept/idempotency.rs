@@ -1,16 +1,31 @@
 //! Decides which events of a batch are new, which are repeats and which misuse a key.
 
-use std::collections::HashMap;
+use std::{collections::HashMap, slice::from_ref};
 
-use chrono::Utc;
+use chrono::{DateTime, Utc};
 use sha2::{Digest, Sha256};
 use uuid::Uuid;
 
 use super::{Answer, Submission};
 use crate::{
-    model::{Accepted, Event, Fault, Invalid, MaybeNewer, Schedule, Status},
-    store::events::{FirstUse, IdempotencyKey, NewMessage},
+    model::{Accepted, Event, Expiry, Fault, Invalid, MaybeNewer, Schedule, Status, json, limits},
+    store::{
+        self, Store,
+        events::NewMessage,
+        idempotency::{FirstMessage, FirstUse, IdempotencyKey, Times},
+    },
 };
+
+/// What a repeat must share with the first event under its key, beside the routing key.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Sameness {
+    /// The exchange and the payload's bytes.
+    Bytes,
+    /// The same, but for white space, since a CloudEvent's data is written anew in each mode.
+    Json,
+    /// Nothing more, since some webhook providers change the body between tries.
+    Type,
+}
 
 pub struct Plan<'a> {
     first_uses: HashMap<IdempotencyKey<'a>, FirstUse>,
@@ -51,12 +66,19 @@ impl<'a> Plan<'a> {
         let fingerprints = submission.events.iter().map(Event::fingerprint);
         let fingerprint = fingerprints.fold(Sha256::new(), Sha256::chain_update).finalize().into();
         match self.first_uses.get(&key) {
-            Some(first) if first.fingerprint == fingerprint => Ok(repeat(first).collect()),
+            Some(first) if first.fingerprint == fingerprint => {
+                let pairs = first.messages.iter().zip(&submission.events).enumerate();
+                let repeat = |(index, (first, event))| {
+                    repeat(first, event, "Idempotency-Key").map_err(|it| it.at_index(index))
+                };
+                pairs.map(repeat).collect()
+            }
             Some(_) => Err(reused("Idempotency-Key", "a different batch")),
             None => {
                 let accepted = self.admit_events(submission)?;
-                self.first_uses.insert(key, first_use(fingerprint, &accepted));
-                self.batch_keys.push((key, first_use(fingerprint, &accepted)));
+                let first = first_use(fingerprint, &accepted, &submission.events);
+                self.first_uses.insert(key, first.clone());
+                self.batch_keys.push((key, first));
                 Ok(accepted)
             }
         }
@@ -91,14 +113,15 @@ impl<'a> Plan<'a> {
         if let Some((key, fingerprint)) = key
             && let Some(first) = self.first_uses.get(&key)
         {
-            let accepted =
-                repeat(first).find(|_| first.fingerprint == fingerprint || key.source.is_webhook());
-            return accepted.ok_or_else(|| {
-                reused(
-                    "idempotency_key",
-                    "another exchange, routing key or payload (compared byte for byte)",
-                )
-            });
+            let message = &first.messages[0];
+            let is_same = first.fingerprint == fingerprint
+                || submission.sameness == Sameness::Type
+                    && message.routing_key == event.routing_key;
+            if !is_same {
+                let with = "another exchange, routing key or payload (compared byte for byte)";
+                return Err(reused("idempotency_key", with));
+            }
+            return repeat(message, event, "idempotency_key");
         }
         if let Some(violation) = submission.violations.get(&index) {
             return Err(violation.clone());
@@ -119,25 +142,94 @@ impl<'a> Plan<'a> {
             event,
         });
         if let Some((key, fingerprint)) = key {
-            self.first_uses.insert(key, first_use(fingerprint, std::slice::from_ref(&accepted)));
+            let first = first_use(fingerprint, from_ref(&accepted), from_ref(event));
+            self.first_uses.insert(key, first);
         }
         Ok(accepted)
     }
 }
 
-fn first_use(fingerprint: [u8; 32], accepted: &[Accepted]) -> FirstUse {
-    let (message_ids, statuses) =
-        accepted.iter().map(|each| (each.message_id, each.status.clone())).unzip();
-    FirstUse { fingerprint, message_ids, statuses }
+fn first_use(fingerprint: [u8; 32], accepted: &[Accepted], events: &[Event]) -> FirstUse {
+    let message = |(accepted, event): (&Accepted, &Event)| FirstMessage {
+        id: accepted.message_id,
+        status: accepted.status.clone(),
+        routing_key: event.routing_key.clone(),
+        ended_unsent: None,
+    };
+    FirstUse { fingerprint, messages: accepted.iter().zip(events).map(message).collect() }
 }
 
-fn repeat(first: &FirstUse) -> impl Iterator<Item = Accepted> {
-    let messages = first.message_ids.iter().zip(&first.statuses);
-    messages.map(|(&message_id, status)| Accepted {
-        message_id,
-        status: status.clone(),
-        duplicate: true,
-    })
+/// A repeat with other times is meant to take the place of a message that has ended unsent. A 202
+/// would promise an event that never comes.
+fn repeat(first: &FirstMessage, event: &Event, field: &str) -> Result<Accepted, Invalid> {
+    if first.ended_unsent.as_ref().is_some_and(|times| !has_times(event, times)) {
+        let status = serde_json::json!(first.status);
+        let with = format!(
+            "other times by the message {}, which is {}; a new event needs a new key",
+            first.id,
+            status.as_str().unwrap_or_default()
+        );
+        return Err(reused(field, &with));
+    }
+    Ok(Accepted { message_id: first.id, status: first.status.clone(), duplicate: true })
+}
+
+fn has_times(event: &Event, first: &Times) -> bool {
+    let seconds = |time: DateTime<Utc>| time.timestamp_micros() as f64 / 1e6;
+    let deliver_at = match event.schedule {
+        Schedule::Now => None,
+        Schedule::At(time) => Some(seconds(time)),
+        Schedule::After(delay) => Some(first.accepted_at + delay.as_secs_f64()),
+    };
+    let expires_at = event.expiry.map(|expiry| match expiry {
+        Expiry::At(time) => seconds(time),
+        Expiry::After(ttl) => first.accepted_at + ttl.as_secs_f64(),
+    });
+    let is_same = |asked: Option<f64>, stored: Option<f64>| match (asked, stored) {
+        (Some(asked), Some(stored)) => (asked - stored).abs() < 0.001,
+        _ => asked == stored,
+    };
+    is_same(deliver_at, first.deliver_at) && is_same(expires_at, first.expires_at)
+}
+
+/// Whether a submission that misuses a key may pass once [`reconsider`] has changed it.
+pub fn has_second_chance(submission: &Submission) -> bool {
+    submission.source.is_webhook() || submission.sameness == Sameness::Json
+}
+
+/// Runs outside intake's shared writes, because it may read many payloads.
+pub async fn reconsider(submission: &mut Submission, store: &Store) -> store::Result<()> {
+    // A provider gives up after a 4xx, so another event under a used id gets a key of its own.
+    if submission.source.is_webhook() {
+        for event in &mut submission.events {
+            let id = event.idempotency_key.take().unwrap_or_default();
+            let digest = Sha256::new_with_prefix(event.fingerprint()).chain_update(id);
+            event.idempotency_key = Some(hex::encode(digest.finalize()));
+        }
+        return Ok(());
+    }
+    let first_uses = store.first_uses(&keys(from_ref(submission))).await?;
+    let differing = |event| {
+        let first = first_uses.get(&event_key(submission, event)?)?;
+        (first.fingerprint != event.fingerprint() && event.is_json()).then(|| first.messages[0].id)
+    };
+    let first_ids = Vec::from_iter(submission.events.iter().map(differing));
+    let mut bytes_read = 0;
+    for (event, first_id) in submission.events.iter_mut().zip(first_ids) {
+        let Some(id) = first_id else { continue };
+        match store.payload(id).await? {
+            // No memory budget counts these payloads, hence the bound.
+            Some(first)
+                if bytes_read <= limits::BATCH_BYTES
+                    && json::are_alike(&first.payload, &event.payload) =>
+            {
+                bytes_read += first.payload.len();
+                event.payload = first.payload;
+            }
+            _ => break,
+        }
+    }
+    Ok(())
 }
 
 fn reused(field: &str, with: &str) -> Invalid {

@@ -12,11 +12,11 @@ use std::{
 use futures_util::future::join_all;
 
 use super::{
-    idempotency::{self, Plan},
+    idempotency::{self, Plan, Sameness},
     schemas::Violations,
 };
 use crate::{
-    model::{Accepted, Event, Invalid, Outgoing, Schedule, Source, limits::MIB},
+    model::{Accepted, Event, Fault, Invalid, Outgoing, Schedule, Source, limits::MIB},
     publish::Relay,
     runtime::{
         batch::{self, Batches, Reply, Submitter, Weights},
@@ -36,6 +36,7 @@ const WEIGHTS: Weights = Weights { batch: 2 * MIB, queue: 1024 * MIB };
 const RACES: usize = 20;
 
 /// The events of one request, which are stored together or not at all.
+#[derive(Clone)]
 pub struct Submission {
     pub source: Source,
     pub events: Vec<Event>,
@@ -43,7 +44,15 @@ pub struct Submission {
     pub batch_key: Option<String>,
     /// The events that break a schema. They are refused unless they are duplicates.
     pub violations: Violations,
-    pub memory: Share,
+    pub sameness: Sameness,
+    pub memory: Arc<Share>,
+}
+
+impl Submission {
+    pub fn new(source: Source, events: Vec<Event>, sameness: Sameness, memory: Share) -> Self {
+        let (violations, memory) = (Violations::new(), Arc::new(memory));
+        Self { source, events, batch_key: None, violations, sameness, memory }
+    }
 }
 
 pub type Answer = Result<Vec<Accepted>, Invalid>;
@@ -82,7 +91,14 @@ impl Intake {
     /// After an error, the events may or may not have been stored.
     pub async fn submit(&self, submission: Submission) -> store::Result<Answer> {
         let bytes = submission.memory.bytes();
-        self.submitter.submit(submission, bytes).await?
+        let spare = idempotency::has_second_chance(&submission).then(|| submission.clone());
+        match (self.submitter.submit(submission, bytes).await??, spare) {
+            (Err(Invalid { fault: Fault::KeyReused, .. }), Some(mut submission)) => {
+                idempotency::reconsider(&mut submission, &self.store).await?;
+                self.submitter.submit(submission, bytes).await?
+            }
+            (answer, _) => Ok(answer),
+        }
     }
 
     /// Fails unless an event could be stored now.

@@ -5,4 +5,5 @@ mod intake;
 pub mod schemas;
 pub mod webhook;
 
+pub use idempotency::Sameness;
 pub use intake::{Answer, Intake, Submission};

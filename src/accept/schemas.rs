@@ -34,7 +34,11 @@ fn check_one(schemas: &[Schema], event: &Event) -> Result<(), Invalid> {
         schema.topics.iter().any(|each| topic::matches(each, &event.routing_key))
     };
     for schema in schemas.iter().filter(applies) {
-        let Some((pointer, reason)) = schema.validator.violation(&event.payload) else { continue };
+        let violation = match event.is_binary() {
+            true => Some((String::new(), "it is not JSON".to_owned())),
+            false => schema.validator.violation(event.payload_or_null()),
+        };
+        let Some((pointer, reason)) = violation else { continue };
         METRICS.schema_violations.with_label_values(&[&schema.name]).inc();
         if schema.is_enforced {
             let reason = format!("the payload breaks the schema {}: {reason}", schema.name);

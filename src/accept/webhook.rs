@@ -3,13 +3,12 @@
 use base64::prelude::{BASE64_STANDARD, Engine};
 use bytes::Bytes;
 use chrono::Utc;
-use sha2::{Digest, Sha256};
 
 use crate::model::{
-    Event, Fault, Headers, Invalid, as_key,
+    Event, Fault, Headers, Invalid, Payload, as_key,
     envelope::Envelope,
     json, limits, signature, topic,
-    webhook::{Description, Encoding, Place, Signing, Webhook},
+    webhook::{Description, Encoding, Place, Webhook},
 };
 
 /// What Stripe's, Slack's and Standard Webhooks' own libraries allow.
@@ -20,8 +19,8 @@ const ID_HEADER: &str = "webhook-id";
 /// What a genuine request turns out to be.
 pub enum Received {
     Event(Box<Event>),
-    /// Its type is not among `events`.
-    Unwanted,
+    /// It has this type, which is not among `events`.
+    Unwanted(String),
     /// The provider checks the address, and wants this text back.
     Challenge(String),
 }
@@ -29,21 +28,23 @@ pub enum Received {
 struct Request<'a> {
     /// Gives a header by its name.
     header: &'a dyn Fn(&str) -> Option<&'a str>,
-    signing: &'a Signing,
-    /// Empty until the request is known to be genuine.
+    description: &'a Description,
+    /// Empty until the request is known to be genuine, and if its body is not JSON.
     json: &'a str,
 }
 
 impl<'a> Request<'a> {
     fn header(&self, name: &str) -> Option<&'a str> {
-        // Svix, where Standard Webhooks came from, has a prefix of its own.
-        (self.header)(name)
-            .or_else(|| (self.header)(&format!("svix-{}", name.strip_prefix("webhook-")?)))
+        (self.header)(name).or_else(|| {
+            let (usual, other) = self.description.other_prefix?;
+            (self.header)(&format!("{other}{}", name.strip_prefix(usual)?))
+        })
     }
 
     /// What follows the prefix, in each item of the signature's header that has it.
     fn items<'b>(&'b self, prefix: &'b str) -> impl Iterator<Item = &'b str> {
-        let (text, separator) = (self.header(&self.signing.header), self.signing.separator);
+        let signing = &self.description.signing;
+        let (text, separator) = (self.header(&signing.header), signing.separator);
         let items = text.unwrap_or_default().split(move |letter| Some(letter) == separator);
         items.filter_map(move |item| item.trim().strip_prefix(prefix))
     }
@@ -72,27 +73,28 @@ impl Webhook {
         &self,
         header: &dyn Fn(&str) -> Option<&'a str>,
         body: &Bytes,
+        binary_type: Option<String>,
     ) -> Result<Received, Invalid> {
         let description = &self.description;
-        let request =
-            Request { header: &|name| header(name), signing: &description.signing, json: "" };
+        let request = Request { header: &|name| header(name), description, json: "" };
         self.verify(&request, body)?;
-        let payload = match description.may_be_a_form && body.starts_with(b"payload=") {
-            true => {
-                let field = url::form_urlencoded::parse(body).next();
-                field.map(|(_, value)| value.into_owned()).unwrap_or_default().into()
-            }
-            false => body.clone(),
+        let payload = self.payload(&request, body, binary_type)?;
+        let json = match &payload {
+            Payload::Json(bytes) => json::text(bytes)?,
+            _ => "",
         };
-        let request = Request { json: json::text(&payload)?, ..request };
-        let kind = self.kind(&request);
+        let request = Request { json, ..request };
+        let (bare_kind, kind) = self.kinds(&request);
         if description.has_challenge && kind == "url_verification" {
-            return Ok(Received::Challenge(
-                json::text_at(request.json, "challenge").unwrap_or_default(),
-            ));
+            return Ok(Received::Challenge(json::text_at(json, "challenge").unwrap_or_default()));
         }
-        if !self.events.iter().any(|pattern| topic::matches(pattern, &kind)) {
-            return Ok(Received::Unwanted);
+        // Providers list a type without its action, as GitHub does `pull_request`.
+        let is_wanted = |pattern: &String| {
+            let pattern = self.with_dots(pattern);
+            topic::matches(&pattern, &kind) || topic::matches(&pattern, &bare_kind)
+        };
+        if !self.events.iter().any(is_wanted) {
+            return Ok(Received::Unwanted(kind));
         }
         let id = request.first(&description.id).map(as_key);
         let kept = description
@@ -106,31 +108,50 @@ impl Webhook {
             self.ordering_key.as_ref().and_then(|path| json::text_at(request.json, path));
         let envelope = Envelope {
             headers: Some(Headers::from_iter(headers)),
-            idempotency_key: id.map(|id| match description.shares_ids {
-                true => hex::encode(
-                    Sha256::new_with_prefix(format!("{id}\0{kind}\0"))
-                        .chain_update(&payload)
-                        .finalize(),
-                ),
-                false => id,
-            }),
+            idempotency_key: id,
             ordering_key: ordering_key.filter(|key| !key.is_empty()).map(as_key),
             ..Envelope::bare(format!("{}.{kind}", self.name))
         };
-        Ok(Received::Event(envelope.around(&payload, &self.rules)?.into()))
+        Ok(Received::Event(envelope.into_event(payload, &self.rules)?.into()))
     }
 
-    /// The event's type as the rest of a routing key, with `_` for each control character.
-    fn kind(&self, request: &Request) -> String {
-        let Description { kind: places, action, .. } = &self.description;
-        let mut kind = request.first(places).unwrap_or_else(|| "unknown".to_owned());
-        if let [Place::Header(_)] = places[..] {
-            // Shopify's topics are such as `orders/create`.
-            kind = kind.replace('/', ".");
+    fn payload(
+        &self,
+        request: &Request,
+        body: &Bytes,
+        binary_type: Option<String>,
+    ) -> Result<Payload, Invalid> {
+        if self.description.may_be_a_form && body.starts_with(b"payload=") {
+            let field = url::form_urlencoded::parse(body).next();
+            return Payload::json(&field.unwrap_or_default().1.into_owned().into());
         }
+        // curl calls any body a form, so only one that is not JSON is taken for one.
+        let is_form = request.header("content-type").is_some_and(|given| given.contains("-form-"));
+        Payload::of_body(body, binary_type).map_err(|invalid| match is_form {
+            true => Invalid::new(
+                Fault::UnsupportedType,
+                "the body is a form post, as Slack's slash commands and interactions are; this webhook takes events in JSON",
+            ),
+            false => invalid,
+        })
+    }
+
+    /// The event's type as the rest of a routing key, first without its action and then with it.
+    fn kinds(&self, request: &Request) -> (String, String) {
+        let Description { kind: places, action, .. } = &self.description;
+        let bare = self.with_dots(&request.first(places).unwrap_or_else(|| "unknown".to_owned()));
+        let mut kind = bare.clone();
         kind.extend(request.first(action.as_slice()).map(|action| format!(".{action}")));
         let room = limits::NAME_BYTES - self.name.len() - 1;
-        kind[..kind.floor_char_boundary(room)].replace(char::is_control, "_")
+        (bare, kind[..kind.floor_char_boundary(room)].replace(char::is_control, "_"))
+    }
+
+    /// A type in a header may have slashes between its words, as Shopify's `orders/create` has.
+    fn with_dots(&self, kind: &str) -> String {
+        match self.description.kind[..] {
+            [Place::Header(_)] => kind.replace('/', "."),
+            _ => kind.to_owned(),
+        }
     }
 
     fn verify(&self, request: &Request, body: &[u8]) -> Result<(), Invalid> {
@@ -222,7 +243,7 @@ mod tests {
                     _ if name.contains("time") => Some(&*now),
                     _ => Some("1"),
                 };
-                match webhook.receive(&header, &body) {
+                match webhook.receive(&header, &body, None) {
                     Ok(_) => assert!(given.to_lowercase().contains(&signature.to_lowercase())),
                     Err(refusal) => {
                         assert!(refusal.fault == Fault::BadSignature && given != genuine)

@@ -82,15 +82,16 @@ impl Connection {
         }
     }
 
-    /// The broker tells of an alarm only when it blocks a publish. This one goes to no queue.
-    pub async fn probe_for_alarm(&self) -> Result<Option<String>> {
+    /// The broker tells of an alarm, or of its largest message, only when a publish meets it. This one
+    /// goes to no queue. Gives the alarm's reason, and is refused if the body is too large.
+    pub async fn probe(&self, body: &[u8]) -> Result<Option<String>> {
         let channel = self.channel().await?;
         let mut health = self.health.subscribe();
         in_time(channel.confirm_select(Default::default())).await?;
         let probe = async || {
             let key = "ackgate.probe".into();
             channel
-                .basic_publish("".into(), key, Default::default(), b"", Default::default())
+                .basic_publish("".into(), key, Default::default(), body, Default::default())
                 .await?
                 .await
         };

@@ -27,8 +27,7 @@ pub struct Incoming {
     pub event: Event,
     pub message_id: Option<String>,
     pub attempt: i32,
-    /// Why the broker last dead-lettered it.
-    pub death: Option<String>,
+    pub death: Option<properties::Death>,
     pub ack: PendingAck,
 }
 

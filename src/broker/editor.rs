@@ -1,14 +1,14 @@
 //! Looks for the parts of the topology in the broker, and makes and removes them.
 
 use lapin::{
-    Channel,
+    Channel, ExchangeKind,
     options::{ExchangeDeclareOptions, QueueDeclareOptions},
     types::FieldTable,
 };
 
 use super::{
     Address, Connection, Error, Result, in_time, short,
-    topology::{Part, set_text},
+    topology::{CLAIM, Part, set_text},
 };
 
 /// What was found of a part. Both counts are zero for an exchange.
@@ -76,6 +76,33 @@ impl Editor {
     /// broker's reason names it and the argument.
     pub async fn declare(&mut self, part: &Part) -> Result<Found> {
         self.request(part, matches!(part, Part::Queue { arguments: None, .. })).await
+    }
+
+    /// Makes the vhost this deployment's, unless it is another's. The name goes in an argument that
+    /// the broker compares whenever the exchange is declared again, so of two claims only one succeeds.
+    pub async fn claim_vhost(&mut self, deployment: &str) -> Result<()> {
+        let mut arguments = FieldTable::default();
+        set_text(&mut arguments, "alternate-exchange", &format!("{CLAIM}.{deployment}"));
+        let options =
+            ExchangeDeclareOptions { durable: true, internal: true, ..Default::default() };
+        let channel = self.channel().await?;
+        let declare =
+            channel.exchange_declare(CLAIM.into(), ExchangeKind::Fanout, options, arguments);
+        match in_time(declare).await {
+            Err(Error::Refused(reason)) if reason.contains("PRECONDITION_FAILED") => {
+                Err(Error::Claimed)
+            }
+            declared => declared,
+        }
+    }
+
+    /// Fails as [`Self::claim_vhost`] would, but claims nothing.
+    pub async fn check_claim(&mut self, deployment: &str) -> Result<()> {
+        let claim = Part::Exchange { name: CLAIM.to_owned(), kind: ExchangeKind::Fanout };
+        match self.find(&claim).await? {
+            None => Ok(()),
+            Some(_) => self.claim_vhost(deployment).await,
+        }
     }
 
     /// AMQP has no way to ask a queue's type, but a refusal to declare it as a quorum queue names

@@ -40,7 +40,21 @@ pub enum Error {
     Unreachable(String),
     #[error("{0}")]
     Connection(String),
+    #[error(
+        "the vhost belongs to a deployment with another database, and two would take each other's receipts; \
+         use another vhost or, if that database is gone for good, delete the exchange {}",
+        topology::CLAIM
+    )]
+    Claimed,
 }
+
+/// RabbitMQ also answers 404 for a queue that exists but cannot be reached, and only these words tell.
+const UNREACHABLE_WORDS: [&str; 4] = [
+    "is down or inaccessible",
+    "is stopped by supervisor",
+    "has crashed and failed to restart",
+    "failed to perform operation on",
+];
 
 pub type Result<T> = std::result::Result<T, Error>;
 
@@ -50,8 +64,10 @@ impl From<lapin::Error> for Error {
             ErrorKind::ProtocolError(reply) => {
                 let text = reply.get_message().to_string();
                 match reply.get_id() {
-                    404 if text.starts_with("NOT_FOUND - no ") => Self::NotFound(text),
-                    404 => Self::Unreachable(text),
+                    404 if UNREACHABLE_WORDS.iter().any(|words| text.contains(words)) => {
+                        Self::Unreachable(text)
+                    }
+                    404 => Self::NotFound(text),
                     _ if error.is_amqp_soft_error() => Self::Refused(text),
                     _ => Self::Connection(text),
                 }

@@ -8,7 +8,9 @@ use lapin::{
 use serde_json::Value;
 
 use super::{Result, short};
-use crate::model::{Event, Headers, Outgoing, Properties, headers, json, limits, traceparent};
+use crate::model::{
+    Event, Headers, JSON_TYPE, Outgoing, Properties, headers, json, limits, traceparent,
+};
 
 const PERSISTENT: u8 = 2;
 /// As JSON. Encoded again they are at most five times that, and must fit one frame of 128 KiB.
@@ -46,7 +48,7 @@ pub fn of(copy: &Outgoing) -> Result<BasicProperties> {
     };
     match &copy.properties {
         Some(own) => restore(properties, own),
-        None => Ok(properties.with_content_type("application/json".into())),
+        None => Ok(properties.with_content_type(JSON_TYPE.into())),
     }
 }
 
@@ -115,6 +117,7 @@ pub fn to_event(delivery: &Delivery, payload: Vec<u8>) -> Event {
             kind: text(given.kind()),
             app_id: text(given.app_id()),
             timestamp: *given.timestamp(),
+            ..Properties::default()
         })),
         ..Event::default()
     }
@@ -130,9 +133,21 @@ pub fn attempt(properties: &BasicProperties) -> i32 {
     given.filter(|attempt| (1..=limits::ATTEMPT).contains(attempt)).unwrap_or(1)
 }
 
+/// The last time that the broker dead-lettered a message.
+pub struct Death {
+    pub reason: String,
+    /// The exchange and the routing key by which it had come into the queue that it left.
+    pub route: Option<(String, String)>,
+}
+
 /// From the newest `x-death` entry. `x-first-death-reason` would be the wait queue's.
-pub fn death(properties: &BasicProperties) -> Option<String> {
-    from_amqp(header(properties, "x-death")?)[0]["reason"].as_str().map(str::to_owned)
+pub fn death(properties: &BasicProperties) -> Option<Death> {
+    let newest = &from_amqp(header(properties, "x-death")?)[0];
+    let name = |value: &Value| {
+        value.as_str().filter(|text| text.len() <= limits::NAME_BYTES).map(str::to_owned)
+    };
+    let route = name(&newest["exchange"]).zip(name(&newest["routing-keys"][0]));
+    Some(Death { reason: name(&newest["reason"])?, route })
 }
 
 /// With a replacement of the same length, so that a name still fits when it is published again.
@@ -184,7 +199,10 @@ fn from_table(table: &FieldTable) -> Headers {
 }
 
 fn from_amqp(value: &AMQPValue) -> Value {
-    let text = |bytes: &[u8]| without_nul(&String::from_utf8_lossy(bytes)).into();
+    // Hex keeps all of a binary id or signature, which replacement characters would spoil.
+    let text = |bytes: &[u8]| {
+        str::from_utf8(bytes).map_or_else(|_| hex::encode(bytes), without_nul).into()
+    };
     match value {
         AMQPValue::Void => Value::Null,
         AMQPValue::Boolean(flag) => (*flag).into(),
@@ -227,7 +245,7 @@ mod tests {
             let properties = BasicProperties::default().with_headers(table.clone());
 
             assert!((1..=limits::ATTEMPT).contains(&attempt(&properties)));
-            assert!(death(&properties).is_none_or(|reason| !reason.contains('\0')));
+            assert!(death(&properties).is_none_or(|death| !death.reason.contains('\0')));
             let headers = from_table(&table);
             assert!(
                 !Value::from(headers.clone()).to_string().replace(r"\\", "").contains(r"\u0000")

@@ -34,7 +34,7 @@ pub enum Reply {
     Missing(String),
     /// The same, over a connection that seemed to be well.
     Overdue,
-    /// The relay has not sent the message, because its route was lately full or silent.
+    /// The relay has not sent the message, because its route was lately full or silent, or is not declared yet.
     HeldBack(SetbackCause),
 }
 

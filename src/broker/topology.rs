@@ -18,6 +18,9 @@ use crate::model::subscription::{Mode, QueueType, RECEIPTS, Subscription};
 /// "at once". A huge limit is the only way to say "never" to both.
 const NO_DELIVERY_LIMIT: i64 = i32::MAX as i64;
 
+/// The exchange that says which deployment a vhost belongs to. Nothing is published to it.
+pub const CLAIM: &str = "ackgate.deployment";
+
 #[derive(Debug, Clone, PartialEq)]
 pub enum Part {
     Exchange {

@@ -22,14 +22,12 @@ pub struct Options {
 
 impl Options {
     pub async fn run(self) -> anyhow::Result<()> {
+        let config = Config::load(&Inputs::new(self.setup.config.as_deref(), Secrets::Skip))?;
         // A file that a failed template has left blank is as good as none.
-        let is_blank =
-            |path| std::fs::read(path).is_ok_and(|bytes| !bytes.iter().any(u8::is_ascii_graphic));
         ensure!(
-            !self.setup.config.as_ref().is_none_or(is_blank),
+            !config.is_blank,
             "name settings that are not empty with --config; without any, every subscription would go"
         );
-        let config = Config::load(&Inputs::new(self.setup.config.as_deref(), Secrets::Skip))?;
         let (store, brokers) = self.setup.servers()?;
         let all_unused =
             unused::find(&store.catalog_with_half_pruned().await?, &config.subscriptions);
@@ -38,6 +36,7 @@ impl Options {
             return Ok(());
         }
         let mut editor = connect(&brokers).await?;
+        editor.check_claim(&store.deployment().await?.name).await?;
         for unused in &all_unused {
             // Read again, because the one before may have changed it.
             let Some(before) =
@@ -50,7 +49,7 @@ impl Options {
             let messages = messages_in(&mut editor, &parts).await?;
             let what = match unused.part {
                 UnusedPart::Whole => {
-                    let deliveries = discard_deliveries(&store, &before, true).await?;
+                    let deliveries = discard_deliveries(&store, &before, None).await?;
                     format!(
                         "{unused} (messages in its queues: {messages}; open and dead deliveries to discard: {deliveries})"
                     )

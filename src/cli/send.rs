@@ -6,6 +6,7 @@ use std::{
 };
 
 use anyhow::{Context, anyhow, ensure};
+use bytes::Bytes;
 use clap::Args;
 use indicatif::{ProgressBar, ProgressStyle};
 use reqwest::{Method, header};
@@ -44,6 +45,7 @@ impl Options {
             let line = invalid.line.map(|line| format!(":{line}")).unwrap_or_default();
             anyhow!("{name}{line}: {}; nothing was sent", Invalid { index: None, ..invalid })
         };
+        let bytes = Bytes::from(bytes);
         let text = json::text(&bytes).map_err(located)?;
         let file_name = self
             .file
@@ -51,7 +53,7 @@ impl Options {
             .and_then(|path| path.file_name())
             .filter(|name| *name != "-")
             .unwrap_or_default();
-        let entries = keyed_entries(text, &format!("{}/{}", file_name.display(), self.run))
+        let entries = keyed_entries(text, &bytes, &format!("{}/{}", file_name.display(), self.run))
             .map_err(located)?;
         ensure!(!entries.is_empty(), "{name} holds no events");
 
@@ -115,11 +117,12 @@ fn describe(error: &anyhow::Error, batch: &[Entry], name: &str, text: &str) -> S
 
 /// An event with no idempotency key gets the hash of `run` and the file up to and including it. So
 /// twins stay apart, and mending or adding a later line changes no key that has been used.
-fn keyed_entries<'a>(text: &'a str, run: &str) -> Result<Vec<Entry<'a>>, Invalid> {
+fn keyed_entries<'a>(text: &'a str, file: &Bytes, run: &str) -> Result<Vec<Entry<'a>>, Invalid> {
     let mut so_far = Sha256::new_with_prefix(Sha256::digest(run));
     let entry = |given: &'a str| {
-        let mut envelope: Envelope = json::object(given)
-            .map_err(|invalid| Invalid { line: Some(line_of(given, text)), ..invalid })?;
+        let located = |invalid| Invalid { line: Some(line_of(given, text)), ..invalid };
+        let mut envelope: Envelope = json::object(given).map_err(located)?;
+        envelope.payload(file).map_err(located)?;
         so_far.update(given.replace('\r', ""));
         envelope.idempotency_key.get_or_insert_with(|| {
             format!("send-{}", hex::encode(&so_far.clone().finalize()[..16]))

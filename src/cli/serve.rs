@@ -68,6 +68,7 @@ impl Options {
             self.listen
         );
         let access = OpenAccess::new(self.allow_anonymous);
+        store.durability().await?.check_encoding()?;
         if !self.no_migrate {
             store.migrate().await?;
         }

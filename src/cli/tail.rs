@@ -40,6 +40,11 @@ fn id(message: &Value) -> Uuid {
     message["message_id"].as_str().and_then(|id| id.parse().ok()).unwrap_or_default()
 }
 
+/// An id that the pages up to this cursor have passed. A cursor shows only the time that begins its id.
+fn passed_by(cursor: &str) -> Option<Uuid> {
+    format!("{:f<32}", cursor.get(..12)?).parse().ok()
+}
+
 /// The matches, newest first, at least as far back as `mark`. Also gives where it has stopped.
 async fn read_back(
     client: &Client,
@@ -52,7 +57,8 @@ async fn read_back(
     let (mut found, mut reached) = (Vec::new(), Uuid::nil());
     for _ in 0..MOST_PAGES {
         found.extend(pages.next(usize::MAX).await?.unwrap_or_default());
-        reached = pages.cursor.as_ref().and_then(|id| id.parse().ok()).unwrap_or_default();
+        let oldest_found = found.last().map_or(Uuid::max(), id);
+        reached = pages.cursor.as_deref().and_then(passed_by).unwrap_or_default().min(oldest_found);
         if reached <= mark {
             break;
         }

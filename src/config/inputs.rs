@@ -24,6 +24,10 @@ pub enum Secrets {
 pub struct Contents(BTreeMap<PathBuf, Option<Vec<u8>>>);
 
 impl Contents {
+    pub fn paths(&self) -> impl Iterator<Item = &Path> {
+        self.0.keys().map(PathBuf::as_path)
+    }
+
     /// The same files as they are now. Reading by path follows a symlink that has been swapped.
     pub fn read_again(&self) -> Self {
         Self(self.0.keys().map(|path| (path.clone(), std::fs::read(path).ok())).collect())

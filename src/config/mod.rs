@@ -36,6 +36,8 @@ pub struct Config {
     pub keys: Keys,
     pub webhooks: Vec<Webhook>,
     pub schemas: Vec<Schema>,
+    /// The file has no setting at all, or there is no file.
+    pub is_blank: bool,
 }
 
 #[derive(Deserialize)]
@@ -150,14 +152,15 @@ impl Config {
         let file: File = serde_path_to_error::deserialize(document).map_err(|error| {
             report(start(error.inner()), format!("{}: {}", error.path(), error.inner().message()))
         })?;
-        file.resolve(inputs).map_err(|mistake| {
+        let is_blank = DeTable::parse(text).is_ok_and(|table| table.get_ref().is_empty());
+        file.resolve(inputs, is_blank).map_err(|mistake| {
             report(mistake.offset(text), format!("{}: {}", mistake.path.join("."), mistake.reason))
         })
     }
 }
 
 impl File {
-    fn resolve(self, inputs: &Inputs) -> Result<Config, Mistake> {
+    fn resolve(self, inputs: &Inputs, is_blank: bool) -> Result<Config, Mistake> {
         check_exchange("exchange", &self.exchange)?;
         for name in self.other_exchanges.iter().filter(|name| !name.is_empty()) {
             check_exchange("other_exchanges", name)?;
@@ -212,6 +215,7 @@ impl File {
             endpoints,
             keys,
             webhooks,
+            is_blank,
         })
     }
 }

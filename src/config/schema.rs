@@ -18,6 +18,10 @@ use super::{
     validator::{self, Validator},
 };
 
+/// Only a pattern with look-around or a back-reference backtracks; the others take linear time. Text
+/// that needs more steps than this counts as a violation.
+const MOST_BACKTRACKS: usize = 10_000;
+
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Section {
@@ -74,15 +78,11 @@ fn compile(
     let options = validator::knowing_tripwires(jsonschema::options_for::<JsonText>(), has_branches)
         .with_base_uri(address.as_str())
         .with_retriever(LocalFiles { inputs: inputs.clone(), edit, folder, published_in })
-        // This engine takes linear time on any text, at the price of look-around.
-        .with_pattern_options(PatternOptions::regex());
-    options.build(&schema).map_err(|error| {
-        let hint = match error.instance_path().as_str().contains("/pattern") {
-            true => "; a pattern may have no look-ahead, look-behind or back-reference",
-            false => "",
-        };
-        format!("{}#{}: {error}{hint}", path.display(), error.instance_path()).into()
-    })
+        .with_pattern_options(PatternOptions::fancy_regex().backtrack_limit(MOST_BACKTRACKS));
+    let located = |error: jsonschema::ValidationError| {
+        format!("{}#{}: {error}", path.display(), error.instance_path()).into()
+    };
+    options.build(&schema).map_err(located)
 }
 
 fn read(path: &Path, inputs: &Inputs, edit: Edit) -> Result<Value, Error> {

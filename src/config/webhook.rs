@@ -65,14 +65,19 @@ impl Section {
             ("prefix", self.prefix.is_some()),
             ("id_header", self.id_header.is_some()),
             ("id_path", self.id_path.is_some()),
-            ("type_header", self.type_header.is_some()),
-            ("type_path", self.type_path.is_some()),
         ];
+        let kind = place("type", self.type_header.as_deref(), self.type_path.as_deref())?;
         if self.provider != Provider::Hmac {
             for (setting, is_set) in of_hmac {
                 require(!is_set, setting, "applies only with provider = \"hmac\"")?;
             }
-            return Ok(self.provider.description());
+            if kind.is_empty() {
+                return Ok(self.provider.description());
+            }
+            let setting = if self.type_path.is_some() { "type_path" } else { "type_header" };
+            let reason = "applies only with provider = \"standard\" or \"hmac\"";
+            require(self.provider == Provider::Standard, setting, reason)?;
+            return Ok(Description { kind, ..self.provider.description() });
         }
         let signature_header = header("signature_header", self.signature_header.as_deref())?;
         Ok(Description {
@@ -86,7 +91,7 @@ impl Section {
                 ..Signing::default()
             },
             id: place("id", self.id_header.as_deref(), self.id_path.as_deref())?,
-            kind: place("type", self.type_header.as_deref(), self.type_path.as_deref())?,
+            kind,
             ..Description::default()
         })
     }

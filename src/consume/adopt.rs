@@ -7,10 +7,11 @@ use uuid::Uuid;
 
 use crate::{
     broker::Incoming,
-    model::{Matched, Source, headers, subscription::Subscription},
+    model::{Event, Matched, Source, headers, subscription::Subscription},
     store::{
         self, Store,
-        events::{IdempotencyKey, NewMessage, Start},
+        events::{NewMessage, Original, Start},
+        idempotency::IdempotencyKey,
     },
 };
 
@@ -41,16 +42,16 @@ async fn identify_together(
     batch: &mut [Incoming],
 ) -> store::Result<Vec<Uuid>> {
     let claimed_id = |incoming: &Incoming| incoming.message_id.as_ref()?.parse::<Uuid>().ok();
-    let stored =
-        store.keys_and_digests(&batch.iter().filter_map(claimed_id).collect::<Vec<_>>()).await?;
+    let originals = store.originals(&Vec::from_iter(batch.iter().filter_map(claimed_id))).await?;
     let own_id = |incoming: &mut Incoming| {
-        let id = claimed_id(incoming)?;
-        let (routing_key, digest) = stored.get(&id)?;
-        // The id alone is not enough: consumers often publish a new body under the id they received.
-        (*digest == *Sha256::digest(&incoming.event.payload)).then(|| {
-            // A policy's `dead-letter-routing-key` changes the key of a retry.
-            incoming.event.routing_key.clone_from(routing_key);
-            id
+        let original = originals.get(&claimed_id(incoming)?)?;
+        let event = &mut incoming.event;
+        is_copy_of(original, event, subscription).then(|| {
+            event.routing_key.clone_from(&original.routing_key);
+            // AMQP carries only some of the stored properties.
+            event.properties =
+                original.properties.clone().map(Box::new).or(event.properties.take());
+            original.id
         })
     };
     let own_ids: Vec<Option<Uuid>> = batch.iter_mut().map(own_id).collect();
@@ -60,6 +61,30 @@ async fn identify_together(
         .filter_map(|(incoming, id)| id.is_none().then_some(incoming));
     let mut adopted = adopt(store, subscription, foreign.collect()).await?.into_iter();
     Ok(own_ids.into_iter().filter_map(|id| id.or_else(|| adopted.next())).collect())
+}
+
+/// The id alone proves nothing. Consumers publish new bodies under the id that they received, and
+/// forward the same body by another route.
+fn is_copy_of(original: &Original, event: &Event, subscription: &Subscription) -> bool {
+    let Original { exchange, routing_key, .. } = original;
+    let came_our_way = if *event.exchange == *exchange {
+        event.routing_key == *routing_key
+    } else {
+        // A policy's `dead-letter-routing-key` may have changed the key of such a retry.
+        *event.exchange == subscription.work_exchange()
+            && (original.subscriptions.contains(&subscription.name)
+                || subscription.matches(exchange, routing_key))
+    };
+    came_our_way && original.digest == *Sha256::digest(&event.payload)
+}
+
+/// The same for a redelivery, and for no message that differs in anything that a consumer can see.
+fn digest(event: &Event) -> String {
+    let Event { exchange, routing_key, headers, correlation_id, properties, .. } = event;
+    let envelope = serde_json::json!([exchange, routing_key, headers, correlation_id, properties]);
+    hex::encode(
+        Sha256::new_with_prefix(envelope.to_string()).chain_update(&event.payload).finalize(),
+    )
 }
 
 async fn adopt(
@@ -77,12 +102,8 @@ async fn adopt(
         // The key makes a redelivery the same message. Twins without an id cannot be told from
         // redeliveries, so they stay apart.
         if let Some(own_id) = message_id.as_ref().filter(|id| !id.is_empty()) {
-            event.idempotency_key = Some(hex::encode(
-                Sha256::new_with_prefix(Sha256::digest(own_id))
-                    .chain_update(&event.payload)
-                    .finalize(),
-            ));
             event.headers.insert(headers::ORIGINAL_ID.to_owned(), own_id.replace('\0', "?").into());
+            event.idempotency_key = Some(digest(event));
         }
     }
     let source = Source::adopted(&subscription.name);
@@ -91,7 +112,7 @@ async fn adopt(
         keys.map(|text| IdempotencyKey { text, source: &source, covers_batch: false }).collect();
     let first_uses = store.first_uses(&keys).await?;
     let mut known: HashMap<&str, Uuid> =
-        first_uses.iter().map(|(key, first)| (key.text, first.message_ids[0])).collect();
+        first_uses.iter().map(|(key, first)| (key.text, first.messages[0].id)).collect();
 
     let (mut ids, mut new) = (Vec::new(), Vec::new());
     for event in foreign.iter().map(|incoming| &incoming.event) {

@@ -7,12 +7,16 @@ use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
 use uuid::Uuid;
 
-use super::{adopt, receipt, reports::Reports};
+use super::{
+    adopt,
+    receipt::{self, Receipts},
+    reports::Reports,
+};
 use crate::{
     broker::{self, Consumer, Incoming},
     model::{
         lifecycle::{DeliveryChange, Outcome, Report},
-        limits::{self, MIB},
+        limits::MIB,
         subscription::{RECEIPTS, Subscription},
     },
     runtime::{
@@ -38,6 +42,7 @@ struct Shared {
     store: Store,
     topology: Arc<Topology>,
     reports: Arc<Reports>,
+    receipts: Arc<Receipts>,
 }
 
 #[derive(Clone, PartialEq)]
@@ -61,9 +66,15 @@ impl Queue {
 }
 
 impl Readers {
-    pub fn new(store: Store, topology: Arc<Topology>, reports: Arc<Reports>, jobs: Jobs) -> Self {
+    pub fn new(
+        store: Store,
+        topology: Arc<Topology>,
+        reports: Arc<Reports>,
+        receipts: Arc<Receipts>,
+        jobs: Jobs,
+    ) -> Self {
         Self {
-            shared: Arc::new(Shared { store, topology, reports }),
+            shared: Arc::new(Shared { store, topology, reports, receipts }),
             jobs,
             running: HashMap::new(),
         }
@@ -166,22 +177,24 @@ impl Reader {
         if self.batch.is_empty() {
             return Ok(());
         }
-        let reports = self.read_reports().await?;
+        let reports = self.read_reports(run).await?;
         let readable = reports.iter().flatten().flatten().cloned().collect();
         let mut outcomes = self.shared.reports.record(readable).await?.into_iter();
         let mut acks = Vec::new();
         for (report, incoming) in reports.into_iter().zip(self.batch.drain(..)) {
-            let (message_id, outcome) = match report {
-                Ok(Some((id, _))) => (id, outcomes.next().expect("one for each report")),
-                Ok(None) => (Uuid::nil(), Ok(Outcome::Ignored)),
-                Err(error) => (Uuid::nil(), Err(error)),
+            let (message_id, subscription, outcome) = match report {
+                Ok(Some((id, report))) => {
+                    (id, report.subscription, outcomes.next().expect("one for each report"))
+                }
+                Ok(None) => (Uuid::nil(), String::new(), Ok(Outcome::Ignored)),
+                Err(error) => (Uuid::nil(), String::new(), Err(error)),
             };
             let obstacle = match outcome {
                 Err(error) => error.to_string(),
                 Ok(Outcome::Unreadable) => Outcome::UNREADABLE.to_owned(),
                 Ok(outcome) => {
                     if outcome == Outcome::NotFound {
-                        tracing::warn!(%message_id, "dropped a receipt: no such message has been published");
+                        receipt::refuse_unknown_message(&subscription, Some(message_id));
                     }
                     acks.push(incoming.ack);
                     continue;
@@ -197,9 +210,13 @@ impl Reader {
     }
 
     /// One for each message of the batch. A receipt that makes no sense gives `None`.
-    async fn read_reports(&mut self) -> store::Result<Vec<store::Result<Option<(Uuid, Report)>>>> {
+    async fn read_reports(
+        &mut self,
+        run: &Run,
+    ) -> store::Result<Vec<store::Result<Option<(Uuid, Report)>>>> {
         let store = &self.shared.store;
         if let Queue::RejectedBy(subscription) = &self.queue {
+            self.batch.iter_mut().for_each(restore_route);
             let ids = adopt::identify(store, subscription, &mut self.batch).await?;
             let report = |(id, incoming): (store::Result<Uuid>, &Incoming)| {
                 Ok(Some((id?, Report::from_queue(&subscription.name, rejection(incoming)))))
@@ -207,36 +224,22 @@ impl Reader {
             return Ok(ids.into_iter().zip(&self.batch).map(report).collect());
         }
         let mut reports = Vec::new();
-        for event in self.batch.iter().map(|incoming| &incoming.event) {
-            let name = &event.routing_key;
-            let is_recorded =
-                store.subscription(name).await?.is_some() || store.catalog().is_unreadable(name);
-            reports.push(Ok(match (is_recorded, receipt::read(&event.payload)) {
-                (true, Ok((id, change))) => Some((id, Report::from_queue(name, change))),
-                (false, _) => {
-                    tracing::warn!(
-                        routing_key = name,
-                        "dropped a receipt: its routing key is no subscription's name"
-                    );
-                    None
-                }
-                (_, Err(error)) => {
-                    let error = limits::shortened(&error.to_string(), limits::ERROR_BYTES);
-                    tracing::warn!(
-                        subscription = name,
-                        error,
-                        "dropped a receipt that cannot be read"
-                    );
-                    None
-                }
-            }));
+        for incoming in &self.batch {
+            reports.push(Ok(self.shared.receipts.report(&incoming.event, &run.health).await?));
         }
         Ok(reports)
     }
 }
 
+/// Dead-lettering has put its own exchange in the place of the one that the message was published to.
+fn restore_route(Incoming { event, death, .. }: &mut Incoming) {
+    if let Some((exchange, routing_key)) = death.as_mut().and_then(|death| death.route.take()) {
+        (event.exchange, event.routing_key) = (exchange.into(), routing_key);
+    }
+}
+
 fn rejection(incoming: &Incoming) -> DeliveryChange {
-    let error = match incoming.death.as_deref() {
+    let error = match incoming.death.as_ref().map(|death| &*death.reason) {
         Some("rejected") | None => "rejected by the consumer".to_owned(),
         Some("delivery_limit") => {
             "reached the delivery limit: the consumer requeued it or crashed on it".to_owned()

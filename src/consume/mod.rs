@@ -6,7 +6,7 @@ pub mod amqp;
 mod prefetch;
 pub mod pull;
 pub mod push;
-mod receipt;
+pub mod receipt;
 pub mod reports;
 
 use crate::{broker, store};

@@ -1,14 +1,132 @@
-//! The JSON in which an AMQP consumer reports its outcome.
+//! The receipts in which AMQP consumers report their outcomes, and those that cannot be recorded.
 
+use std::{
+    collections::HashMap,
+    time::{Duration, Instant},
+};
+
+use parking_lot::Mutex;
 use serde::Deserialize;
 use uuid::Uuid;
 
-use crate::model::{Invalid, json, lenient, lifecycle::DeliveryChange, limits};
+use crate::{
+    config::LiveConfig,
+    model::{
+        Event, Invalid, json, lenient,
+        lifecycle::{DeliveryChange, Report},
+        limits,
+        subscription::Subscription,
+    },
+    runtime::health::Health,
+    store::{self, Store},
+    telemetry::{logs::Throttle, metrics::METRICS},
+};
+
+/// How long a subscription shows that its consumers sent a bad receipt.
+const SHOWN_FOR: Duration = Duration::from_secs(300);
+static REFUSALS_LOGGED: Throttle = Throttle::new();
+
+pub struct Receipts {
+    store: Store,
+    config: LiveConfig,
+    /// By subscription, the latest mistake in a receipt.
+    mistakes: Mutex<HashMap<String, (Instant, String)>>,
+}
+
+impl Receipts {
+    pub fn new(store: Store, config: LiveConfig) -> Self {
+        Self { store, config, mistakes: Mutex::default() }
+    }
+
+    /// What has lately been wrong with a subscription's receipts. It quotes none of them.
+    pub fn mistake(&self, subscription: &str) -> Option<String> {
+        let mistakes = self.mistakes.lock();
+        let (_, mistake) = mistakes.get(subscription).filter(|(at, _)| at.elapsed() < SHOWN_FOR)?;
+        Some(mistake.clone())
+    }
+
+    /// `None` if the receipt is refused. Nobody is there to be told, so it is counted, logged and shown.
+    pub(super) async fn report(
+        &self,
+        receipt: &Event,
+        health: &Health,
+    ) -> store::Result<Option<(Uuid, Report)>> {
+        let name = &receipt.routing_key;
+        let subscription = self.store.subscription(name).await?;
+        if subscription.is_none() && !self.store.catalog().is_unreadable(name) {
+            self.refuse_routing_key(name, health);
+            return Ok(None);
+        }
+        match read(&receipt.payload) {
+            Ok((Some(id), change)) => {
+                let joins_subscription =
+                    subscription.is_some_and(|each| self.may_join(&each, &change));
+                return Ok(Some((id, Report { joins_subscription, ..Report::new(name, change) })));
+            }
+            Ok((None, _)) => refuse_unknown_message(name, None),
+            Err(invalid) => {
+                let field = invalid.field.as_deref();
+                let mistake = field.map_or("it is no JSON object".to_owned(), |field| {
+                    format!("its `{field}` is missing or not valid")
+                });
+                self.show(name, &mistake);
+                refuse(name, "malformed", &invalid.to_string());
+            }
+        }
+        Ok(None)
+    }
+
+    /// A receipt comes with no key, and whoever sends it may know no more than an id. So it adds a
+    /// message to a subscription only if that shows the message to no key and to no dead-letter queue.
+    fn may_join(&self, subscription: &Subscription, change: &DeliveryChange) -> bool {
+        let is_success = matches!(change, DeliveryChange::Consumed { .. });
+        let config = self.config.borrow();
+        let mut readers = config.keys.values().filter(|key| key.may_consume(&subscription.name));
+        subscription.is_bound_elsewhere()
+            && readers.all(|key| key.is_operator)
+            && (is_success || !subscription.dead_letter_queue)
+    }
+
+    fn refuse_routing_key(&self, routing_key: &str, health: &Health) {
+        let catalog = self.store.catalog();
+        let owner = catalog.subscriptions.iter().find(|each| each.queue == routing_key);
+        let name = owner.map_or("", |owner| &owner.name);
+        match owner {
+            Some(_) => {
+                self.show(name, "its routing key is the queue's name, not the subscription's")
+            }
+            None => health.refused("refused a receipt: its routing key is no subscription's name"),
+        }
+        let error = format!("its routing key {routing_key:?} is no subscription's name");
+        refuse(name, "unknown_subscription", &error);
+    }
+
+    fn show(&self, subscription: &str, mistake: &str) {
+        let shown = (Instant::now(), format!("a receipt was refused: {mistake}"));
+        self.mistakes.lock().insert(subscription.to_owned(), shown);
+    }
+}
+
+/// This need be no mistake: someone else may have published the message, or retention has taken it.
+pub(super) fn refuse_unknown_message(subscription: &str, id: Option<Uuid>) {
+    let id = id.map_or("with that id".to_owned(), |id| id.to_string());
+    refuse(subscription, "unknown_message", &format!("the subscription has no message {id}"));
+}
+
+fn refuse(subscription: &str, reason: &str, error: &str) {
+    METRICS.receipts_refused.with_label_values(&[subscription, reason]).inc();
+    if REFUSALS_LOGGED.admits() {
+        let error = limits::shortened(error, limits::ERROR_BYTES);
+        tracing::warn!(subscription, reason, error, "refused a receipt");
+    }
+}
 
 /// Unknown fields are passed over: nobody is there to be told, and the outcome matters more.
 #[derive(Deserialize)]
 struct Receipt {
-    message_id: Uuid,
+    /// A foreign message may have any id, or none.
+    #[serde(deserialize_with = "lenient::id")]
+    message_id: Option<String>,
     #[serde(deserialize_with = "lenient::word")]
     outcome: ReceiptOutcome,
     #[serde(default, deserialize_with = "lenient::whole")]
@@ -23,7 +141,8 @@ enum ReceiptOutcome {
     Dead,
 }
 
-pub fn read(body: &[u8]) -> Result<(Uuid, DeliveryChange), Invalid> {
+/// The id is `None` if it cannot be one of the gateway's.
+fn read(body: &[u8]) -> Result<(Option<Uuid>, DeliveryChange), Invalid> {
     let receipt: Receipt = json::object(json::text(body)?)?;
     let attempt = receipt.attempt.filter(|attempt| (1..=limits::ATTEMPT).contains(attempt));
     let error = receipt.error.unwrap_or_else(|| "the consumer gave up".to_owned());
@@ -31,7 +150,7 @@ pub fn read(body: &[u8]) -> Result<(Uuid, DeliveryChange), Invalid> {
         ReceiptOutcome::Consumed => DeliveryChange::Consumed { attempt },
         ReceiptOutcome::Dead => DeliveryChange::Rejected { attempt, error, retry: false },
     };
-    Ok((receipt.message_id, change))
+    Ok((receipt.message_id.and_then(|id| id.trim().parse().ok()), change))
 }
 
 #[cfg(test)]

@@ -11,13 +11,8 @@ use utoipa::ToSchema;
 
 use super::{Api, Problem, auth::Caller, extract::header_text, waiting::Wait};
 use crate::{
-    accept::{
-        Submission,
-        schemas::{self, Violations},
-    },
-    model::{
-        Accepted, Event, Headers, Invalid, Source, check_name, cloud_event, json, traceparent,
-    },
+    accept::{Sameness, Submission, schemas},
+    model::{Accepted, Event, Invalid, check_name, cloud_event::Attributes, json, traceparent},
     runtime::budget::Share,
     telemetry::traces::{Span, Step},
 };
@@ -36,15 +31,16 @@ pub async fn accept_batch(
     headers: &HeaderMap,
     batch_key: Option<String>,
     events: Vec<Event>,
+    sameness: Sameness,
     mut memory: Share,
-) -> Result<Response, Problem> {
+) -> Result<AcceptedBatch, Problem> {
     memory.grow(size_of_val(&events[..]))?;
     caller.admit(&events, true)?;
     let violations = schemas::check(&api.config().schemas, &events, batch_key.is_some())?;
-    let submission =
-        Submission { source: caller.0.source.clone(), events, batch_key, violations, memory };
-    let messages = submit(api, headers, submission).await??;
-    Ok((StatusCode::ACCEPTED, Json(AcceptedBatch { messages })).into_response())
+    let submission = Submission::new(caller.0.source.clone(), events, sameness, memory);
+    let messages =
+        submit(api, headers, Submission { batch_key, violations, ..submission }).await??;
+    Ok(AcceptedBatch { messages })
 }
 
 pub async fn accept_one(
@@ -53,6 +49,7 @@ pub async fn accept_one(
     headers: &HeaderMap,
     wait: &Wait,
     mut event: Event,
+    sameness: Sameness,
     memory: Share,
 ) -> Result<Accepted, Problem> {
     if let Some(key) = idempotency_key(headers)? {
@@ -69,8 +66,8 @@ pub async fn accept_one(
     caller.admit(std::slice::from_ref(&event), false)?;
     let violations = schemas::check(&api.config().schemas, std::slice::from_ref(&event), false)
         .map_err(|invalid| Invalid { index: None, ..invalid })?;
-    let mut accepted =
-        store_one(api, headers, caller.0.source.clone(), event, violations, memory).await?;
+    let submission = Submission::new(caller.0.source.clone(), vec![event], sameness, memory);
+    let mut accepted = store_one(api, headers, Submission { violations, ..submission }).await?;
     if let Some(waiter) = waiter {
         accepted.status = waiter.follow(accepted.message_id, accepted.status).await;
     }
@@ -80,15 +77,16 @@ pub async fn accept_one(
 pub async fn store_one(
     api: &Api,
     headers: &HeaderMap,
-    source: Source,
-    event: Event,
-    violations: Violations,
-    memory: Share,
+    submission: Submission,
 ) -> Result<Accepted, Problem> {
-    let submission =
-        Submission { source, events: vec![event], batch_key: None, violations, memory };
     let accepted = submit(api, headers, submission).await?;
     Ok(accepted.map_err(|invalid| Invalid { index: None, ..invalid })?.remove(0))
+}
+
+impl IntoResponse for AcceptedBatch {
+    fn into_response(self) -> Response {
+        (StatusCode::ACCEPTED, Json(self)).into_response()
+    }
 }
 
 impl IntoResponse for Accepted {
@@ -105,13 +103,12 @@ async fn submit(
 ) -> Result<crate::accept::Answer, Problem> {
     let parent = header_text(headers, traceparent::HEADER);
     let parent = parent.filter(|parent| traceparent::is_valid(parent)).map(str::to_owned);
-    let state = header_text(headers, traceparent::STATE_HEADER);
-    if let Some(state) =
-        state.filter(|state| parent.is_some() && state.len() <= traceparent::STATE_BYTES)
-    {
+    let states = headers.get_all(traceparent::STATE_HEADER).iter();
+    let state = traceparent::state(states.filter_map(|value| value.to_str().ok()));
+    if let Some(state) = state.filter(|_| parent.is_some()) {
         let all = submission.events.iter_mut().map(|event| &mut event.headers);
         for own in all.filter(|own| !own.contains_key(traceparent::HEADER)) {
-            own.entry(traceparent::STATE_HEADER).or_insert_with(|| state.into());
+            own.entry(traceparent::STATE_HEADER).or_insert_with(|| state.as_str().into());
         }
     }
     let span = Span::start(Step::Accept, || parent.clone());
@@ -129,6 +126,6 @@ pub fn idempotency_key(headers: &HeaderMap) -> Result<Option<String>, Invalid> {
     Ok(Some(key))
 }
 
-pub fn cloud_event_attributes(headers: &HeaderMap) -> Result<Headers, Invalid> {
-    cloud_event::attributes(headers.iter().map(|(name, value)| (name.as_str(), value.as_bytes())))
+pub fn cloud_event_attributes(headers: &HeaderMap) -> Result<Attributes, Invalid> {
+    Attributes::among(headers.iter().map(|(name, value)| (name.as_str(), value.as_bytes())))
 }

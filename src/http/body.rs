@@ -25,15 +25,27 @@ const REQUEST_OVERHEAD: usize = KIB;
 /// Many clients read no answer until they have sent everything, and would see only a reset.
 const DRAIN_FOR: Duration = Duration::from_secs(1);
 
+/// What curl, fetch and others put on a body when they are told nothing.
+const DEFAULT_TYPES: [&str; 4] =
+    ["", "application/x-www-form-urlencoded", "text/plain", "application/octet-stream"];
+
+/// The content types that a route takes.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Takes {
+    Json,
+    AnyType,
+}
+
 /// The body, decompressed, and the memory that stands for it.
 pub async fn read(
     headers: &HeaderMap,
     body: Body,
+    takes: Takes,
     limit: usize,
     budget: &Budget,
 ) -> Result<(Bytes, Share), Problem> {
     let mut stream = body.into_data_stream();
-    let is_gzip = match check_headers(headers, limit) {
+    let is_gzip = match check_headers(headers, takes, limit) {
         Ok(is_gzip) => is_gzip,
         // This client waits to be asked for the body, and reading would ask.
         Err(problem) if headers.contains_key(header::EXPECT) => return Err(problem),
@@ -66,16 +78,22 @@ pub fn media_type(headers: &HeaderMap) -> String {
     lowercase(headers, header::CONTENT_TYPE).split(';').next().unwrap_or_default().trim().to_owned()
 }
 
-/// Whether the body is compressed, if it is one that we would read.
-fn check_headers(headers: &HeaderMap, limit: usize) -> Result<bool, Problem> {
-    let unsupported =
-        |detail| Problem::new(StatusCode::UNSUPPORTED_MEDIA_TYPE, "unsupported_media_type", detail);
+/// The whole content type, if it says that the body is something other than JSON.
+pub fn binary_type(headers: &HeaderMap) -> Option<String> {
     let media_type = media_type(headers);
-    // What curl, fetch and others put on a body when they are told nothing.
-    let defaults =
-        ["", "application/x-www-form-urlencoded", "text/plain", "application/octet-stream"];
-    if !media_type.contains("json") && !defaults.contains(&media_type.as_str()) {
-        return Err(unsupported(format!("the body must be JSON, not {media_type}")));
+    let may_be_json = media_type.contains("json") || DEFAULT_TYPES.contains(&media_type.as_str());
+    let given = headers.get(header::CONTENT_TYPE).filter(|_| !may_be_json)?;
+    Some(String::from_utf8_lossy(given.as_bytes()).into_owned())
+}
+
+fn unsupported(detail: String) -> Problem {
+    Invalid::new(Fault::UnsupportedType, detail).into()
+}
+
+/// Whether the body is compressed, if it is one that we would read.
+fn check_headers(headers: &HeaderMap, takes: Takes, limit: usize) -> Result<bool, Problem> {
+    if let (Takes::Json, Some(given)) = (takes, binary_type(headers)) {
+        return Err(unsupported(format!("the body must be JSON, not {given}")));
     }
     if lowercase(headers, header::CONTENT_LENGTH).parse().is_ok_and(|length: usize| length > limit)
     {

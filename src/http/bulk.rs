@@ -17,8 +17,9 @@ use super::{
     subscriptions,
 };
 use crate::{
-    maintain::{action::Action, audit::Audit, bulk::BulkCall},
+    maintain::{action::Action, bulk::BulkCall},
     model::{Filter, Invalid, json, lenient, time},
+    store::audit::Audit,
 };
 
 const LONGEST_STEP: Duration = Duration::from_secs(3600);
@@ -235,7 +236,8 @@ impl Call {
         let from = step.cursor.map(read).transpose()?;
         let step = seconds("step_seconds", step.step_seconds, LONGEST_STEP)?;
         let (store, dry_run) = (&api.store, self.dry_run.unwrap_or(false));
-        let audit = (!dry_run).then(|| Audit::new(store, &rights.source, action.name(), selector));
+        let mut audit = (!dry_run).then(|| Audit::new(&rights.source, action.name(), selector));
+        let audit = audit.as_mut();
         let done = BulkCall { store, action, filter, dry_run, per_second, as_of, audit }
             .run(from, step)
             .await?;

@@ -2,7 +2,7 @@
 
 use axum::{
     extract::{Request, State},
-    response::Response,
+    http::header,
 };
 use serde::Deserialize;
 use utoipa::IntoParams;
@@ -12,15 +12,17 @@ use super::{
     Api, Problem, Routes,
     accepting::{AcceptedBatch, accept_batch, accept_one, cloud_event_attributes, idempotency_key},
     auth::Caller,
-    body,
-    extract::{NoParameters, Query, Segment},
+    body::{self, Takes},
+    extract::{NoParameters, Query, Segment, header_text},
+    spec::Binary,
     waiting::Wait,
 };
 use crate::{
+    accept::Sameness,
     model::{
-        Accepted, batch, cloud_event,
+        Accepted, Payload, batch, cloud_event,
         envelope::{self, Envelope},
-        headers, json, lenient, limits,
+        json, lenient, limits,
     },
     observe::waiting::Goal,
 };
@@ -46,12 +48,13 @@ async fn send_event(
     request: Request,
 ) -> Result<Accepted, Problem> {
     let ((request, body), config) = (request.into_parts(), api.config());
-    let limit = config.rules.max_payload + limits::ENVELOPE_BYTES;
-    let (body, memory) = body::read(&request.headers, body, limit, &api.budgets.requests).await?;
+    let limit = config.rules.max_envelope();
+    let (body, memory) =
+        body::read(&request.headers, body, Takes::Json, limit, &api.budgets.requests).await?;
     let event = envelope::read_one(&body, &config.rules)?;
     // Or a waiter would keep it in memory, outside the budget.
     drop(body);
-    accept_one(&api, &caller, &request.headers, &wait, event, memory).await
+    accept_one(&api, &caller, &request.headers, &wait, event, Sameness::Bytes, memory).await
 }
 
 /// Send up to 1,000 events
@@ -67,13 +70,14 @@ async fn send_batch(
     caller: Caller,
     _: NoParameters,
     request: Request,
-) -> Result<Response, Problem> {
+) -> Result<AcceptedBatch, Problem> {
     let ((request, body), config) = (request.into_parts(), api.config());
     let (body, memory) =
-        body::read(&request.headers, body, limits::BATCH_BYTES, &api.budgets.requests).await?;
+        body::read(&request.headers, body, Takes::Json, limits::BATCH_BYTES, &api.budgets.requests)
+            .await?;
     let events = batch::read(&body, &config.rules)?;
     let batch_key = idempotency_key(&request.headers)?;
-    accept_batch(&api, &caller, &request.headers, batch_key, events, memory).await
+    accept_batch(&api, &caller, &request.headers, batch_key, events, Sameness::Bytes, memory).await
 }
 
 #[derive(Deserialize, IntoParams)]
@@ -107,14 +111,19 @@ struct TopicParameters {
 
 /// Send a bare payload
 ///
-/// The body is the payload itself, and the envelope's other fields are query parameters.
+/// The body is the payload itself, and the envelope's other fields are query parameters. A body of
+/// another type than JSON, such as protobuf or XML, is delivered byte for byte with that type.
 #[utoipa::path(post, path = "/topics/{routing_key}", tag = "events",
     params(
         ("routing_key" = String, Path, example = "order.created"),
         ("Idempotency-Key" = Option<String>, Header, nullable = false, description = "In place of `idempotency_key`"),
         TopicParameters,
     ),
-    request_body(content = Value, content_type = "application/json", example = json!({"order_id": 42})),
+    request_body(content(
+        (Value = "application/json", example = json!({"order_id": 42})),
+        (String = "application/xml"),
+        (inline(Binary) = "application/x-protobuf"),
+    )),
     responses((status = 202, body = Accepted, description = "Stored",
         headers(("Location" = String, description = "Where to follow the message")))),
 )]
@@ -127,11 +136,19 @@ async fn send_to_topic(
 ) -> Result<Accepted, Problem> {
     let ((request, body), config) = (request.into_parts(), api.config());
     let limit = config.rules.max_payload + '\u{feff}'.len_utf8();
-    let (body, memory) = body::read(&request.headers, body, limit, &api.budgets.requests).await?;
+    let (body, memory) =
+        body::read(&request.headers, body, Takes::AnyType, limit, &api.budgets.requests).await?;
     let properties = given.properties.as_deref().map(json::object).transpose();
-    // A CloudEvent in binary mode keeps its attributes here too. Bad ones are dropped rather than
-    // refused, because the first release accepted such requests.
-    let attributes = cloud_event_attributes(&request.headers);
+    // A CloudEvent in binary mode keeps its attributes here too.
+    let is_cloud_event = request.headers.contains_key(cloud_event::VERSION_HEADER);
+    let attributes = is_cloud_event.then(|| cloud_event_attributes(&request.headers));
+    let attributes = attributes.transpose()?.unwrap_or_default();
+    let payload = match Payload::of_body(&body, body::binary_type(&request.headers)) {
+        Err(_) if is_cloud_event => {
+            cloud_event::data(&body, header_text(&request.headers, header::CONTENT_TYPE))?
+        }
+        payload => payload?,
+    };
     let envelope = Envelope {
         exchange: given.exchange,
         correlation_id: given.correlation_id,
@@ -143,13 +160,12 @@ async fn send_to_topic(
         expires_at: given.expires_at,
         ttl_seconds: given.ttl_seconds,
         properties: properties.map_err(|invalid| invalid.in_field("properties"))?,
-        headers: attributes.ok().filter(|all| {
-            all.contains_key(cloud_event::VERSION_HEADER) && headers::check(all).is_ok()
-        }),
+        headers: Some(attributes.values),
+        raw_attributes: attributes.raw,
         ..Envelope::bare(routing_key)
     };
-    let event = envelope.around(&body, &config.rules)?;
+    let event = envelope.into_event(payload, &config.rules)?;
     let wait = Wait { wait: given.wait, timeout: given.timeout };
     drop(body);
-    accept_one(&api, &caller, &request.headers, &wait, event, memory).await
+    accept_one(&api, &caller, &request.headers, &wait, event, Sameness::Bytes, memory).await
 }

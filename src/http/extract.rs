@@ -72,7 +72,8 @@ impl<T: DeserializeOwned, const LIMIT: usize> FromRequest<Api> for Body<T, LIMIT
     async fn from_request(request: Request, api: &Api) -> Result<Self, Problem> {
         let (request, body) = request.into_parts();
         let (bytes, _memory) =
-            body::read(&request.headers, body, LIMIT, &api.budgets.requests).await?;
+            body::read(&request.headers, body, body::Takes::Json, LIMIT, &api.budgets.requests)
+                .await?;
         let text = json::text(&bytes)?;
         Ok(Self(json::object(if matches!(text.trim(), "" | "[]") { "{}" } else { text })?))
     }

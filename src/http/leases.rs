@@ -19,7 +19,6 @@ use crate::model::{
     Invalid, lenient,
     lifecycle::{Applied, DeliveryChange, Outcome, Report, Retry},
     limits,
-    subscription::Mode,
 };
 
 pub fn routes() -> Routes {
@@ -120,14 +119,10 @@ async fn ack(
     Body(ack): Body<Ack>,
 ) -> Result<Json<Acked>, Problem> {
     check_count("message_ids", ack.message_ids.len())?;
-    // With no topics, someone else's bindings decide what it gets, so its word must be taken. But
-    // joining a message gives the right to read it, which the key must therefore have already.
-    let proves_receipt = rights.is_operator
-        && subscription.bindings.is_empty()
-        && matches!(subscription.mode, Mode::Amqp { .. })
-        && subscription.queue_type.is_none();
+    // Joining a message gives the right to read it, which the key must therefore have already.
+    let joins_subscription = rights.is_operator && subscription.is_bound_elsewhere();
     let consumed = Report {
-        proves_receipt,
+        joins_subscription,
         ..Report::new(&subscription.name, DeliveryChange::Consumed { attempt: None })
     };
     let outcomes =

@@ -4,12 +4,12 @@ use axum::{extract::State, response::Response};
 use serde::Serialize;
 use utoipa::{IntoParams, ToSchema};
 use utoipa_axum::routes;
-use uuid::Uuid;
 
 use super::{
     Api, Problem, Routes, answer,
     auth::Caller,
     extract::{Paging, Query},
+    messages::readable,
 };
 use crate::{
     model::{Filter, Invalid, Message, json},
@@ -46,11 +46,10 @@ async fn list_messages(
     }
     let filter = Filter { reader: rights.reader(), ..json::with_field_names(conditions)? };
     filter.check()?;
-    let cursor = paging.cursor(|cursor| cursor.parse::<Uuid>().ok())?;
+    let cursor = paging.cursor(|cursor| api.cursors.open(cursor))?;
     let page = api.store.search(&filter, Direction::NewestFirst, cursor, paging.limit()?).await?;
-    let next_cursor = page.next.map(|id| id.simple().to_string());
-    let mut messages = api.store.messages(&page.ids).await?;
-    messages.iter_mut().for_each(|message| rights.hide_others_failures(message));
+    let next_cursor = page.next.map(|id| api.cursors.seal(id));
+    let messages = readable(&api, &rights, &page.ids).await?;
     let page = MessagePage { messages, next_cursor };
     answer::within_budget(&api, answer::to_json(&page))
 }

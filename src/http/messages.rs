@@ -1,6 +1,11 @@
 //! Following a message.
 
-use axum::{Json, extract::State, http::StatusCode, response::Response};
+use axum::{
+    Json,
+    extract::State,
+    http::{HeaderValue, StatusCode, header},
+    response::Response,
+};
 use serde_json::json;
 use utoipa_axum::routes;
 use uuid::Uuid;
@@ -9,14 +14,16 @@ use super::{
     Api, Problem, Routes, answer,
     auth::Caller,
     extract::{MessageId, NoParameters, Query},
+    spec::Binary,
     waiting::Wait,
 };
 use crate::{
-    maintain::audit::Audit,
     model::{
-        Message, Status,
+        BINARY_TYPE, Filter, Message, Status,
+        access::Rights,
         lifecycle::{Change, PublishChange},
     },
+    store::{audit::Audit, search::Direction},
 };
 
 pub fn routes() -> Routes {
@@ -32,11 +39,29 @@ fn no_such_message() -> Problem {
 }
 
 async fn read(api: &Api, Caller(rights): &Caller, id: Uuid) -> Result<Message, Problem> {
-    let message = api.store.messages(&[id]).await?.pop();
-    let mut message =
-        message.filter(|message| rights.may_read(message)).ok_or_else(no_such_message)?;
-    rights.hide_others_failures(&mut message);
-    Ok(message)
+    readable(api, rights, &[id]).await?.pop().ok_or_else(no_such_message)
+}
+
+/// Those of the messages that the key may read, with nothing in them that it may not. Every answer
+/// that shows a message gets it from here.
+pub async fn readable(api: &Api, rights: &Rights, ids: &[Uuid]) -> Result<Vec<Message>, Problem> {
+    let mut messages = api.store.messages(ids).await?;
+    if rights.is_operator {
+        return Ok(messages);
+    }
+    messages.retain(|message| rights.may_read(message));
+    messages.iter_mut().for_each(|message| rights.hide_others_failures(message));
+    let deliveries = messages.iter_mut().flat_map(|message| &mut message.deliveries);
+    let held = Vec::from_iter(deliveries.filter(|delivery| delivery.held_by.is_some()));
+    if !held.is_empty() {
+        let message_ids = Some(Vec::from_iter(held.iter().filter_map(|each| each.held_by)));
+        let filter = Filter { message_ids, reader: rights.reader(), ..Filter::default() };
+        let heads = api.store.search(&filter, Direction::NewestFirst, None, held.len()).await?.ids;
+        for delivery in held {
+            delivery.held_by.take_if(|id| !heads.contains(id));
+        }
+    }
+    Ok(messages)
 }
 
 /// See what became of a message
@@ -62,7 +87,8 @@ async fn get_message(
 /// Get a message's payload
 #[utoipa::path(get, path = "/messages/{id}/payload", tag = "messages",
     params(("id" = Uuid, Path)),
-    responses((status = 200, body = Value, description = "The exact bytes that were sent")),
+    responses((status = 200, description = "The exact bytes that were sent, with their own type if they are not JSON",
+        content((Value = "application/json"), (inline(Binary) = "*/*")))),
 )]
 async fn get_payload(
     State(api): State<Api>,
@@ -77,8 +103,19 @@ async fn get_payload(
             "an operator has erased this message",
         ));
     }
-    let payload = api.store.payload(id).await?.ok_or_else(no_such_message)?;
-    answer::within_budget(&api, payload)
+    let event = api.store.payload(id).await?.ok_or_else(no_such_message)?;
+    let binary_type = (!event.is_json())
+        .then(|| HeaderValue::try_from(event.content_type().unwrap_or(BINARY_TYPE)));
+    let mut response = answer::within_budget(&api, event.payload.into())?;
+    if let Some(given) = binary_type {
+        let headers = response.headers_mut();
+        headers
+            .insert(header::CONTENT_TYPE, given.unwrap_or(HeaderValue::from_static(BINARY_TYPE)));
+        // A sender's HTML must not run as a page of the console's site.
+        headers.insert(header::CONTENT_DISPOSITION, HeaderValue::from_static("attachment"));
+        headers.insert(header::CONTENT_SECURITY_POLICY, HeaderValue::from_static("sandbox"));
+    }
+    Ok(response)
 }
 
 /// Cancel a message
@@ -97,14 +134,10 @@ async fn cancel_message(
     if !caller.0.may_cancel(&read(&api, &caller, id).await?) {
         return Err(Problem::forbidden("only its sender or an operator may cancel a message"));
     }
-    let outcome =
-        api.store.apply(&[(id, Change::Publish(PublishChange::Cancelled))]).await?.remove(0)?;
-    // Any sender may ask, so a cancel that changes nothing must not be able to fill the audit log.
-    if outcome.applied().is_some() {
-        Audit::new(&api.store, &caller.0.source, "cancel", json!({"message_ids": [id]}))
-            .count(1)
-            .await?;
-    }
+    // Any sender may ask, so a cancel that changes nothing gets no entry, and cannot fill the audit log.
+    let mut audit = Audit::new(&caller.0.source, "cancel", json!({"message_ids": [id]}));
+    let cancel = [(id, Change::Publish(PublishChange::Cancelled))];
+    api.store.apply_audited(&cancel, Some(&mut audit)).await?.remove(0)?;
     let message = read(&api, &caller, id).await?;
     if message.status.known() != Some(Status::Cancelled) {
         return Err(Problem::conflict(

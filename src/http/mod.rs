@@ -9,6 +9,7 @@ mod body;
 mod bulk;
 mod cloudevents;
 mod console;
+mod cursor;
 mod events;
 mod extract;
 mod layers;
@@ -30,6 +31,7 @@ mod webhooks;
 use std::sync::Arc;
 
 use axum::{Router, http::StatusCode};
+pub use cursor::Cursors;
 use problem::Problem;
 pub use server::serve;
 use tokio_util::sync::CancellationToken;
@@ -54,6 +56,7 @@ pub struct Services {
     pub waiters: Waiters,
     pub stats: StatsReader,
     pub history: History,
+    pub cursors: Cursors,
     pub budgets: Budgets,
     pub store: Store,
     pub intake: Intake,
@@ -102,6 +105,7 @@ fn routes() -> (Router<Api>, Router<Api>, utoipa::openapi::OpenApi) {
         .split_for_parts();
     spec::require_key(&mut spec);
     let (public, mut spec) = Routes::with_openapi(spec)
+        .merge(cloudevents::public_routes())
         .merge(webhooks::routes())
         .merge(probes::routes())
         .split_for_parts();

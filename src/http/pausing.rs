@@ -13,11 +13,11 @@ use super::{
     subscriptions,
 };
 use crate::{
-    maintain::audit::Audit,
     model::{
         limits,
         subscription::{Mode, Pause},
     },
+    store::audit::Audit,
 };
 
 pub fn routes() -> Routes {
@@ -84,12 +84,9 @@ async fn set(
 ) -> Result<Json<PauseState>, Problem> {
     let reason = reason.filter(|text| !text.trim().is_empty()).map(|text| limits::storable(&text));
     let selector = json!({"subscription": name, "reason": reason});
-    let mut audit =
-        Audit::new(&api.store, &rights.source, if paused { "pause" } else { "resume" }, selector);
-    audit.begin().await?;
+    let mut audit = Audit::new(&rights.source, if paused { "pause" } else { "resume" }, selector);
     let pause = paused.then(|| Pause { by: rights.source.as_str().to_owned(), reason });
-    let has_changed = api.store.set_pause(name, pause.as_ref()).await?;
-    audit.count(has_changed.into()).await?;
+    api.store.set_pause(name, pause.as_ref(), &mut audit).await?;
     api.store.current_catalog().await?;
     Ok(Json(PauseState { paused }))
 }

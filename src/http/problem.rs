@@ -93,7 +93,9 @@ impl From<Invalid> for Problem {
             Fault::BadValue => (StatusCode::UNPROCESSABLE_ENTITY, "invalid"),
             Fault::KeyReused => (StatusCode::UNPROCESSABLE_ENTITY, "idempotency_key_reused"),
             Fault::SchemaViolation => (StatusCode::UNPROCESSABLE_ENTITY, "schema_violation"),
-            Fault::NotJsonData => (StatusCode::UNSUPPORTED_MEDIA_TYPE, "unsupported_media_type"),
+            Fault::UnsupportedType => {
+                (StatusCode::UNSUPPORTED_MEDIA_TYPE, "unsupported_media_type")
+            }
             Fault::BadSignature => (StatusCode::UNAUTHORIZED, "bad_signature"),
         };
         let problem = Self::new(status, code, &invalid);

@@ -67,7 +67,7 @@ struct PulledMessage {
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schema(value_type = Option<Value>)]
     payload: Option<Box<RawValue>>,
-    /// In place of `payload`, if someone else published a body that is not JSON.
+    /// In place of `payload`, for a body that is not JSON. `properties` has its type.
     #[serde(skip_serializing_if = "Option::is_none")]
     payload_base64: Option<String>,
     #[schema(value_type = HashMap<String, Value>)]
@@ -92,7 +92,8 @@ impl From<Leased> for PulledMessage {
         }: Leased,
     ) -> Self {
         // One body that a consumer's parser gives up on would cost it the whole answer.
-        let payload = serde_json::from_slice::<Box<RawValue>>(&event.payload).ok();
+        let json = (!event.is_binary()).then(|| event.payload_or_null());
+        let payload = json.and_then(|json| serde_json::from_slice::<Box<RawValue>>(json).ok());
         let payload = payload.filter(|payload| !json::nests_too_deep(payload.get()));
         Self {
             message_id,

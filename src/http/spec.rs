@@ -1,7 +1,7 @@
 //! The parts of the OpenAPI document that no one route owns.
 
 use utoipa::{
-    OpenApi,
+    OpenApi, ToSchema,
     openapi::{
         self, Content, Header, Object, Ref, RefOr, ResponseBuilder, Schema, Type,
         path::Operation,
@@ -30,6 +30,12 @@ use super::problem::{self, Problem};
     components(schemas(Problem)),
 )]
 pub struct Outline;
+
+/// Bytes of any kind.
+#[derive(ToSchema)]
+#[schema(value_type = String, format = Binary)]
+#[expect(dead_code, reason = "it only describes bodies in the spec")]
+pub struct Binary(Vec<u8>);
 
 fn operations(spec: &mut openapi::OpenApi) -> impl Iterator<Item = (&String, &mut Operation)> {
     spec.paths.paths.iter_mut().flat_map(|(path, item)| {
@@ -93,7 +99,11 @@ pub fn add_problems(spec: &mut openapi::OpenApi) {
             (path.ends_with("/payload"), "410", "The message is erased"),
             (has_body, "408", "The body came too slowly"),
             (has_body, "413", "Too large"),
-            (has_body, "415", "Not JSON, or compressed with something other than gzip"),
+            (
+                has_body,
+                "415",
+                "A type that the route does not take, or compressed with something other than gzip",
+            ),
             (has_input, "422", "A value is not valid; `field` names it"),
             (path != "/healthz", "503", "Not possible now, and it may or may not have been done"),
         ];

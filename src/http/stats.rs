@@ -34,7 +34,11 @@ async fn get_stats(
     Caller(rights): Caller,
 ) -> Result<Json<Stats>, Problem> {
     let (mut stats, config) = (api.stats.stats().await?, api.config());
-    for each in stats.subscriptions.iter_mut().filter(|_| rights.is_operator) {
+    if !rights.is_operator {
+        stats.hide_messages();
+        return Ok(Json(stats));
+    }
+    for each in &mut stats.subscriptions {
         let endpoint = config.endpoints.iter().find(|endpoint| endpoint.subscription == each.name);
         each.url = endpoint.map(|endpoint| &endpoint.url).map(|url| {
             format!("{}://{}", url.scheme(), &url[Position::BeforeHost..Position::AfterPath])

@@ -1,7 +1,5 @@
 //! Receiving webhooks. The signature takes the place of an API key.
 
-use std::{num::NonZeroU32, sync::LazyLock};
-
 use axum::{
     Json,
     extract::{Request, State},
@@ -12,18 +10,18 @@ use utoipa::ToSchema;
 use utoipa_axum::routes;
 
 use super::{
-    Api, Problem, Routes, accepting, body,
+    Api, Problem, Routes, accepting,
+    body::{self, Takes},
     extract::{Segment, header_text},
 };
 use crate::{
-    accept::webhook::Received,
-    model::{Accepted, RateLimit, Source, webhook::Webhook},
-    telemetry::metrics::METRICS,
+    accept::{Sameness, Submission, webhook::Received},
+    model::{Accepted, Source, webhook::Webhook},
+    telemetry::{logs::Throttle, metrics::METRICS},
 };
 
-/// Anyone can send a bad webhook, and must not be able to flood the log with them.
-static REFUSALS_LOGGED: LazyLock<RateLimit> =
-    LazyLock::new(|| RateLimit::per_second(const { NonZeroU32::new(10).unwrap() }));
+static REFUSALS_LOGGED: Throttle = Throttle::new();
+static IGNORED_LOGGED: Throttle = Throttle::new();
 
 pub fn routes() -> Routes {
     Routes::new().routes(routes!(receive_webhook))
@@ -62,7 +60,7 @@ async fn receive_webhook(
     let webhook = webhook.ok_or_else(|| Problem::not_found("no such webhook"))?;
     receive(&api, webhook, request).await.inspect_err(|problem| {
         METRICS.webhooks_refused.with_label_values(&[&*name, problem.code]).inc();
-        if REFUSALS_LOGGED.admit(1).is_ok() {
+        if REFUSALS_LOGGED.admits() {
             tracing::warn!(
                 webhook = name,
                 code = problem.code,
@@ -75,12 +73,22 @@ async fn receive_webhook(
 
 async fn receive(api: &Api, webhook: &Webhook, request: Request) -> Result<Response, Problem> {
     let (request, body) = request.into_parts();
+    let (headers, limit) = (&request.headers, webhook.body_limit());
     let (body, memory) =
-        body::read(&request.headers, body, webhook.body_limit(), &api.budgets.webhooks).await?;
-    let received = webhook.receive(&|name| header_text(&request.headers, name), &body);
+        body::read(headers, body, Takes::AnyType, limit, &api.budgets.webhooks).await?;
+    let received =
+        webhook.receive(&|name| header_text(headers, name), &body, body::binary_type(headers));
     let event = match received? {
         Received::Event(event) => *event,
-        Received::Unwanted => {
+        Received::Unwanted(kind) => {
+            METRICS.webhooks_ignored.with_label_values(&[&webhook.name]).inc();
+            if IGNORED_LOGGED.admits() {
+                tracing::info!(
+                    webhook = webhook.name,
+                    kind,
+                    "ignored a type that is not among `events`"
+                );
+            }
             return Ok(Json(Ignored { ignored: true, ..Ignored::default() }).into_response());
         }
         Received::Challenge(text) => {
@@ -92,10 +100,9 @@ async fn receive(api: &Api, webhook: &Webhook, request: Request) -> Result<Respo
             .into_response());
         }
     };
-    let source = Source::webhook(&webhook.name);
-    let accepted =
-        accepting::store_one(api, &request.headers, source, event, Default::default(), memory)
-            .await?;
+    let sameness = if webhook.description.shares_ids { Sameness::Bytes } else { Sameness::Type };
+    let submission = Submission::new(Source::webhook(&webhook.name), vec![event], sameness, memory);
+    let accepted = accepting::store_one(api, headers, submission).await?;
     Ok(match webhook.description.takes_202 {
         true => accepted.into_response(),
         false => Json(Ignored { accepted: Some(accepted), ..Ignored::default() }).into_response(),

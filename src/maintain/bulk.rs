@@ -10,13 +10,13 @@ use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, sleep};
 use uuid::Uuid;
 
-use super::{action::Action, audit::Audit};
+use super::action::Action;
 use crate::{
     model::{
         Filter, Status,
         lifecycle::{Change, Outcome},
     },
-    store::{self, Store, search::Direction},
+    store::{self, Store, audit::Audit, search::Direction},
 };
 
 const PAGE: usize = 1000;
@@ -35,7 +35,7 @@ pub struct BulkCall<'a> {
     pub per_second: Option<f64>,
     /// An earlier time for the call to count as beginning at.
     pub as_of: Option<DateTime<Utc>>,
-    pub audit: Option<Audit<'a>>,
+    pub audit: Option<&'a mut Audit>,
 }
 
 /// How far a call has got. A caller that takes it in steps hands this back.
@@ -113,10 +113,10 @@ impl BulkCall<'_> {
     async fn begin_audit(&mut self, is_first_step: bool) -> store::Result<()> {
         let Some(audit) = &mut self.audit else { return Ok(()) };
         if self.action == Action::Erase {
-            audit.forget_quotes().await?;
+            self.store.forget_quotes_in_audit(audit).await?;
         }
         if is_first_step {
-            audit.begin().await?;
+            self.store.begin_audit(audit).await?;
         }
         Ok(())
     }
@@ -148,10 +148,8 @@ impl BulkCall<'_> {
         let mut changed: Vec<Uuid> = changes.iter().map(|(id, _)| *id).collect();
         if !self.dry_run && !changes.is_empty() {
             self.let_resends_catch_up(changes.len()).await?;
-            if let Some(audit) = &mut self.audit {
-                audit.begin().await?;
-            }
-            let mut outcomes = self.store.apply(changes).await?.into_iter();
+            let mut outcomes =
+                self.store.apply_audited(changes, self.audit.as_deref_mut()).await?.into_iter();
             changed.retain(|message_id| {
                 let error = match outcomes.next() {
                     Some(Err(error)) => error.to_string(),
@@ -164,9 +162,6 @@ impl BulkCall<'_> {
             });
         }
         changed.dedup();
-        if let Some(audit) = self.audit.as_mut().filter(|_| !changed.is_empty()) {
-            audit.count(changed.len() as u64).await?;
-        }
         Ok(changed.len() as u64)
     }
 

@@ -2,7 +2,6 @@
 //! operators replay, discard, backfill and erase, and retention deletes.
 
 pub mod action;
-pub mod audit;
 pub mod bulk;
 pub mod expiry;
 pub mod healing;

@@ -1,24 +1,27 @@
 //! Removes a subscription, a topic or a delay from Postgres and from the broker.
 
+use serde_json::json;
+
 use super::{action::Action, bulk::BulkCall};
 use crate::{
     broker::{
         Editor,
         topology::{self, Part},
     },
-    model::{Filter, Status, subscription::Subscription},
-    store::Store,
+    model::{Filter, Source, Status, subscription::Subscription},
+    store::{Store, audit::Audit},
     subscriptions::{
         self,
         unused::{Unused, UnusedPart},
     },
 };
 
-/// Gives the number of messages whose open or dead delivery was discarded, or would be.
+/// Gives the number of messages whose open or dead delivery was discarded. Without an audit entry it
+/// only counts them.
 pub async fn discard_deliveries(
     store: &Store,
     of: &Subscription,
-    dry_run: bool,
+    mut audit: Option<&mut Audit>,
 ) -> anyhow::Result<u64> {
     let mut count = 0;
     for status in [Status::Published, Status::Dead] {
@@ -31,10 +34,10 @@ pub async fn discard_deliveries(
             store,
             action: Action::Discard,
             filter,
-            dry_run,
+            dry_run: audit.is_none(),
             per_second: None,
             as_of: None,
-            audit: None,
+            audit: audit.as_deref_mut(),
         };
         count += call.run(None, None).await?.matched;
     }
@@ -86,36 +89,34 @@ pub async fn remove(
     parts: &[Part],
 ) -> anyhow::Result<()> {
     let name = &unused.of.name;
+    let mut audit = Audit::new(&Source::file(), "prune", selector(unused));
     // The record changes first, and running gateways get time to see that, or they would put the
     // parts back.
     match &after {
         Some(after) => {
-            store
-                .trim_subscription(after, &parts.iter().map(Part::to_string).collect::<Vec<_>>())
-                .await?
+            let forgotten = Vec::from_iter(parts.iter().map(Part::to_string));
+            store.trim_subscription(after, &forgotten, &mut audit).await?
         }
-        None => store.mark_pruned(name).await?,
+        None => store.mark_pruned(name, &mut audit).await?,
     }
     tokio::time::sleep(subscriptions::CHECK_EVERY.mul_f32(1.5)).await;
     if let UnusedPart::Delay(delay) = unused.part
         && (messages_in(editor, parts).await? > 0
             || store.has_copies_for(&unused.of.wait_queue(delay)).await?)
     {
-        let delays = [delay].into();
-        store
-            .record_subscription(&Subscription {
-                delays,
-                bindings: Default::default(),
-                ..(*unused.of).clone()
-            })
-            .await?;
+        let (delays, bindings) = ([delay].into(), Default::default());
+        let undone =
+            json!({"subscription": name, "changes": [format!("added the delay {delay:?}")]});
+        let mut audit = Audit::new(&Source::file(), "change", undone);
+        let with_delay = Subscription { delays, bindings, ..(*unused.of).clone() };
+        store.record_subscription(&with_delay, Some(&mut audit)).await?;
         anyhow::bail!("a retry has just entered {unused}; run this again later");
     }
     for part in parts {
         editor.remove(part).await?;
     }
     if after.is_none() {
-        discard_deliveries(store, &unused.of, false).await?;
+        discard_deliveries(store, &unused.of, Some(&mut audit)).await?;
         store.drop_copies_of(name).await?;
         store.remove_subscription(name).await?;
     } else {
@@ -123,4 +124,16 @@ pub async fn remove(
         store.review_lines(name).await?;
     }
     Ok(())
+}
+
+fn selector(Unused { of, part }: &Unused) -> serde_json::Value {
+    match part {
+        UnusedPart::Whole => json!({"subscription": of.name}),
+        UnusedPart::Binding(binding) => {
+            json!({"subscription": of.name, "exchange": binding.exchange, "topic": binding.topic})
+        }
+        UnusedPart::Delay(delay) => {
+            json!({"subscription": of.name, "delay": humantime::format_duration(*delay).to_string()})
+        }
+    }
 }

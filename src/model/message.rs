@@ -94,7 +94,7 @@ pub struct DeliveryState {
     pub subscription: String,
     #[schema(value_type = DeliveryStatus)]
     pub status: MaybeNewer<DeliveryStatus>,
-    /// The message with the same ordering key that a `held` delivery waits for.
+    /// The message with the same ordering key that a `held` delivery waits for, if the key may read it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub held_by: Option<Uuid>,
     pub attempts: i32,

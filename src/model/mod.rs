@@ -23,8 +23,9 @@ pub mod webhook;
 
 pub use catalog::{Catalog, Matched, UnreadableSubscription};
 pub use event::{
-    AmqpProperties, Event, EventRules, Expiry, Fault, Headers, Invalid, Properties, Schedule,
-    Source, as_key, batch, check_name, cloud_event, envelope, headers, json, time, traceparent,
+    AmqpProperties, BINARY_TYPE, Event, EventRules, Expiry, Fault, Headers, Invalid, JSON_TYPE,
+    Payload, Properties, Schedule, Source, as_key, batch, check_name, cloud_event, envelope,
+    headers, json, time, traceparent,
 };
 pub use filter::{Filter, Reader};
 pub use maybe_newer::MaybeNewer;

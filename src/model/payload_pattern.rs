@@ -1,10 +1,12 @@
 //! The filter `payload`: `customer.id=42` is a value at a dotted path, and `42` a value anywhere.
 
-use std::collections::HashMap;
-
+use serde::{
+    Deserializer,
+    de::{MapAccess, Visitor},
+};
 use serde_json::value::RawValue;
 
-use super::json;
+use super::{json, limits};
 
 pub struct PayloadPattern<'a> {
     /// A value may itself hold a `=`, so the whole text is always looked for too.
@@ -44,36 +46,89 @@ impl<'a> PayloadPattern<'a> {
     }
 
     pub fn matches(&self, payload: &[u8]) -> bool {
-        let Ok(text) = json::text(payload).map(str::trim) else { return false };
-        !json::nests_too_deep(text)
-            && (holds(text, None, self.anywhere)
-                || self.at_path.is_some_and(|(path, value)| holds(text, Some(path), value)))
+        let Some(text) = json::text(payload).ok().and_then(readable_json) else {
+            return holds_word(payload, self.anywhere);
+        };
+        let depth = limits::NESTING;
+        holds(text, None, self.anywhere, depth)
+            || self.at_path.is_some_and(|(path, value)| holds(text, Some(path), value, depth))
     }
 }
 
+fn readable_json(text: &str) -> Option<&str> {
+    (!json::nests_too_deep(text) && json::check_syntax(text).is_ok()).then(|| text.trim())
+}
+
 /// Whether `wanted` is at what is left of the path or, with none, anywhere in `json`.
-fn holds(json: &str, path: Option<&str>, wanted: &str) -> bool {
+fn holds(json: &str, path: Option<&str>, wanted: &str, levels_left: usize) -> bool {
     let after = |step: &str| match path?.strip_prefix(step)? {
         "" => Some(""),
         rest => rest.strip_prefix('.'),
     };
+    let within = |child: &str, rest| holds(child, rest, wanted, levels_left.saturating_sub(1));
+    let is_at_the_end = path.is_none_or(str::is_empty);
     if json.starts_with('{') {
-        let fields: HashMap<String, &RawValue> = serde_json::from_str(json).unwrap_or_default();
-        fields.iter().any(|(name, child)| {
-            let rest = after(name);
-            (path.is_none() || rest.is_some()) && holds(child.get(), rest, wanted)
+        let fields = serde_json::Deserializer::from_str(json).deserialize_map(Fields);
+        fields.unwrap_or_default().iter().any(|(name, child)| {
+            let name = string(name.get()).unwrap_or_default();
+            let rest = after(&name);
+            is_at_the_end && name == wanted && looks_like_data(&name)
+                || (path.is_none() || rest.is_some()) && within(child.get(), rest)
         })
     } else if json.starts_with('[') {
         let items: Vec<&RawValue> = serde_json::from_str(json).unwrap_or_default();
         let rest = |index: usize| after(&index.to_string()).or(path);
-        items.iter().enumerate().any(|(index, item)| holds(item.get(), rest(index), wanted))
-    } else if path.is_some_and(|rest| !rest.is_empty()) {
-        false
-    } else if json.starts_with('"') {
-        serde_json::from_str::<String>(json).is_ok_and(|text| text == wanted)
+        items.iter().enumerate().any(|(index, item)| within(item.get(), rest(index)))
+    } else if let Some(text) = string(json) {
+        // SNS, SQS and others wrap the sender's JSON in a string.
+        let is_wrapper = levels_left > 0 && text.trim_start().starts_with(['{', '[', '"']);
+        is_at_the_end && text == wanted
+            || is_wrapper && readable_json(&text).is_some_and(|inner| within(inner, path))
     } else {
-        without_idle_zeros(json) == without_idle_zeros(wanted)
+        is_at_the_end && without_idle_zeros(json) == without_idle_zeros(wanted)
     }
+}
+
+fn string(json: &str) -> Option<String> {
+    json.starts_with('"').then(|| serde_json::from_str(json).ok())?
+}
+
+/// A map may have ids or addresses for names. The names of fields, such as `customer`, are no values.
+fn looks_like_data(name: &str) -> bool {
+    name.contains(|letter: char| letter.is_ascii_digit() || letter == '@')
+}
+
+/// Reads all the fields of an object. A map would keep only the last of those with one name.
+struct Fields;
+
+impl<'a> Visitor<'a> for Fields {
+    type Value = Vec<(&'a RawValue, &'a RawValue)>;
+
+    fn expecting(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        f.write_str("an object")
+    }
+
+    fn visit_map<A: MapAccess<'a>>(self, mut object: A) -> Result<Self::Value, A::Error> {
+        std::iter::from_fn(|| object.next_entry().transpose()).collect()
+    }
+}
+
+/// For a payload that is not JSON: whether `wanted` stands in it by itself, or after its own length as
+/// in protobuf. So `42` is in `<id>42</id>`, but not in `420` or `42.50`.
+fn holds_word(payload: &[u8], wanted: &str) -> bool {
+    let ends_word = |beside: [Option<&u8>; 2]| match beside {
+        [Some(b'.' | b'-' | b'_' | b'+' | b'@'), beyond] | [beyond, _] => {
+            !beyond.is_some_and(u8::is_ascii_alphanumeric)
+        }
+    };
+    !wanted.is_empty()
+        && memchr::memmem::find_iter(payload, wanted).any(|start| {
+            let (mut before, mut after) =
+                (payload[..start].iter().rev(), payload[start + wanted.len()..].iter());
+            let (before, after) = ([before.next(), before.next()], [after.next(), after.next()]);
+            let is_length = |byte: &u8| usize::from(*byte) == wanted.len();
+            before[0].is_some_and(is_length) || ends_word(before) && ends_word(after)
+        })
 }
 
 #[cfg(test)]
@@ -105,6 +160,30 @@ mod tests {
         for text in found.into_iter().chain(missed) {
             let is_found = PayloadPattern::new(text).matches(PAYLOAD.as_bytes());
             assert_eq!(is_found, found.contains(&text), "{text}");
+        }
+    }
+
+    #[test]
+    fn a_value_is_found_wherever_a_payload_holds_it() {
+        let cases: [(&[u8], &str, bool); 14] = [
+            (br#"{"Message": "{\"to\": {\"id\": 42}}"}"#, "42", true),
+            (br#"{"Message": "{\"to\": {\"id\": 42}}"}"#, "Message.to.id=42", true),
+            (br#"["\"{\\\"id\\\": \\\"a@b\\\"}\""]"#, "a@b", true),
+            (br#"{"Message": "{\"id\": 420}", "note": "[42 pieces"}"#, "42", false),
+            (br#"{"id": 42, "id": 7}"#, "id=42", true),
+            (br#"{"\ud800": 1, "id": 42}"#, "42", true),
+            (br#"{"seen": {"a@shop.example": true}}"#, "a@shop.example", true),
+            (b"<to>a@shop.example</to>", "a@shop.example", true),
+            (b"Write to a@shop.example.", "a@shop.example", true),
+            (b"<to>b.a@shop.example</to>", "a@shop.example", false),
+            (b"<id>420</id><price>42.50</price>", "42", false),
+            (b"\x0a\x0ea@shop.exampleB\x01\xff", "a@shop.example", true),
+            (b"\x0a\x0fba@shop.example", "a@shop.example", false),
+            (b"id=42&name=x", "id=42", true),
+        ];
+        for (payload, text, is_found) in cases {
+            let shown = String::from_utf8_lossy(payload);
+            assert_eq!(PayloadPattern::new(text).matches(payload), is_found, "{text} in {shown}");
         }
     }
 

@@ -115,6 +115,14 @@ impl Subscription {
         !matches!(self.mode, Mode::Amqp { receipts: false, .. })
     }
 
+    /// Whether only someone else's bindings decide what its AMQP consumers get, so that the gateway has
+    /// just their word for it.
+    pub fn is_bound_elsewhere(&self) -> bool {
+        matches!(self.mode, Mode::Amqp { .. })
+            && self.queue_type.is_none()
+            && self.bindings.is_empty()
+    }
+
     /// The pause, if it has any effect. AMQP consumers read their queue whatever we say.
     pub fn pause(&self) -> Option<&Pause> {
         self.pause.as_ref().filter(|_| !matches!(self.mode, Mode::Amqp { .. }))

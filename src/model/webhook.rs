@@ -40,8 +40,11 @@ pub struct Description {
     pub token_header: Option<&'static str>,
     /// The first of these that a request has is its id. Without one, it is not deduplicated.
     pub id: Vec<Place>,
-    /// Distinct events may share an id, so only the same type and body make a repeat.
+    /// Distinct events of one type may share an id, so only the same body makes a repeat. Other
+    /// providers may change the body between tries.
     pub shares_ids: bool,
+    /// Headers that begin with the first of these may come with the second in its place.
+    pub other_prefix: Option<(&'static str, &'static str)>,
     /// The first of these that a request has is its type.
     pub kind: Vec<Place>,
     /// A second word for the type.
@@ -107,6 +110,8 @@ impl Provider {
             Self::Github => Description {
                 signing: signing("x-hub-signature-256", "sha256="),
                 id: vec![header("x-github-delivery")],
+                // Each GitHub App that is told of an event gets its own body under the one id.
+                shares_ids: true,
                 kind: vec![header("x-github-event")],
                 action: Some(path("action")),
                 may_be_a_form: true,
@@ -134,6 +139,8 @@ impl Provider {
                     ..signing("webhook-signature", "v1,")
                 },
                 id: vec![header("webhook-id")],
+                // Standard Webhooks came from Svix.
+                other_prefix: Some(("webhook-", "svix-")),
                 kind: vec![path("type")],
                 takes_202: true,
                 ..plain
@@ -145,11 +152,15 @@ impl Provider {
                 },
                 id: vec![header("x-shopify-event-id"), header("x-shopify-webhook-id")],
                 shares_ids: true,
+                other_prefix: Some(("x-shopify-", "shopify-")),
                 kind: vec![header("x-shopify-topic")],
+                action: Some(header("x-shopify-action")),
                 kept_headers: &[
                     "x-shopify-shop-domain",
                     "x-shopify-api-version",
                     "x-shopify-triggered-at",
+                    "x-shopify-handle",
+                    "x-shopify-resource-id",
                 ],
                 ..plain
             },

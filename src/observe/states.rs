@@ -8,7 +8,7 @@ use serde::Serialize;
 use utoipa::ToSchema;
 
 use crate::{
-    consume::push::Pushers,
+    consume::{push::Pushers, receipt::Receipts},
     model::subscription::{Mode, Subscription},
     runtime::job::{Job, Run},
     store::Store,
@@ -35,6 +35,7 @@ pub struct States {
     store: Store,
     topology: Arc<Topology>,
     pushers: Pushers,
+    receipts: Arc<Receipts>,
     last_seen: Mutex<HashMap<String, Condition>>,
 }
 
@@ -56,8 +57,13 @@ impl Job for StateClock {
 }
 
 impl States {
-    pub fn new(store: Store, topology: Arc<Topology>, pushers: Pushers) -> Self {
-        Self { store, topology, pushers, last_seen: Mutex::default() }
+    pub fn new(
+        store: Store,
+        topology: Arc<Topology>,
+        pushers: Pushers,
+        receipts: Arc<Receipts>,
+    ) -> Self {
+        Self { store, topology, pushers, receipts, last_seen: Mutex::default() }
     }
 
     /// By subscription.
@@ -102,7 +108,10 @@ impl States {
                 mode.name()
             )),
         };
-        match (unserved.or(queue.problem.clone()), pusher.and_then(|pusher| pusher.pause())) {
+        let problem = unserved
+            .or(queue.problem.clone())
+            .or_else(|| self.receipts.mistake(&subscription.name));
+        match (problem, pusher.and_then(|pusher| pusher.pause())) {
             (Some(problem), _) => (SubscriptionState::Misconfigured, Some(problem)),
             (None, Some(cause)) => (SubscriptionState::Paused, Some(cause)),
             (None, None) => (SubscriptionState::Ok, None),

@@ -92,6 +92,21 @@ pub struct SubscriptionStats {
     pub is_tracked: bool,
 }
 
+impl Stats {
+    /// Takes out the texts that name or may quote a message, for a key that may read none.
+    pub fn hide_messages(&mut self) {
+        for job in self.jobs.iter_mut().filter(|job| job.is_about_a_message) {
+            job.last_error = Some("set a message aside; an operator's key shows which".to_owned());
+        }
+        for each in &mut self.subscriptions {
+            if each.state == SubscriptionState::Paused && each.paused_by.is_none() {
+                let detail = "its endpoint takes no pushes; an operator's key shows its answer";
+                each.detail = Some(detail.to_owned());
+            }
+        }
+    }
+}
+
 impl StatsReader {
     pub fn new(store: Store, topology: Arc<Topology>, states: Arc<States>, jobs: Jobs) -> Self {
         Self { store, topology, states, jobs, counts: Mutex::default(), grouping: Mutex::default() }

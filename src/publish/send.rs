@@ -34,8 +34,16 @@ impl Sender {
         for copy in sent.copies.iter_mut().filter(|copy| copy.is_first_publish()) {
             copy.needs_no_queue = bindings.are_all_ordered_for(&copy.exchange, &copy.routing_key);
         }
-        let Sorted { mut plain, cautious, probes, held_back } =
+        // Publishing to a new subscription's exchange before it is declared would close the channel.
+        let catalog = relay.store.catalog();
+        let is_early = |copy: &mut Outgoing| {
+            catalog.get(&copy.subscription).is_some()
+                && !declared.queues.contains_key(&copy.subscription)
+        };
+        let early = Vec::from_iter(sent.copies.extract_if(.., is_early));
+        let Sorted { mut plain, cautious, probes, mut held_back } =
             relay.routes.sort(std::mem::take(&mut sent.copies), bindings);
+        held_back.extend(early.into_iter().map(|copy| (copy, SetbackCause::TopologyMissing)));
         if plain.len() > MOST_IN_FLIGHT {
             gather_by_queues(&mut plain, bindings);
         }

@@ -28,7 +28,7 @@ const MOST_LOGGED_ERRORS: usize = 16;
 pub struct JobState {
     #[schema(examples("publish"))]
     pub name: &'static str,
-    /// False if its last pass failed, or if it has set a message aside in the last minute.
+    /// False if its last pass failed, or if it has set aside or refused a message in the last minute.
     pub ok: bool,
     pub last_success_at: Option<DateTime<Utc>>,
     /// It stays after the job has recovered.
@@ -36,6 +36,9 @@ pub struct JobState {
     pub last_error_at: Option<DateTime<Utc>>,
     /// Messages that it could not handle in the last minute. It tries each again after 30 s.
     pub set_aside: usize,
+    /// `last_error` names a message, and may quote it.
+    #[serde(skip)]
+    pub is_about_a_message: bool,
 }
 
 /// All the jobs that are running.
@@ -54,6 +57,8 @@ struct Worker {
 struct Record {
     last_success_at: Option<DateTime<Utc>>,
     last_error: Option<(DateTime<Utc>, String)>,
+    is_about_a_message: bool,
+    refused_at: Option<Instant>,
     /// The errors logged since the last success. The last pass failed if there are any.
     logged_errors: Vec<String>,
     set_aside_at: HashMap<Uuid, Instant>,
@@ -81,14 +86,18 @@ impl Jobs {
                 last_error: None,
                 last_error_at: None,
                 set_aside: 0,
+                is_about_a_message: false,
             });
-            state.ok &= record.logged_errors.is_empty() && record.set_aside_at.is_empty();
+            state.ok &= record.logged_errors.is_empty()
+                && record.set_aside_at.is_empty()
+                && record.refused_at.is_none_or(|at| at.elapsed() >= SHOWN_FOR);
             state.set_aside += record.set_aside_at.len();
             state.last_success_at = state.last_success_at.max(record.last_success_at);
             if let Some((at, error)) = &record.last_error
                 && Some(*at) > state.last_error_at
             {
                 (state.last_error_at, state.last_error) = (Some(*at), Some(error.clone()));
+                state.is_about_a_message = record.is_about_a_message;
             }
         }
         states.into_values().collect()
@@ -124,7 +133,14 @@ impl Health {
             tracing::warn!(job = self.0.name, error, "a background job failed and will try again");
             logged.push(error.clone());
         }
-        record.last_error = Some((Utc::now(), error));
+        (record.last_error, record.is_about_a_message) = (Some((Utc::now(), error)), false);
+    }
+
+    /// Notes input that the job has dropped for good, and whose sender cannot be told.
+    pub fn refused(&self, error: &str) {
+        let mut record = self.0.record.lock();
+        (record.last_error, record.is_about_a_message) = (Some((Utc::now(), error.into())), false);
+        record.refused_at = Some(Instant::now());
     }
 
     /// Notes a message that fails by itself, which the job then passes over for a while.
@@ -139,6 +155,7 @@ impl Health {
             tracing::error!(job = self.0.name, %message_id, error, "set a message aside");
         }
         record.last_error = Some((Utc::now(), format!("set {message_id} aside: {error}")));
+        record.is_about_a_message = true;
     }
 
     /// The messages that the job should pass over now.

@@ -1,57 +1,124 @@
-//! The audit log: which key did what, and to how many messages.
+//! The audit log: which key did what, and to how many messages. A change and its entry commit together.
 
 use std::time::Duration;
 
 use chrono::{DateTime, Utc};
 use serde::Serialize;
 use serde_json::{Map, Value};
-use sqlx::types::Json;
+use sqlx::{PgConnection, types::Json};
 use utoipa::ToSchema;
 
 use super::{Result, Store};
+use crate::model::{Filter, Source, limits};
+
+const HIDDEN: &str = "(hidden)";
 
 #[derive(Serialize, ToSchema, sqlx::FromRow)]
 pub struct AuditEntry {
     #[serde(skip)]
     pub id: i64,
     pub at: DateTime<Utc>,
-    /// `key:NAME`, or `anonymous`.
+    /// `key:NAME`, `anonymous`, or `file` for a change that the settings file has brought.
     #[schema(examples("key:on-call"))]
     pub key: String,
-    /// `replay`, `discard`, `cancel`, `erase`, `pause`, `resume` or `backfill`. Later versions may add more.
+    /// `replay`, `discard`, `cancel`, `erase`, `pause`, `resume`, `backfill`, `change` or `prune`. Later versions may add more.
     pub action: String,
     /// After any erasure, a value that could quote a message reads `(hidden)`.
     #[sqlx(json)]
     #[schema(value_type = HashMap<String, Value>)]
     pub selector: Map<String, Value>,
-    /// How many messages were changed; for a pause or a resume, how many subscriptions.
+    /// How many messages were changed; for a pause, a resume or a change, how many subscriptions.
     pub matched: i64,
 }
 
-impl Store {
-    /// Gives the entry's id. It has matched nothing yet.
-    pub async fn add_audit_entry(
-        &self,
-        key: &str,
-        action: &str,
-        selector: &Map<String, Value>,
-        quoted_parts: &Map<String, Value>,
-    ) -> Result<i64> {
+/// The entry of a call that is under way.
+pub struct Audit {
+    by: Source,
+    action: &'static str,
+    /// With `HIDDEN` for each value that could quote a message, since a log cannot be erased.
+    selector: Map<String, Value>,
+    quoted_parts: Map<String, Value>,
+    /// `None` until the entry has been committed.
+    id: Option<i64>,
+    matched: u64,
+}
+
+impl Audit {
+    pub fn new(by: &Source, action: &'static str, selector: Value) -> Self {
+        let mut selector: Map<_, _> = serde_json::from_value(selector).unwrap_or_default();
+        selector.retain(|_, value| !value.is_null());
+        let hide = |name: &str| {
+            Some((name.to_owned(), std::mem::replace(selector.get_mut(name)?, HIDDEN.into())))
+        };
+        let quoted_parts = Filter::QUOTING.into_iter().filter_map(hide).collect();
+        Self { by: by.clone(), action, selector, quoted_parts, id: None, matched: 0 }
+    }
+
+    /// Gives the entry's id.
+    async fn add(&self, db: &mut PgConnection, matched: u64) -> sqlx::Result<i64> {
         let query = sqlx::query_scalar(
-            "INSERT INTO ackgate.audit (key, action, selector, quoted_parts, matched)
-            VALUES ($1, $2, $3, nullif($4::jsonb, '{}'), 0) RETURNING id",
+            "WITH counted AS (
+                UPDATE ackgate.audit SET matched = matched + $2 WHERE id = $1 RETURNING id
+            ), added AS (
+                INSERT INTO ackgate.audit (matched, key, action, selector, quoted_parts)
+                SELECT $2, $3, $4, $5, nullif($6::jsonb, '{}') WHERE NOT EXISTS (SELECT FROM counted) RETURNING id
+            )
+            SELECT id FROM counted UNION ALL SELECT id FROM added",
         );
-        let query = query.bind(key).bind(action).bind(Json(selector)).bind(Json(quoted_parts));
-        self.run(async |db| query.fetch_one(db).await).await
+        let query =
+            query.bind(self.id).bind(matched as i64).bind(self.by.as_str()).bind(self.action);
+        query.bind(Json(&self.selector)).bind(Json(&self.quoted_parts)).fetch_one(db).await
+    }
+}
+
+/// The gateway's own log gets the entry too, also if the call was cut off.
+impl Drop for Audit {
+    fn drop(&mut self) {
+        if self.id.is_some() {
+            let selector = Value::from(std::mem::take(&mut self.selector));
+            tracing::info!(
+                action = self.action,
+                matched = self.matched,
+                subscription = selector["subscription"].as_str(),
+                by = self.by.as_str(),
+                selector = limits::shortened(&selector.to_string(), limits::ERROR_BYTES),
+                "an operator's call has ended"
+            );
+        }
+    }
+}
+
+impl Store {
+    /// Runs `work` and writes the entry in one transaction. Beside its result, `work` gives the count
+    /// for the entry, or `None` if there is nothing to record.
+    pub(super) async fn run_audited<T>(
+        &self,
+        audit: Option<&mut Audit>,
+        work: impl AsyncFnOnce(&mut PgConnection) -> sqlx::Result<(T, Option<u64>)>,
+    ) -> Result<T> {
+        let entry = audit.as_deref();
+        let both = self.run_atomically(async move |db| match (work(db).await?, entry) {
+            ((value, Some(count)), Some(entry)) => {
+                Ok((value, Some((entry.add(db, count).await?, count))))
+            }
+            ((value, _), _) => Ok((value, None)),
+        });
+        let (value, written) = both.await?;
+        if let (Some(audit), Some((id, count))) = (audit, written) {
+            (audit.id, audit.matched) = (Some(id), audit.matched + count);
+        }
+        Ok(value)
     }
 
-    pub async fn add_to_audit_entry(&self, id: i64, matched: u64) -> Result<()> {
-        let query = sqlx::query("UPDATE ackgate.audit SET matched = matched + $2 WHERE id = $1");
-        self.run(async |db| query.bind(id).bind(matched as i64).execute(db).await.map(drop)).await
+    /// Gives a call its entry even if it should change nothing.
+    pub async fn begin_audit(&self, audit: &mut Audit) -> Result<()> {
+        self.run_audited(Some(audit), async |_| Ok(((), Some(0)))).await
     }
 
-    /// Nothing says which messages an old selector quoted, so an erasure takes all such values.
-    pub async fn forget_quotes_in_audit(&self) -> Result<()> {
+    /// Nothing says which messages an old selector quoted, so an erasure takes all such values. Its
+    /// own selector names what must be forgotten, too.
+    pub async fn forget_quotes_in_audit(&self, erasure: &mut Audit) -> Result<()> {
+        erasure.quoted_parts.clear();
         let query = sqlx::query(
             "UPDATE ackgate.audit SET quoted_parts = NULL WHERE quoted_parts IS NOT NULL",
         );

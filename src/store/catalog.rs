@@ -6,7 +6,7 @@ use serde_json::Value;
 use sqlx::{PgConnection, types::Json};
 use uuid::Uuid;
 
-use super::{Result, Store, column};
+use super::{Result, Store, audit::Audit, column};
 use crate::model::{
     Catalog, EventRules, UnreadableSubscription,
     subscription::{Binding, Pause, Subscription},
@@ -106,7 +106,11 @@ impl Store {
 
     /// Adds or updates a subscription. It keeps the bindings and delays that it had, and the
     /// settings that only a newer version knows.
-    pub async fn record_subscription(&self, subscription: &Subscription) -> Result<()> {
+    pub async fn record_subscription(
+        &self,
+        subscription: &Subscription,
+        audit: Option<&mut Audit>,
+    ) -> Result<()> {
         let query = sqlx::query(
             "INSERT INTO ackgate.subscriptions AS old (name, settings, bindings, delays_ms)
             VALUES ($1, $2, $3, $4)
@@ -119,7 +123,7 @@ impl Store {
         .bind(Json(subscription))
         .bind(Json(&subscription.bindings))
         .bind(delays_ms(subscription));
-        self.run(async |db| query.execute(db).await.map(drop)).await
+        self.run_audited(audit, async |db| query.execute(db).await.map(|_| ((), Some(1)))).await
     }
 
     /// Leaves a subscription only the bindings and delays that it has here. The first release would
@@ -128,6 +132,7 @@ impl Store {
         &self,
         subscription: &Subscription,
         forgotten: &[String],
+        audit: &mut Audit,
     ) -> Result<()> {
         let query = sqlx::query(
             "UPDATE ackgate.subscriptions
@@ -138,22 +143,33 @@ impl Store {
         .bind(Json(&subscription.bindings))
         .bind(delays_ms(subscription))
         .bind(forgotten);
-        self.run(async |db| query.execute(db).await.map(drop)).await
+        self.run_audited(Some(audit), async |db| query.execute(db).await.map(|_| ((), Some(0))))
+            .await
     }
 
-    /// False if the subscription was just so already.
-    pub async fn set_pause(&self, name: &str, pause: Option<&Pause>) -> Result<bool> {
+    /// The entry counts 0 if the subscription was just so already.
+    pub async fn set_pause(
+        &self,
+        name: &str,
+        pause: Option<&Pause>,
+        audit: &mut Audit,
+    ) -> Result<()> {
         let query = sqlx::query(
             "UPDATE ackgate.subscriptions SET pause = $2 WHERE name = $1 AND pause IS DISTINCT FROM $2",
         );
         let query = query.bind(name).bind(pause.map(Json));
-        Ok(self.run(async |db| query.execute(db).await).await?.rows_affected() > 0)
+        self.run_audited(Some(audit), async |db| {
+            Ok(((), Some(query.execute(db).await?.rows_affected())))
+        })
+        .await
     }
 
-    pub async fn mark_pruned(&self, name: &str) -> Result<()> {
+    pub async fn mark_pruned(&self, name: &str, audit: &mut Audit) -> Result<()> {
         let query =
-            sqlx::query("UPDATE ackgate.subscriptions SET is_pruned = true WHERE name = $1");
-        self.run(async |db| query.bind(name).execute(db).await.map(drop)).await
+            sqlx::query("UPDATE ackgate.subscriptions SET is_pruned = true WHERE name = $1")
+                .bind(name);
+        self.run_audited(Some(audit), async |db| query.execute(db).await.map(|_| ((), Some(0))))
+            .await
     }
 
     pub async fn remove_subscription(&self, name: &str) -> Result<()> {

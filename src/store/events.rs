@@ -1,4 +1,4 @@
-//! Storing events, and finding the ones stored earlier under an idempotency key.
+//! Storing events.
 
 use std::{collections::HashMap, time::Duration};
 
@@ -7,10 +7,11 @@ use serde_json::json;
 use sqlx::{Connection, PgConnection, types::Json};
 use uuid::Uuid;
 
-use super::{Error, Result, Store, column};
-use crate::model::{
-    Event, Expiry, Matched, MaybeNewer, Properties, Schedule, Source, Status, lifecycle::SLACK,
+use super::{
+    Error, Result, Store, column,
+    idempotency::{FirstUse, IdempotencyKey},
 };
+use crate::model::{Event, Expiry, Matched, Properties, Schedule, Source, lifecycle::SLACK};
 
 pub struct NewMessage<'a> {
     pub id: Uuid,
@@ -27,20 +28,18 @@ pub enum Start<'a> {
     Queued(&'a Matched),
 }
 
-/// A batch's idempotency key and an event's never collide.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub struct IdempotencyKey<'a> {
-    pub text: &'a str,
-    pub source: &'a Source,
-    pub covers_batch: bool,
-}
-
-/// What a key was first used for.
-#[derive(Debug, Clone, sqlx::FromRow)]
-pub struct FirstUse {
-    pub fingerprint: [u8; 32],
-    pub message_ids: Vec<Uuid>,
-    pub statuses: Vec<MaybeNewer<Status>>,
+/// A stored message, for comparing a copy with.
+#[derive(sqlx::FromRow)]
+pub struct Original {
+    pub id: Uuid,
+    pub exchange: String,
+    pub routing_key: String,
+    /// The payload's SHA-256.
+    pub digest: [u8; 32],
+    #[sqlx(json(nullable))]
+    pub properties: Option<Properties>,
+    /// Those that have a delivery of it.
+    pub subscriptions: Vec<String>,
 }
 
 /// The database's state at the insert.
@@ -179,7 +178,8 @@ async fn insert(
         .bind(keyed)
         .bind(Json(column(batch_keys, |(key, first)| {
             let (source, fingerprint) = (key.source.as_str(), hex::encode(first.fingerprint));
-            json!({"key": key.text, "source": source, "fingerprint": fingerprint, "ids": first.message_ids})
+            let ids = column(&first.messages, |message| message.id);
+            json!({"key": key.as_stored(), "source": source, "fingerprint": fingerprint, "ids": ids})
         })))
         .bind(already_queued.map(|matched| &matched.tracked))
         .bind(already_queued.map(|matched| &matched.untracked))
@@ -229,57 +229,14 @@ impl Store {
         .await
     }
 
-    /// The routing key and the payload's SHA-256 of each of these messages that is stored.
-    pub async fn keys_and_digests(
-        &self,
-        ids: &[Uuid],
-    ) -> Result<HashMap<Uuid, (String, [u8; 32])>> {
+    /// What tells a copy of each of these messages from a foreign message, if it is stored.
+    pub async fn originals(&self, ids: &[Uuid]) -> Result<HashMap<Uuid, Original>> {
         let query = sqlx::query_as(
-            "SELECT id, routing_key, coalesce(erased_payload_digest, sha256(payload))
+            "SELECT id, exchange, routing_key, coalesce(erased_payload_digest, sha256(payload)) AS digest, properties,
+                coalesce((SELECT tracked || untracked FROM ackgate.tracker WHERE id = events.id), '{}') AS subscriptions
             FROM ackgate.events WHERE id = ANY ($1)",
         );
-        let rows: Vec<(_, _, _)> = self.run(async |db| query.bind(ids).fetch_all(db).await).await?;
-        Ok(rows.into_iter().map(|(id, key, digest)| (id, (key, digest))).collect())
-    }
-
-    /// The first use of each key that has had one.
-    pub async fn first_uses<'a>(
-        &self,
-        keys: &[IdempotencyKey<'a>],
-    ) -> Result<HashMap<IdempotencyKey<'a>, FirstUse>> {
-        #[derive(sqlx::FromRow)]
-        struct Row {
-            position: i64,
-            #[sqlx(flatten)]
-            first: FirstUse,
-        }
-        let query = sqlx::query_as(
-            "SELECT position, first.*
-            FROM unnest($1::text[], $2::text[], $3::boolean[])
-                WITH ORDINALITY AS given (key, source, covers_batch, position),
-            LATERAL (
-                SELECT ackgate.digest(exchange, routing_key, payload) AS fingerprint,
-                    ARRAY[id] AS message_ids, ARRAY(SELECT status FROM ackgate.messages WHERE id = e.id) AS statuses
-                FROM ackgate.events AS e
-                WHERE NOT covers_batch AND idempotency_key = key AND source = given.source
-                UNION ALL
-                SELECT fingerprint, ARRAY[message_id], ARRAY(SELECT status FROM ackgate.messages WHERE id = message_id)
-                FROM ackgate.erased_keys
-                WHERE (SELECT true FROM ackgate.erased_keys ORDER BY message_id LIMIT 1)
-                    AND NOT covers_batch AND key_digest = ackgate.digest(given.source, key, '')
-                UNION ALL
-                SELECT fingerprint, message_ids, ARRAY(
-                    -- Retention may have taken some of the batch; those had run their course.
-                    SELECT coalesce((SELECT status FROM ackgate.messages WHERE id = member), 'published')
-                    FROM unnest(message_ids) WITH ORDINALITY AS members (member, place) ORDER BY place)
-                FROM ackgate.batches
-                WHERE covers_batch AND idempotency_key = key AND source = given.source
-            ) AS first",
-        )
-        .bind(column(keys, |key| key.text))
-        .bind(column(keys, |key| key.source.as_str()))
-        .bind(column(keys, |key| key.covers_batch));
-        let rows: Vec<Row> = self.run(async |db| query.fetch_all(db).await).await?;
-        Ok(rows.into_iter().map(|row| (keys[row.position as usize - 1], row.first)).collect())
+        let rows: Vec<Original> = self.run(async |db| query.bind(ids).fetch_all(db).await).await?;
+        Ok(rows.into_iter().map(|row| (row.id, row)).collect())
     }
 }

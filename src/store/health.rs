@@ -9,12 +9,26 @@ use super::{DEADLINE, Error, Result, Store};
 #[derive(sqlx::FromRow)]
 pub struct Durability {
     pub version: String,
+    pub encoding: String,
     pub is_read_only: bool,
     /// The settings that should be on, but are not.
     pub switched_off: Vec<String>,
     pub replicates_asynchronously: bool,
     #[sqlx(skip)]
     pub is_behind_pooler: bool,
+}
+
+impl Durability {
+    /// Fails if Postgres would refuse some of the text that senders and consumers write. SQL_ASCII
+    /// stores any bytes as they are.
+    pub fn check_encoding(&self) -> anyhow::Result<()> {
+        anyhow::ensure!(
+            matches!(&*self.encoding, "UTF8" | "SQL_ASCII"),
+            "the database's encoding is {}, which cannot hold all text; it must be UTF8",
+            self.encoding
+        );
+        Ok(())
+    }
 }
 
 impl Store {
@@ -44,6 +58,7 @@ impl Store {
     pub async fn durability(&self) -> Result<Durability> {
         let query = sqlx::query_as(
             "SELECT split_part(current_setting('server_version'), ' ', 1) AS version,
+                current_setting('server_encoding') AS encoding,
                 current_setting('transaction_read_only')::boolean AS is_read_only,
                 ARRAY(SELECT name FROM unnest('{fsync,synchronous_commit,full_page_writes,autovacuum}'::text[]) AS name
                     WHERE current_setting(name) = 'off') AS switched_off,

@@ -1,9 +1,10 @@
 //! Looking messages up.
 
+use sqlx::types::Json;
 use uuid::Uuid;
 
 use super::{Result, Store};
-use crate::model::{MaybeNewer, Message, Status};
+use crate::model::{Event, MaybeNewer, Message, Properties, Status};
 
 impl Store {
     /// Those of the messages that exist, newest first.
@@ -12,7 +13,7 @@ impl Store {
             "SELECT id, status, source, exchange, routing_key, priority, correlation_id, idempotency_key,
                 coalesce(headers, '{}') AS headers, accepted_at, deliver_at, published_at,
                 publish_attempts, last_error, ordering_key, erased_at, expires_at, coalesce(operations, '[]') AS operations,
-                coalesce(properties - '{kind,timestamp}'::text[] || jsonb_build_object('type', properties -> 'kind'),
+                coalesce(properties - '{kind,timestamp,is_binary,raw_attributes}'::text[] || jsonb_build_object('type', properties -> 'kind'),
                     '{\"content_type\": \"application/json\"}') AS properties,
                 (SELECT coalesce(jsonb_agg(d ORDER BY subscription), '[]') FROM (
                     SELECT *, CASE WHEN status = 'held' THEN coalesce(
@@ -38,11 +39,17 @@ impl Store {
         self.run(async |db| query.bind(ids).fetch_all(db).await).await
     }
 
-    /// `None` if the message is gone or erased.
-    pub async fn payload(&self, id: Uuid) -> Result<Option<Vec<u8>>> {
-        let query = sqlx::query_scalar(
-            "SELECT payload FROM ackgate.events WHERE id = $1 AND erased_payload_digest IS NULL",
+    /// An event with only its payload and properties. `None` if the message is gone or erased.
+    pub async fn payload(&self, id: Uuid) -> Result<Option<Event>> {
+        let query = sqlx::query_as(
+            "SELECT payload, properties FROM ackgate.events WHERE id = $1 AND erased_payload_digest IS NULL",
         );
-        self.run(async |db| query.bind(id).fetch_optional(db).await).await
+        let row: Option<(Vec<u8>, Option<Json<Properties>>)> =
+            self.run(async |db| query.bind(id).fetch_optional(db).await).await?;
+        Ok(row.map(|(payload, properties)| Event {
+            payload: payload.into(),
+            properties: properties.map(|Json(properties)| Box::new(properties)),
+            ..Event::default()
+        }))
     }
 }

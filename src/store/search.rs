@@ -10,7 +10,7 @@ use sqlx::{Postgres, QueryBuilder};
 use tokio::time::{Instant, sleep_until};
 use uuid::Uuid;
 
-use super::{Result, Store};
+use super::{Result, Store, idempotency::batch_key_digest};
 use crate::model::{
     DeliveryStatus, Filter, PayloadPattern, Status, subscription::Subscription, topic,
 };
@@ -158,7 +158,7 @@ fn push_index(sql: &mut Sql, filter: &Filter) {
             .push("SELECT id FROM ackgate.events WHERE idempotency_key = ")
             .push_bind(key)
             .push(" UNION SELECT unnest(message_ids) FROM ackgate.batches WHERE idempotency_key = ")
-            .push_bind(key),
+            .push_bind(batch_key_digest(key)),
         Filter { correlation_id: Some(id), .. } => {
             sql.push("SELECT id FROM ackgate.events WHERE correlation_id = ").push_bind(id)
         }
@@ -203,7 +203,8 @@ fn push_conditions(sql: &mut Sql, filter: &Filter) {
     if filter.skips_expired {
         sql.push(" AND (expires_at <= now()) IS NOT TRUE");
     }
-    if filter.skips_erased {
+    // A batch's key still leads to those of its messages that are erased.
+    if filter.skips_erased || filter.idempotency_key.is_some() {
         sql.push(" AND erased_at IS NULL");
     }
     if let Some(subscription) = &filter.missed_by {

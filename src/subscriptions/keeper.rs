@@ -21,6 +21,8 @@ pub struct Keeper {
     topology: Arc<Topology>,
     store: Store,
     exchange: Arc<str>,
+    deployment: String,
+    has_connected: bool,
     /// The nodes of the cluster. The first is in use, or is the next to try.
     addresses: Vec<Address>,
     connected: Option<(Arc<Session>, Reconciler)>,
@@ -57,6 +59,10 @@ impl Job for Keeper {
             Some(Err(Error::Store(error))) => Err(error).context("cannot check the topology"),
             Some(Err(Error::Broker(error))) => {
                 let reason = format!("{}: {error}", self.addresses[0]);
+                // Later on, as after a broker has come back empty, senders are better served on.
+                if matches!(error, broker::Error::Claimed) && !self.has_connected {
+                    let _ = self.topology.refusal.set(reason.clone());
+                }
                 self.addresses.rotate_left(1);
                 self.disconnect(&reason).await;
                 // Pulls, acks and stats go on without the broker, and need to know the subscriptions.
@@ -77,9 +83,18 @@ impl Keeper {
         topology: Arc<Topology>,
         store: Store,
         exchange: Arc<str>,
+        deployment: String,
         addresses: Vec<Address>,
     ) -> Self {
-        Self { topology, store, exchange, addresses, connected: None }
+        Self {
+            topology,
+            store,
+            exchange,
+            deployment,
+            has_connected: false,
+            addresses,
+            connected: None,
+        }
     }
 
     async fn check(&mut self) -> Result<(), Error> {
@@ -97,8 +112,9 @@ impl Keeper {
         let declared = tokio::select! {
             biased;
             error = session.lost() => return Err(error.into()),
-            checked = reconciler.pass(&doubted) => checked?,
+            checked = reconciler.pass(&self.deployment, &doubted) => checked?,
         };
+        self.has_connected = true;
         if self.topology.state.send_replace(Ok(declared.into())).is_err() {
             tracing::info!(broker = %self.addresses[0], "connected to the broker");
         }

@@ -6,6 +6,7 @@ mod record;
 mod reload;
 mod topology;
 pub mod unused;
+mod writers;
 
 pub use keeper::{CHECK_EVERY, Keeper};
 pub use record::{check_change, record};

@@ -79,7 +79,12 @@ impl Reconciler {
     }
 
     /// The `doubted` subscriptions are declared again even if nothing is found to be missing.
-    pub async fn pass(&mut self, doubted: &BTreeSet<String>) -> Result<Declared, Error> {
+    pub async fn pass(
+        &mut self,
+        deployment: &str,
+        doubted: &BTreeSet<String>,
+    ) -> Result<Declared, Error> {
+        self.editor.claim_vhost(deployment).await?;
         let catalog = self.store.current_catalog().await?;
         let checked_at = self.store.now().await?;
         if self.editor.find(&self.exchange).await?.is_none() {
@@ -108,6 +113,10 @@ impl Reconciler {
             let survey = self.survey(subscription).await?;
             if survey.unreachable.is_none() {
                 self.mend(subscription, &survey, doubted.contains(name)).await?;
+                // Readers and the relay take each subscription in `queues` for declared.
+                if !self.declared.contains_key(name) {
+                    continue;
+                }
             }
             let state = QueueState {
                 found: survey.queue,

@@ -1,15 +1,16 @@
 //! Records the settings file's subscriptions in Postgres, where all instances read them.
 
 use anyhow::{Context, bail};
+use serde_json::json;
 
 use super::unused;
 use crate::{
     config::Config,
     model::{
-        Catalog,
+        Catalog, Source,
         subscription::{OnDead, Subscription},
     },
-    store::Store,
+    store::{Store, audit::Audit},
 };
 
 /// Adds and updates, but never removes. Logs each change, since it holds for every instance.
@@ -27,7 +28,13 @@ pub async fn record(config: &Config, store: &Store) -> anyhow::Result<()> {
         if changes.as_ref().is_some_and(Vec::is_empty) {
             continue;
         }
-        store.record_subscription(wanted).await.context("cannot record the subscriptions")?;
+        let selector = |changes| json!({"subscription": subscription, "changes": changes});
+        let mut audit =
+            changes.as_ref().map(|all| Audit::new(&Source::file(), "change", selector(all)));
+        store
+            .record_subscription(wanted, audit.as_mut())
+            .await
+            .context("cannot record the subscriptions")?;
         match changes.map(|changes| changes.join("; ")) {
             Some(changes) => {
                 tracing::warn!(subscription, changes, "changed a subscription for all instances");

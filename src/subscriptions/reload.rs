@@ -9,7 +9,7 @@ use tokio::{
     time::sleep,
 };
 
-use super::{Topology, record};
+use super::{Topology, record, writers::Writers};
 use crate::{
     config::{Config, Contents, Inputs, LiveConfig, Secrets},
     runtime::job::{Job, Run},
@@ -27,28 +27,52 @@ pub struct SettingsFile {
     /// The file and those that it names, as they were last loaded.
     loaded: Contents,
     last_look: Contents,
+    /// `None` without a file, or if the system has no watch to spare.
+    writers: Option<Writers>,
+    /// The last load met a file that was being written, so another is due when the writer is done.
+    awaits_writer: bool,
 }
 
 impl SettingsFile {
     /// From here on a SIGHUP no longer ends the process.
     pub fn new(path: Option<PathBuf>, is_watched: bool) -> std::io::Result<Self> {
         let (hangup, (loaded, last_look)) = (signal(SignalKind::hangup())?, Default::default());
-        Ok(Self { path, hangup, is_watched, loaded, last_look })
+        let writers = path.as_ref().and_then(|_| {
+            let warn = |error: &_| tracing::warn!(%error, "cannot tell when the settings are half written");
+            Writers::new().inspect_err(warn).ok()
+        });
+        Ok(Self { path, hangup, is_watched, loaded, last_look, writers, awaits_writer: false })
     }
 
     pub fn load(&mut self) -> anyhow::Result<Config> {
         let inputs = Inputs::new(self.path.as_deref(), Secrets::Read);
         let config = Config::load(&inputs);
         self.loaded = inputs.into_contents();
+        // A writer that was under way during the reading has either not closed its file, or changed it.
+        let unfinished = self.unfinished_file();
+        self.awaits_writer = unfinished.is_some() || self.loaded.read_again() != self.loaded;
+        let file = unfinished.as_deref().unwrap_or("a settings file".as_ref()).display();
+        ensure!(
+            !self.awaits_writer,
+            "{file} is still being written; it is read again once it is closed"
+        );
         config
     }
 
-    /// Waits for a moment at most. A change counts once two looks agree, so that a file is not read
-    /// while it is being written.
+    fn unfinished_file(&mut self) -> Option<PathBuf> {
+        self.writers.as_mut()?.unfinished(self.loaded.paths())
+    }
+
+    /// Waits for a moment at most. A change counts once two looks agree, so that files which change
+    /// together are read together.
     async fn is_due(&mut self) -> bool {
         tokio::select! {
             _ = self.hangup.recv() => return true,
             () = sleep(LOOK_EVERY) => {}
+        }
+        let is_unfinished = self.unfinished_file().is_some();
+        if self.awaits_writer {
+            return !is_unfinished;
         }
         self.is_watched && {
             let before = std::mem::replace(&mut self.last_look, self.loaded.read_again());
@@ -144,6 +168,11 @@ impl Reloader {
         ensure!(
             !new.keys.is_empty() || self.started_without_keys,
             "keys: the last one cannot be taken out while the gateway runs; restart it"
+        );
+        // Nor may it shorten `retention` to the default, and so delete messages.
+        ensure!(
+            !new.is_blank || self.in_force.borrow().is_blank,
+            "the settings file is empty; to run with no settings, restart the gateway"
         );
         Ok(())
     }

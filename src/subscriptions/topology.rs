@@ -9,7 +9,7 @@ use std::{
 use chrono::{DateTime, Utc};
 use parking_lot::Mutex;
 use tokio::{
-    sync::{Notify, watch},
+    sync::{Notify, SetOnce, watch},
     time::timeout,
 };
 use uuid::Uuid;
@@ -31,6 +31,7 @@ pub struct Topology {
     pub(super) check_now: Notify,
     /// The subscriptions that the next check should declare again, whatever it finds.
     pub(super) doubted: Mutex<BTreeSet<String>>,
+    pub(super) refusal: SetOnce<String>,
 }
 
 /// The result of one check of the topology.
@@ -111,7 +112,7 @@ impl Bindings {
 impl Default for Topology {
     fn default() -> Self {
         let state = watch::Sender::new(Err("not connected yet".to_owned()));
-        Self { state, check_now: Notify::new(), doubted: Mutex::default() }
+        Self { state, check_now: Notify::new(), doubted: Mutex::default(), refusal: SetOnce::new() }
     }
 }
 
@@ -141,6 +142,11 @@ impl Topology {
 
     pub fn can_publish(&self) -> bool {
         self.state.borrow().as_ref().is_ok_and(|declared| declared.session.publishing.is_open())
+    }
+
+    /// Returns, with the reason, if the first broker that answers has a vhost of another deployment's.
+    pub async fn refusal(&self) -> &str {
+        self.refusal.wait().await
     }
 
     pub async fn until_connected(&self) {

@@ -1,8 +1,10 @@
 //! Logs.
 
-use std::io::IsTerminal;
+use std::{io::IsTerminal, num::NonZeroU32, sync::OnceLock};
 
 use tracing_subscriber::EnvFilter;
+
+use crate::model::RateLimit;
 
 /// lapin and sqlx log errors that they also return, and that we report with their context.
 const DEFAULT_FILTER: &str = "info,lapin=off,sqlx=error";
@@ -20,5 +22,21 @@ pub fn start(format: Option<LogFormat>) {
     match format.unwrap_or(if is_terminal { LogFormat::Text } else { LogFormat::Json }) {
         LogFormat::Text => logs.with_ansi(is_terminal).with_target(false).init(),
         LogFormat::Json => logs.json().flatten_event(true).init(),
+    }
+}
+
+/// For a log entry that others can cause as often as they like. A metric has the full count.
+#[derive(Default)]
+pub struct Throttle(OnceLock<RateLimit>);
+
+impl Throttle {
+    const PER_SECOND: NonZeroU32 = NonZeroU32::new(10).unwrap();
+
+    pub const fn new() -> Self {
+        Self(OnceLock::new())
+    }
+
+    pub fn admits(&self) -> bool {
+        self.0.get_or_init(|| RateLimit::per_second(Self::PER_SECOND)).admit(1).is_ok()
     }
 }

@@ -18,6 +18,8 @@ pub struct Metrics {
     pub recovered: IntCounterVec,
     pub retention_deleted: IntCounter,
     pub webhooks_refused: IntCounterVec,
+    pub webhooks_ignored: IntCounterVec,
+    pub receipts_refused: IntCounterVec,
     pub schema_violations: IntCounterVec,
     pub requests: IntCounterVec,
     pub request_seconds: HistogramVec,
@@ -69,6 +71,16 @@ fn register() -> prometheus::Result<Metrics> {
             "ackgate_webhooks_refused_total",
             "Webhook requests that were not stored, by the problem's code.",
             &["webhook", "code"]
+        )?,
+        webhooks_ignored: register_int_counter_vec!(
+            "ackgate_webhooks_ignored_total",
+            "Genuine webhook requests whose type is not among `events`.",
+            &["webhook"]
+        )?,
+        receipts_refused: register_int_counter_vec!(
+            "ackgate_receipts_refused_total",
+            "Receipts from AMQP consumers that could not be recorded.",
+            &["subscription", "reason"]
         )?,
         schema_violations: register_int_counter_vec!(
             "ackgate_schema_violations_total",

@@ -5,6 +5,7 @@ use std::{
     time::Instant,
 };
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use futures_util::{StreamExt, future::try_join_all};
 use lapin::{Channel, Connection, message::Delivery, types::AMQPValue};
 use serde_json::{json, value::RawValue};
@@ -27,6 +28,7 @@ pub struct Attempt {
     pub number: i64,
     pub routing_key: String,
     pub payload: Vec<u8>,
+    pub content_type: Option<String>,
     pub ordering_key: Option<String>,
     pub sequence: Option<i64>,
     pub at: Instant,
@@ -152,6 +154,7 @@ impl From<&Delivery> for Attempt {
             number: number.unwrap_or(1).into(),
             routing_key: delivery.routing_key.to_string(),
             payload: delivery.data.clone(),
+            content_type: delivery.properties.content_type().as_ref().map(ToString::to_string),
             ordering_key: key.map(ToString::to_string),
             sequence: header("ackgate-sequence").and_then(AMQPValue::as_long_long_int),
             at: Instant::now(),
@@ -206,7 +209,11 @@ async fn pull(url: &str, handle: &Handler, is_away: &watch::Receiver<bool>) -> a
         message_id: String,
         routing_key: String,
         attempt: i64,
+        #[serde(default)]
         payload: Box<RawValue>,
+        payload_base64: Option<String>,
+        #[serde(default)]
+        properties: serde_json::Value,
         ordering_key: Option<String>,
         sequence: Option<i64>,
     }
@@ -223,12 +230,15 @@ async fn pull(url: &str, handle: &Handler, is_away: &watch::Receiver<bool>) -> a
         for each in answer.json::<Answer>().await?.messages {
             let id = each.message_id;
             let number = each.attempt;
-            let payload = each.payload.get().into();
+            let payload = each
+                .payload_base64
+                .map_or(each.payload.get().into(), |text| BASE64_STANDARD.decode(text).unwrap());
             match handle(Attempt {
                 id: id.clone(),
                 number,
                 routing_key: each.routing_key,
                 payload,
+                content_type: each.properties["content_type"].as_str().map(str::to_owned),
                 ordering_key: each.ordering_key,
                 sequence: each.sequence,
                 at: Instant::now(),

@@ -40,6 +40,7 @@ impl Endpoint {
                 number: header("ackgate-attempt").parse().unwrap(),
                 routing_key: header("ackgate-routing-key"),
                 payload: body.into(),
+                content_type: optional("content-type"),
                 ordering_key: optional("ackgate-ordering-key"),
                 sequence: optional("ackgate-sequence").map(|number| number.parse().unwrap()),
                 at: Instant::now(),
@@ -48,12 +49,20 @@ impl Endpoint {
             let retry_after = retry_after.map(|value| [("retry-after", value)]);
             (StatusCode::from_u16(status).unwrap(), retry_after, [("location", "/")], ())
         };
+        Self::serving(axum::Router::new().fallback(receive)).await
+    }
+
+    /// Gives every request the same answer.
+    pub async fn with_body(status: u16, body: &'static str) -> Self {
+        let answer = (StatusCode::from_u16(status).unwrap(), body);
+        Self::serving(axum::Router::new().fallback(answer)).await
+    }
+
+    async fn serving(router: axum::Router) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let url = format!("http://{}/", listener.local_addr().unwrap()).parse().unwrap();
         let mut server = JoinSet::new();
-        server.spawn(async {
-            axum::serve(listener, axum::Router::new().fallback(receive)).await.unwrap()
-        });
+        server.spawn(async { axum::serve(listener, router).await.unwrap() });
         Self { url, server }
     }
 }

@@ -13,7 +13,10 @@ use nix::{
     },
     unistd::Pid,
 };
-use reqwest::{Body, Method, RequestBuilder, header::HeaderMap};
+use reqwest::{
+    Body, Method, RequestBuilder,
+    header::{AUTHORIZATION, HeaderMap},
+};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -22,9 +25,13 @@ use super::{Launch, PATIENCE, eventually, until};
 pub const PUSH_SECRET: &str = "whsec_b25seSBmb3IgdGVzdHMgb2YgcHVzaCBzaWduaW5n";
 
 pub fn client() -> reqwest::Client {
+    client_builder().build().unwrap()
+}
+
+fn client_builder() -> reqwest::ClientBuilder {
     // Or a request could cross the gateway's closing of a connection that has idled for 15 s.
     let builder = reqwest::Client::builder().pool_idle_timeout(Duration::from_secs(10));
-    builder.no_proxy().tls_certs_only([]).timeout(PATIENCE).build().unwrap()
+    builder.no_proxy().tls_certs_only([]).timeout(PATIENCE)
 }
 
 /// The value of one series in the text of `/metrics`.
@@ -97,6 +104,15 @@ impl Answer {
 impl Gateway {
     pub fn request(&self, method: Method, path: &str) -> RequestBuilder {
         self.client.request(method, format!("{}{path}", self.url))
+    }
+
+    /// From here on, the methods that call the gateway use this key.
+    pub fn use_key(&mut self, key: &str) {
+        let authorization = (AUTHORIZATION, format!("Bearer {key}").parse().unwrap());
+        self.client = client_builder()
+            .default_headers(HeaderMap::from_iter([authorization]))
+            .build()
+            .unwrap();
     }
 
     pub async fn get(&self, path: &str) -> Answer {
@@ -183,6 +199,11 @@ impl Gateway {
     /// The value of one series, such as `recovered_total{subscription="orders"}`.
     pub async fn metric(&self, series: &str) -> Option<f64> {
         metric_in(&self.get("/metrics").await.text, series)
+    }
+
+    pub async fn until_metric(&self, series: &str, value: usize) {
+        let what = format!("{series} is {value}");
+        until(&what, async || self.metric(series).await == Some(value as f64)).await;
     }
 
     pub async fn recovered(&self, subscription: &str) -> usize {

@@ -23,6 +23,8 @@ struct Faults {
     cut_below: usize,
     requests_held_below: usize,
     answers_held_below: usize,
+    /// The requests of this one connection are held too.
+    held_connection: Option<usize>,
     replacement: Option<(&'static [u8], &'static [u8])>,
 }
 
@@ -75,6 +77,11 @@ impl Proxy {
         self.hold(self.connections(), self.connections());
     }
 
+    /// Passes no request on one connection. They are numbered from 0.
+    pub fn hold_connection(&self, number: usize) {
+        self.faults.send_modify(|faults| faults.held_connection = Some(number));
+    }
+
     /// The server hears everything, but its answers are held back.
     pub fn hold_answers(&self) {
         self.hold(0, usize::MAX);
@@ -108,8 +115,9 @@ async fn connect(mut client: TcpStream, number: usize, mut faults: watch::Receiv
     let Ok(mut server) = TcpStream::connect(("127.0.0.1", port)).await else { return };
     let _ = (client.set_nodelay(true), server.set_nodelay(true));
     let ((from_client, to_client), (from_server, to_server)) = (client.split(), server.split());
-    let requests =
-        pass(from_client, to_server, faults.clone(), |faults| number >= faults.requests_held_below);
+    let requests = pass(from_client, to_server, faults.clone(), |faults| {
+        number >= faults.requests_held_below && faults.held_connection != Some(number)
+    });
     let answers =
         pass(from_server, to_client, faults.clone(), |faults| number >= faults.answers_held_below);
     tokio::select! {

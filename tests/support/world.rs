@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 use sqlx::{AssertSqlSafe, Connection as _, PgConnection};
 use url::Url;
 
-use super::{Gateway, Launch, PATIENCE, Server, until};
+use super::{Gateway, Launch, PATIENCE, Server, eventually, until};
 
 #[derive(Clone)]
 pub struct World {
@@ -41,6 +41,13 @@ impl World {
         world.as_admin(&format!("CREATE DATABASE {}", world.name)).await;
         world.add_vhost().await;
         world
+    }
+
+    /// Another database beside this world's, on the same vhost. `options` are those of `CREATE DATABASE`.
+    pub async fn with_another_database(&self, options: &str) -> Self {
+        let name = format!("test_{:016x}", rand::random::<u64>());
+        self.as_admin(&format!("CREATE DATABASE {name} {options}")).await;
+        Self { database_url: self.postgres.url.join(&name).unwrap(), ..self.clone() }
     }
 
     pub async fn add_vhost(&self) {
@@ -203,6 +210,16 @@ impl World {
         if let Some(id) = id {
             properties = properties.with_message_id(id.into());
         }
+        self.publish_with(exchange, routing_key, properties, body).await;
+    }
+
+    pub async fn publish_with(
+        &self,
+        exchange: &str,
+        routing_key: &str,
+        properties: lapin::BasicProperties,
+        body: &[u8],
+    ) {
         let channel = self.channel().await;
         let publish = channel.basic_publish(
             exchange.into(),
@@ -212,6 +229,19 @@ impl World {
             properties,
         );
         assert!(publish.await.unwrap().await.unwrap().is_ack());
+    }
+
+    pub async fn send_receipt(&self, routing_key: &str, id: &str, outcome: &str) {
+        let receipt = json!({"message_id": id, "outcome": outcome}).to_string();
+        self.publish("ackgate.receipts", routing_key, None, receipt.as_bytes()).await;
+    }
+
+    /// Rejects the next message of a queue, once there is one.
+    pub async fn reject_next(&self, queue: &str) {
+        let channel = self.channel().await;
+        let next = async || channel.basic_get(queue.into(), Default::default()).await.unwrap();
+        eventually("a message comes", next).await.reject(Default::default()).await.unwrap();
+        channel.close(200, "".into()).await.unwrap();
     }
 
     /// `None` if there is no such queue.

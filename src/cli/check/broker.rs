@@ -1,6 +1,6 @@
 //! Whether the broker takes messages, and keeps them as the settings ask.
 
-use super::Findings;
+use super::{Findings, database::Recorded};
 use crate::{
     broker::{
         self, Address, Connection, Editor,
@@ -16,27 +16,41 @@ use crate::{
 const UNREACHABLE: &str =
     "Check that RabbitMQ is running, and the host, login, vhost and permissions for AMQP_URL.";
 
-pub async fn check(nodes: &[Address], config: &Config, catalog: &Catalog, findings: &mut Findings) {
+pub async fn check(
+    nodes: &[Address],
+    config: &Config,
+    recorded: &Recorded,
+    findings: &mut Findings,
+) {
     let mut usable = None;
     for node in nodes {
-        match check_node(node, findings).await {
+        match check_node(node, config.largest_payload(), findings).await {
             Ok(()) => usable = usable.or(Some(node)),
             Err(error) => findings.serious(&format!("RabbitMQ at {node}: {error}"), UNREACHABLE),
         }
     }
     if let Some(node) = usable
-        && let Err(error) = check_topology(node, config, catalog, findings).await
+        && let Err(error) = check_topology(node, config, recorded, findings).await
     {
         findings.serious(&format!("cannot inspect the topology: {error}"), UNREACHABLE);
     }
 }
 
-async fn check_node(node: &Address, findings: &mut Findings) -> broker::Result<()> {
+async fn check_node(
+    node: &Address,
+    max_payload: usize,
+    findings: &mut Findings,
+) -> broker::Result<()> {
     let connection = Connection::open(node, "ackgate check").await?;
     findings.fine(&format!("RabbitMQ at {node} takes the login"));
-    if let Some(reason) = connection.probe_for_alarm().await? {
+    if let Some(reason) = connection.probe(b"").await? {
         let remedy = "Free memory or disk on the broker, or drain its queues. Events wait in Postgres meanwhile.";
         findings.serious(&format!("a broker alarm blocks publishing: {reason}"), remedy);
+    } else if let Err(error) = connection.probe(&vec![0; max_payload]).await {
+        findings.serious(
+            &format!("a payload of `max_payload` ({max_payload} bytes) would get 202, and then fail: {error}"),
+            "Lower `max_payload`, or raise the broker's `max_message_size`.",
+        );
     }
     connection.close().await;
     Ok(())
@@ -45,10 +59,18 @@ async fn check_node(node: &Address, findings: &mut Findings) -> broker::Result<(
 async fn check_topology(
     node: &Address,
     config: &Config,
-    catalog: &Catalog,
+    Recorded { catalog, deployment }: &Recorded,
     findings: &mut Findings,
 ) -> broker::Result<()> {
     let mut editor = Editor::open(node).await?;
+    if let Some(name) = deployment {
+        match editor.check_claim(name).await {
+            Err(error @ broker::Error::Claimed) => {
+                findings.serious(&error.to_string(), "A gateway would refuse to start.")
+            }
+            checked => checked?,
+        }
+    }
     for name in config.rules.other_exchanges.iter().filter(|name| !name.is_empty()) {
         if editor.find(&topology::events_exchange(name)).await?.is_none() {
             findings.serious(

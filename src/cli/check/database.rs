@@ -9,8 +9,16 @@ use crate::{
     subscriptions::{check_change, unused},
 };
 
-/// Gives the recorded subscriptions, if they can be read.
-pub async fn check(store: &Store, findings: &mut Findings) -> Option<Arc<Catalog>> {
+/// What the broker is compared with.
+#[derive(Default)]
+pub struct Recorded {
+    pub catalog: Arc<Catalog>,
+    /// The deployment's name.
+    pub deployment: Option<String>,
+}
+
+/// `None` if Postgres cannot be read, or is not migrated.
+pub async fn check(store: &Store, findings: &mut Findings) -> Option<Recorded> {
     inspect(store, findings).await.unwrap_or_else(|error| {
         findings.serious(
             &error.to_string(),
@@ -20,11 +28,15 @@ pub async fn check(store: &Store, findings: &mut Findings) -> Option<Arc<Catalog
     })
 }
 
-async fn inspect(store: &Store, findings: &mut Findings) -> store::Result<Option<Arc<Catalog>>> {
+async fn inspect(store: &Store, findings: &mut Findings) -> store::Result<Option<Recorded>> {
     let server = store.durability().await?;
     findings.fine(&format!("Postgres {} takes the login", server.version));
     if server.is_behind_pooler {
         findings.fine("a pooler is in between, so the gateway keeps nothing in its sessions; a direct connection is quicker");
+    }
+    if let Err(error) = server.check_encoding() {
+        let remedy = "Create a database with `ENCODING 'UTF8' TEMPLATE template0`, and restore a dump of this one into it.";
+        findings.serious(&error.to_string(), remedy);
     }
     if server.is_read_only {
         findings.serious(
@@ -56,13 +68,13 @@ async fn inspect(store: &Store, findings: &mut Findings) -> store::Result<Option
             "Set `synchronous_standby_names`, and promote only a standby that it names.",
         );
     }
-    match store.pending_migrations().await? {
-        0 => return store.current_catalog().await.map(Some),
-        pending => {
-            findings.serious(&format!("{pending} migrations are pending"), "Run `ackgate migrate`.")
-        }
+    let pending = store.pending_migrations().await?;
+    if pending > 0 {
+        findings.serious(&format!("{pending} migrations are pending"), "Run `ackgate migrate`.");
+        return Ok(None);
     }
-    Ok(None)
+    let deployment = Some(store.deployment().await?.name);
+    Ok(Some(Recorded { catalog: store.current_catalog().await?, deployment }))
 }
 
 pub async fn compare(

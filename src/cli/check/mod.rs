@@ -69,11 +69,12 @@ impl Options {
         if let Err(error) = load(Secrets::Read) {
             findings.serious(&format!("{error:#}"), "Set it as it will be for `ackgate serve`.");
         }
-        let catalog = database::check(&store, &mut findings).await;
-        if let Some(catalog) = &catalog {
-            database::compare(&store, catalog, &config.subscriptions, &mut findings).await;
+        let recorded = database::check(&store, &mut findings).await;
+        if let Some(recorded) = &recorded {
+            database::compare(&store, &recorded.catalog, &config.subscriptions, &mut findings)
+                .await;
         }
-        broker::check(&brokers, &config, &catalog.unwrap_or_default(), &mut findings).await;
+        broker::check(&brokers, &config, &recorded.unwrap_or_default(), &mut findings).await;
         ensure!(findings.serious == 0, "serious findings: {}", findings.serious);
         Ok(())
     }

@@ -15,7 +15,7 @@ use super::answer::Answer;
 use crate::{
     config::Endpoint,
     consume::pull::Leased,
-    model::{Event, cloud_event, headers, json, signature, traceparent},
+    model::{Event, cloud_event, headers, signature, traceparent},
 };
 
 const CONNECT_DEADLINE: Duration = Duration::from_secs(5);
@@ -51,13 +51,17 @@ fn ascii(text: &str, escaped: &'static AsciiSet) -> HeaderValue {
 }
 
 fn forwarded(endpoint: &Endpoint, event: &Event) -> HeaderMap {
-    let is_cloud_event = event.headers.contains_key(cloud_event::VERSION_HEADER);
+    let is_cloud_event = event.is_cloud_event();
+    let raw = |name: &str| event.properties.as_ref()?.raw_attributes.get(name).cloned();
     let header = |(name, value): (&String, &Value)| {
         let text = value.as_str().map_or_else(|| value.to_string(), str::to_owned);
         let name = HeaderName::try_from(name).ok()?;
         match is_cloud_event && name.as_str().starts_with(cloud_event::PREFIX) {
             true if name == cloud_event::CONTENT_TYPE_HEADER => None,
-            true => Some((name, ascii(&cloud_event::header_value(&text), CONTROLS))),
+            true => {
+                let value = raw(name.as_str()).unwrap_or_else(|| cloud_event::header_value(&text));
+                Some((name, ascii(&value, CONTROLS)))
+            }
             false => endpoint.forwards(&name).then(|| (name, ascii(&text, CONTROLS))),
         }
     };
@@ -83,12 +87,14 @@ fn own_headers(
         (headers::ATTEMPT, Some(&attempt)),
         (headers::SEQUENCE, sequence.as_deref()),
         ("ackgate-accepted-at", Some(&accepted_at)),
-        ("content-type", Some(content_type(event))),
+        ("content-type", event.content_type()),
+        // The HTTP client leaves this out for an empty body, which some servers answer with 411.
+        ("content-length", event.payload.is_empty().then_some("0")),
         (
             "content-encoding",
             encoding.filter(|name| {
                 HTTP_ENCODINGS.iter().any(|known| name.eq_ignore_ascii_case(known))
-                    && !is_json(event)
+                    && !event.is_json()
             }),
         ),
         (traceparent::HEADER, of_event(traceparent::HEADER)),
@@ -108,16 +114,4 @@ fn own_headers(
         Some((HeaderName::from_static(name), ascii(text?, escaped)))
     })
     .collect()
-}
-
-/// Only a message that someone else published can lack one.
-fn content_type(event: &Event) -> &str {
-    let given = event.properties.as_ref().and_then(|properties| properties.content_type.as_deref());
-    given.unwrap_or_else(|| {
-        if is_json(event) { "application/json" } else { "application/octet-stream" }
-    })
-}
-
-fn is_json(event: &Event) -> bool {
-    json::text(&event.payload).and_then(json::check_syntax).is_ok()
 }

@@ -2,12 +2,13 @@
 
 use std::collections::BTreeMap;
 
-use base64::prelude::{BASE64_STANDARD, Engine};
 use bytes::Bytes;
-use percent_encoding::{CONTROLS, percent_decode, utf8_percent_encode};
+use percent_encoding::{CONTROLS, percent_decode_str, utf8_percent_encode};
 use serde_json::{Value, value::RawValue};
 
-use super::{Event, EventRules, Fault, Headers, Invalid, as_key, batch, envelope::Envelope, json};
+use super::{
+    Event, EventRules, Headers, Invalid, Payload, as_key, batch, envelope::Envelope, json, payload,
+};
 use crate::model::limits;
 
 pub const PREFIX: &str = "ce-";
@@ -15,20 +16,49 @@ pub const VERSION_HEADER: &str = "ce-specversion";
 /// Over HTTP this attribute is the `Content-Type`.
 pub const CONTENT_TYPE_HEADER: &str = "ce-datacontenttype";
 
-/// The attributes among a request's headers, whose names are in lowercase.
-pub fn attributes<'a>(
-    request: impl Iterator<Item = (&'a str, &'a [u8])>,
-) -> Result<Headers, Invalid> {
-    let attribute = |(name, value): (&str, &[u8])| {
-        let text = json::text(value).map_err(|invalid| invalid.in_field(name))?;
-        // A proxy may have put the value in quotes.
-        let unquoted = serde_json::from_str(text).unwrap_or_else(|_| text.to_owned());
-        let decoded = percent_decode(unquoted.as_bytes()).decode_utf8();
-        let refusal =
-            |_| Invalid::new(Fault::NotUtf8, "is not percent-encoded UTF-8").in_field(name);
-        Ok((name.to_owned(), decoded.map_err(refusal)?.into()))
-    };
-    request.filter(|(name, _)| name.starts_with(PREFIX)).map(attribute).collect()
+/// The `ce-` headers of a request.
+#[derive(Default)]
+pub struct Attributes {
+    pub values: Headers,
+    /// Those that [`header_value`] would spell otherwise than the sender did. Some SDKs percent-code
+    /// and some do not, so only the sender's own spelling is sure to read the same at the other end.
+    pub raw: BTreeMap<String, String>,
+}
+
+impl Attributes {
+    /// The names of the request's headers are in lowercase.
+    pub fn among<'a>(request: impl Iterator<Item = (&'a str, &'a [u8])>) -> Result<Self, Invalid> {
+        let mut attributes = Self::default();
+        for (name, bytes) in request.filter(|(name, _)| name.starts_with(PREFIX)) {
+            let text = json::text(bytes).map_err(|invalid| invalid.in_field(name))?;
+            // A proxy may have put the value in quotes.
+            let raw: String = serde_json::from_str(text).unwrap_or_else(|_| text.to_owned());
+            let value = percent_decoded(&raw).unwrap_or_else(|| raw.clone());
+            if raw.contains('%') && header_value(&value) != raw {
+                attributes.raw.insert(name.to_owned(), raw);
+            }
+            add_once(&mut attributes.values, name, value.into())?;
+        }
+        Ok(attributes)
+    }
+}
+
+/// `None` if no encoder can have written the text: it is not UTF-8, or has one letter both escaped and
+/// plain, as the URI `a/team%2Fshop` has.
+fn percent_decoded(text: &str) -> Option<String> {
+    let escaped = text.split('%').skip(1).filter_map(|rest| hex::decode(rest.get(..2)?).ok());
+    let mut punctuation = escaped.flatten().filter(|byte| b"/:?#[]@&=+,;".contains(byte));
+    let is_mixed = punctuation.any(|byte| text.as_bytes().contains(&byte));
+    Some(percent_decode_str(text).decode_utf8().ok().filter(|_| !is_mixed)?.into_owned())
+}
+
+fn add_once(attributes: &mut Headers, name: &str, value: Value) -> Result<(), Invalid> {
+    match attributes.insert(name.to_owned(), value) {
+        Some(before) if before != attributes[name] => {
+            Err(Invalid::field(&name[PREFIX.len()..], "is given twice, with different values"))
+        }
+        _ => Ok(()),
+    }
 }
 
 /// An attribute as an HTTP header's value. Some SDKs do not decode, so this escapes only what a reader
@@ -47,19 +77,41 @@ pub fn header_value(text: &str) -> String {
     text.char_indices().map(escape).collect()
 }
 
+/// The payload for an event's data. Without a content type, the data is JSON if it reads as such.
+pub fn data(bytes: &Bytes, content_type: Option<&str>) -> Result<Payload, Invalid> {
+    let binary =
+        || Payload::Binary { bytes: bytes.clone(), content_type: content_type.map(str::to_owned) };
+    match content_type {
+        Some(given) if !is_json_type(given) => Ok(binary()),
+        _ if bytes.is_empty() => Ok(Payload::Absent),
+        Some(_) => Payload::json(bytes),
+        None => Ok(Payload::json(bytes).unwrap_or_else(|_| binary())),
+    }
+}
+
+fn is_json_type(content_type: &str) -> bool {
+    content_type.to_ascii_lowercase().contains("json")
+}
+
 /// Binary mode, in which the body is the data.
 pub fn read_binary(
-    mut attributes: Headers,
+    mut attributes: Attributes,
     content_type: Option<&str>,
     body: &Bytes,
     rules: &EventRules,
 ) -> Result<Event, Invalid> {
     // That is what curl and others put on a body when they are told nothing.
-    if let Some(given) = content_type.filter(|given| !given.contains("x-www-form-urlencoded")) {
-        attributes.insert(CONTENT_TYPE_HEADER.to_owned(), given.into());
+    let content_type = content_type.filter(|given| !given.contains("x-www-form-urlencoded"));
+    if let Some(given) = content_type {
+        attributes.values.insert(CONTENT_TYPE_HEADER.to_owned(), given.into());
     }
-    let envelope = envelope(attributes)?;
-    envelope.around(if body.is_empty() { &NO_DATA } else { body }, rules).map_err(in_own_words)
+    let payload = data(body, content_type_in(&attributes.values))?;
+    let envelope = Envelope { raw_attributes: attributes.raw, ..envelope(attributes.values)? };
+    envelope.into_event(payload, rules).map_err(in_own_words)
+}
+
+fn content_type_in(attributes: &Headers) -> Option<&str> {
+    attributes.get(CONTENT_TYPE_HEADER)?.as_str().filter(|given| !given.is_empty())
 }
 
 /// Structured mode, in which the body is the whole event.
@@ -71,45 +123,49 @@ pub fn read_batch(body: &Bytes, rules: &EventRules) -> Result<Vec<Event>, Invali
     batch::read_each(body, |part| read_part(part, body, rules))
 }
 
-static NO_DATA: Bytes = Bytes::from_static(b"null");
-
 /// Reads `event`, which is a slice of `body`.
 fn read_part(event: &str, body: &Bytes, rules: &EventRules) -> Result<Event, Invalid> {
     let mut members: BTreeMap<String, &RawValue> = json::object(event)?;
     members.retain(|_, value| value.get() != "null");
-    let (data, encoded) = (members.remove("data"), members.remove("data_base64"));
-    let attribute = |(name, value): (String, &RawValue)| {
-        let is_plain_name =
-            name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte));
-        let is_plain_value =
-            !value.get().starts_with(['{', '[']) && value.get().len() <= limits::ENVELOPE_BYTES;
-        match serde_json::from_str::<Value>(value.get()) {
-            _ if name.is_empty() || !is_plain_name => {
-                Err(Invalid::field(&name, "an attribute's name has only letters and digits"))
-            }
-            Ok(value) if is_plain_value => {
-                Ok((format!("{PREFIX}{}", name.to_ascii_lowercase()), value))
-            }
-            _ => {
-                Err(Invalid::field(&name, "an attribute is a short string, a number or a boolean"))
-            }
-        }
-    };
-    let envelope = envelope(members.into_iter().map(attribute).collect::<Result<_, _>>()?)?;
-    match (data, encoded) {
-        (Some(_), Some(_)) => Err(Invalid::field("data", "cannot go with `data_base64`")),
-        (Some(data), None) => envelope.into_event(data.get(), body, rules),
-        (None, None) => envelope.around(&NO_DATA, rules),
-        (None, Some(encoded)) => {
-            let text = serde_json::from_str::<String>(encoded.get()).ok();
-            let bytes = text.and_then(|text| BASE64_STANDARD.decode(text).ok());
-            envelope.around(
-                &bytes.ok_or_else(|| Invalid::field("data_base64", "must be base64"))?.into(),
-                rules,
-            )
-        }
+    let (plain, encoded) = (members.remove("data"), members.remove("data_base64"));
+    let mut attributes = Headers::new();
+    for (name, value) in members {
+        let value = attribute(&name, value)?;
+        add_once(&mut attributes, &format!("{PREFIX}{}", name.to_ascii_lowercase()), value)?;
     }
-    .map_err(in_own_words)
+    let content_type = content_type_in(&attributes);
+    let string = |field, json: &RawValue| {
+        serde_json::from_str::<String>(json.get())
+            .map_err(|_| Invalid::field(field, "must be text"))
+    };
+    let payload = match (plain, encoded) {
+        (Some(_), Some(_)) => return Err(Invalid::field("data", "cannot go with `data_base64`")),
+        (None, None) => Payload::Absent,
+        (None, Some(json)) => {
+            data(&payload::from_base64("data_base64", string("data_base64", json)?)?, content_type)?
+        }
+        // Data of another type, such as XML, is the content of a JSON string.
+        (Some(json), None)
+            if json.get().starts_with('"') && !content_type.is_none_or(is_json_type) =>
+        {
+            data(&string("data", json)?.into(), content_type)?
+        }
+        (Some(json), None) => data(&body.slice_ref(json.get().as_bytes()), content_type)?,
+    };
+    envelope(attributes)?.into_event(payload, rules).map_err(in_own_words)
+}
+
+fn attribute(name: &str, value: &RawValue) -> Result<Value, Invalid> {
+    let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-_".contains(&byte);
+    if name.is_empty() || !name.bytes().all(is_plain) {
+        return Err(Invalid::field(name, "an attribute's name has only letters and digits"));
+    }
+    Some(value.get())
+        .filter(|json| !json.starts_with(['{', '[']) && json.len() <= limits::ENVELOPE_BYTES)
+        .and_then(|json| serde_json::from_str(json).ok())
+        .ok_or_else(|| {
+            Invalid::field(name, "an attribute is a short string, a number or a boolean")
+        })
 }
 
 fn envelope(attributes: Headers) -> Result<Envelope<'static>, Invalid> {
@@ -124,19 +180,12 @@ fn envelope(attributes: Headers) -> Result<Envelope<'static>, Invalid> {
     if required("specversion")? != "1.0" {
         return Err(Invalid::field("specversion", "must be 1.0"));
     }
-    let content_type = text("datacontenttype");
-    if let Some(other) =
-        content_type.as_ref().filter(|given| !given.to_ascii_lowercase().contains("json"))
-    {
-        let reason = format!("the data must be JSON, not {other}");
-        return Err(Invalid::new(Fault::NotJsonData, reason).in_field("datacontenttype"));
-    }
     // Once the source has no space, no other source and id can spell the same key.
     let source = required("source")?.replace('%', "%25").replace(' ', "%20");
     Ok(Envelope {
         idempotency_key: Some(as_key(format!("{source} {}", required("id")?))),
         ordering_key: text("partitionkey").map(as_key),
-        properties: content_type
+        properties: text("datacontenttype")
             .map(|given| Headers::from_iter([("content_type".to_owned(), given.into())])),
         ..Envelope { headers: Some(attributes.clone()), ..Envelope::bare(required("type")?) }
     })
@@ -176,12 +225,15 @@ mod tests {
                 event.headers.iter().map(|(name, value)| (name, header_value(&text(value)))),
             );
 
-            let read = attributes(
+            let read = Attributes::among(
                 sent.iter().map(|(name, value)| (name.as_str(), value.trim().as_bytes())),
             )
             .unwrap();
 
-            assert!(read.values().map(text).eq(event.headers.values().map(text)), "{sent:?}");
+            assert!(
+                read.values.values().map(text).eq(event.headers.values().map(text)),
+                "{sent:?}"
+            );
             let again = read_binary(read, None, &event.payload, &rules).unwrap();
             assert_eq!(
                 (again.fingerprint(), &again.idempotency_key),

@@ -1,6 +1,6 @@
 //! The JSON in which an event is sent.
 
-use std::time::Duration;
+use std::{collections::BTreeMap, time::Duration};
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
@@ -8,23 +8,32 @@ use serde_json::value::RawValue;
 use utoipa::ToSchema;
 
 use super::{
-    AmqpProperties, Event, EventRules, Expiry, Fault, Headers, Invalid, Properties, Schedule,
-    check_name, headers, json, time,
+    AmqpProperties, BINARY_TYPE, Event, EventRules, Expiry, Fault, Headers, Invalid, JSON_TYPE,
+    Payload, Properties, Schedule, check_name, headers, json, payload, time,
 };
 use crate::model::{lenient, limits};
 
 /// An event and where it should go. An optional field that is null counts as absent.
-#[derive(Debug, Serialize, Deserialize, ToSchema)]
+#[derive(Debug, Default, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 #[schema(examples(json!({"routing_key": "order.created", "payload": {"order_id": 42}})))]
 pub struct Envelope<'a> {
     /// Words joined by dots, at most 255 bytes.
     #[schema(min_length = 1, max_length = 255)]
     pub routing_key: String,
-    /// Any JSON value. Its exact bytes become the AMQP body.
-    #[serde(borrow)]
-    #[schema(value_type = Value)]
-    pub payload: &'a RawValue,
+    /// Any JSON value. Its exact bytes become the AMQP body. It is needed, unless `payload_base64` is given.
+    #[serde(
+        borrow,
+        default,
+        deserialize_with = "even_if_null",
+        skip_serializing_if = "Option::is_none"
+    )]
+    #[schema(value_type = Value, required = false)]
+    pub payload: Option<&'a RawValue>,
+    /// In place of `payload`, bytes that are not JSON. `properties.content_type` says what they are.
+    #[schema(content_encoding = "base64")]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub payload_base64: Option<String>,
     /// One of the settings' `other_exchanges`, in place of the default.
     pub exchange: Option<String>,
     /// AMQP headers with any JSON values, 4 KiB in all.
@@ -72,32 +81,35 @@ pub struct Envelope<'a> {
         skip_serializing_if = "Option::is_none"
     )]
     pub properties: Option<Headers>,
+    /// See [`Properties::raw_attributes`].
+    #[serde(skip)]
+    pub raw_attributes: BTreeMap<String, String>,
 }
 
-impl<'a> Envelope<'a> {
+fn even_if_null<'a, D: serde::Deserializer<'a>>(
+    input: D,
+) -> Result<Option<&'a RawValue>, D::Error> {
+    Deserialize::deserialize(input).map(Some)
+}
+
+impl Envelope<'_> {
     pub fn bare(routing_key: String) -> Self {
-        Self {
-            routing_key,
-            payload: RawValue::NULL,
-            exchange: None,
-            headers: None,
-            correlation_id: None,
-            priority: None,
-            idempotency_key: None,
-            ordering_key: None,
-            deliver_at: None,
-            delay_seconds: None,
-            expires_at: None,
-            ttl_seconds: None,
-            properties: None,
-        }
+        Self { routing_key, ..Self::default() }
     }
 
-    /// The event whose payload is the whole of `body`, rather than a field of the envelope.
-    pub fn around(self, body: &Bytes, rules: &EventRules) -> Result<Event, Invalid> {
-        let payload = json::text(body)?;
-        json::check_syntax(payload)?;
-        self.into_event(payload, body, rules)
+    /// The envelope's own payload. `body` is what the envelope was read from.
+    pub fn payload(&self, body: &Bytes) -> Result<Payload, Invalid> {
+        match (self.payload, self.payload_base64.clone()) {
+            (Some(json), None) => Ok(Payload::Json(body.slice_ref(json.get().as_bytes()))),
+            (None, None) => Err(Invalid::field("payload", "is missing")),
+            (Some(json), Some(_)) if json.get() != "null" => {
+                Err(Invalid::field("payload_base64", "cannot go with `payload`"))
+            }
+            (_, Some(text)) => {
+                let bytes = payload::from_base64("payload_base64", text)?;
+                Ok(Payload::Binary { bytes, content_type: None })
+            }
+        }
     }
 
     fn check_ordering_key(&self, exchange: &str) -> Result<(), Invalid> {
@@ -113,15 +125,8 @@ impl<'a> Envelope<'a> {
         Err(Invalid::field("ordering_key", format!("cannot go with {conflict}")))
     }
 
-    /// `payload` is a slice of `body`.
-    pub(super) fn into_event(
-        self,
-        payload: &str,
-        body: &Bytes,
-        rules: &EventRules,
-    ) -> Result<Event, Invalid> {
+    pub fn into_event(self, payload: Payload, rules: &EventRules) -> Result<Event, Invalid> {
         check_name("routing_key", &self.routing_key)?;
-        check_payload(payload, rules.max_payload)?;
         if let Some(correlation_id) = &self.correlation_id {
             check_name("correlation_id", correlation_id)?;
         }
@@ -130,12 +135,16 @@ impl<'a> Envelope<'a> {
         }
         let exchange = rules.exchange(self.exchange.as_deref())?;
         self.check_ordering_key(&exchange)?;
+        if exchange.is_empty() && self.routing_key.starts_with("ackgate.") {
+            return Err(Invalid::field("routing_key", "names one of the gateway's own queues"));
+        }
         let headers = self.headers.unwrap_or_default();
         headers::check(&headers)?;
+        let properties = properties(self.properties, self.raw_attributes, &payload)?;
         Ok(Event {
             exchange,
             routing_key: self.routing_key,
-            payload: body.slice_ref(payload.as_bytes()),
+            payload: payload.into_bytes(rules.max_payload)?,
             headers,
             correlation_id: self.correlation_id,
             priority: priority(self.priority)?,
@@ -144,7 +153,7 @@ impl<'a> Envelope<'a> {
             schedule: schedule(self.deliver_at.as_deref(), self.delay_seconds)?,
             expiry: expiry(self.expires_at.as_deref(), self.ttl_seconds)?,
             traceparent: None,
-            properties: self.properties.map(properties).transpose()?,
+            properties,
         })
     }
 }
@@ -167,7 +176,7 @@ pub(super) fn read_part(
     rules: &EventRules,
 ) -> Result<Event, Invalid> {
     // Parsed headers take many times their size, which the budget knows nothing of.
-    let limit = rules.max_payload + limits::ENVELOPE_BYTES;
+    let limit = rules.max_envelope();
     if envelope.len() > limit {
         return Err(Invalid::new(
             Fault::TooLarge,
@@ -178,20 +187,8 @@ pub(super) fn read_part(
         ));
     }
     let envelope: Envelope = json::object(envelope)?;
-    let payload = envelope.payload.get();
-    envelope.into_event(payload, body, rules)
-}
-
-fn check_payload(payload: &str, max_bytes: usize) -> Result<(), Invalid> {
-    if payload.len() > max_bytes {
-        let reason = format!("is {} bytes; `max_payload` is {max_bytes}", payload.len());
-        return Err(Invalid::new(Fault::TooLarge, reason).in_field("payload"));
-    }
-    if json::nests_too_deep(payload) {
-        let reason = format!("is nested more than {} levels deep", limits::NESTING);
-        return Err(Invalid::field("payload", reason));
-    }
-    Ok(())
+    let payload = envelope.payload(body)?;
+    envelope.into_event(payload, rules)
 }
 
 fn priority(given: Option<i64>) -> Result<u8, Invalid> {
@@ -231,12 +228,26 @@ fn expiry(expires_at: Option<&str>, ttl_seconds: Option<f64>) -> Result<Option<E
     }
 }
 
-fn properties(fields: Headers) -> Result<Box<Properties>, Invalid> {
+fn properties(
+    given: Option<Headers>,
+    raw_attributes: BTreeMap<String, String>,
+    payload: &Payload,
+) -> Result<Option<Box<Properties>>, Invalid> {
+    let default_type = match payload {
+        Payload::Json(_) if given.is_none() && raw_attributes.is_empty() => return Ok(None),
+        Payload::Json(_) => Some(JSON_TYPE),
+        Payload::Binary { content_type, .. } => content_type.as_deref().or(Some(BINARY_TYPE)),
+        Payload::Absent => None,
+    };
     let within = |invalid: Invalid| {
         let field = format!("properties.{}", invalid.field.as_deref().unwrap_or_default());
         invalid.in_field(&field)
     };
-    json::with_field_names::<AmqpProperties>(fields).map_err(within)?.checked()
+    let mut given: AmqpProperties =
+        json::with_field_names(given.unwrap_or_default()).map_err(within)?;
+    given.content_type = given.content_type.or(default_type.map(str::to_owned));
+    let is_binary = matches!(payload, Payload::Binary { .. });
+    Ok(Some(Box::new(Properties { is_binary, raw_attributes, ..given.checked()? })))
 }
 
 #[cfg(test)]

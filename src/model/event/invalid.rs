@@ -9,7 +9,7 @@ pub enum Fault {
     KeyReused,
     BadSignature,
     SchemaViolation,
-    NotJsonData,
+    UnsupportedType,
 }
 
 #[derive(Debug, Clone, thiserror::Error)]

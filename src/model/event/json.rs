@@ -85,22 +85,39 @@ pub fn text_at(json: &str, path: &str) -> Option<String> {
 }
 
 /// Whether valid JSON has more levels of arrays and objects than the limit allows.
-pub fn nests_too_deep(json: &str) -> bool {
-    let openers = json.bytes().filter(|byte| matches!(byte, b'[' | b'{')).count();
+pub fn nests_too_deep(json: impl AsRef<[u8]>) -> bool {
+    let json = json.as_ref();
+    let openers = json.iter().filter(|byte| matches!(byte, b'[' | b'{')).count();
     if openers <= limits::NESTING {
         return false;
     }
-    let (mut depth, mut in_string) = (0usize, false);
-    let mut bytes = json.bytes();
-    while let Some(byte) = bytes.next() {
-        match (byte, in_string) {
-            (b'\\', true) => drop(bytes.next()),
-            (b'"', _) => in_string = !in_string,
-            (b'[' | b'{', false) if depth == limits::NESTING => return true,
-            (b'[' | b'{', false) => depth += 1,
-            (b']' | b'}', false) => depth = depth.saturating_sub(1),
+    let mut depth = 0usize;
+    for (byte, _) in with_string_marks(json).filter(|(_, is_in_string)| !is_in_string) {
+        match byte {
+            b'[' | b'{' if depth == limits::NESTING => return true,
+            b'[' | b'{' => depth += 1,
+            b']' | b'}' => depth = depth.saturating_sub(1),
             _ => {}
         }
     }
     false
+}
+
+/// Whether two JSON texts differ in no more than the white space between their tokens.
+pub fn are_alike(one: &[u8], other: &[u8]) -> bool {
+    let tokens = |json| {
+        with_string_marks(json)
+            .filter(|(byte, is_in_string)| *is_in_string || !byte.is_ascii_whitespace())
+    };
+    tokens(one).eq(tokens(other))
+}
+
+/// Each byte of valid JSON, and whether it is inside a string.
+fn with_string_marks(json: &[u8]) -> impl Iterator<Item = (u8, bool)> {
+    let (mut is_in_string, mut is_escaped) = (false, false);
+    json.iter().map(move |&byte| {
+        is_in_string ^= byte == b'"' && !is_escaped;
+        is_escaped = byte == b'\\' && !is_escaped;
+        (byte, is_in_string)
+    })
 }

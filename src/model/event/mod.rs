@@ -6,6 +6,7 @@ pub mod envelope;
 pub mod headers;
 mod invalid;
 pub mod json;
+mod payload;
 mod properties;
 pub mod time;
 pub mod traceparent;
@@ -19,9 +20,13 @@ use sha2::{Digest, Sha256};
 pub use self::{
     headers::Headers,
     invalid::{Fault, Invalid},
+    payload::Payload,
     properties::{AmqpProperties, Properties},
 };
 use crate::model::limits;
+
+pub const JSON_TYPE: &str = "application/json";
+pub const BINARY_TYPE: &str = "application/octet-stream";
 
 #[derive(Debug, Clone, Default)]
 pub struct Event {
@@ -49,6 +54,32 @@ impl Event {
         let parts =
             [self.exchange.as_bytes(), b"\0", self.routing_key.as_bytes(), b"\0", &self.payload];
         parts.iter().fold(Sha256::new(), Sha256::chain_update).finalize().into()
+    }
+
+    pub fn is_binary(&self) -> bool {
+        self.properties.as_ref().is_some_and(|properties| properties.is_binary)
+    }
+
+    /// Whether the payload is JSON. Only reading it can tell, if someone else published the message.
+    pub fn is_json(&self) -> bool {
+        !self.is_binary() && json::text(&self.payload).and_then(json::check_syntax).is_ok()
+    }
+
+    pub fn is_cloud_event(&self) -> bool {
+        self.headers.contains_key(cloud_event::VERSION_HEADER)
+    }
+
+    /// The payload, with `null` for the data of a CloudEvent that has none.
+    pub fn payload_or_null(&self) -> &[u8] {
+        let has_no_data = self.payload.is_empty() && self.is_cloud_event();
+        if has_no_data { b"null" } else { &self.payload }
+    }
+
+    /// `None` for a CloudEvent with no data and no type.
+    pub fn content_type(&self) -> Option<&str> {
+        let Some(properties) = &self.properties else { return Some(JSON_TYPE) };
+        let guess = || if self.is_json() { JSON_TYPE } else { BINARY_TYPE };
+        properties.content_type.as_deref().or_else(|| (!self.payload.is_empty()).then(guess))
     }
 }
 
@@ -85,7 +116,11 @@ impl Source {
         Self(format!("webhook:{name}").into())
     }
 
-    /// A provider may change the body between tries, so its id alone makes a repeat.
+    /// The settings file, for the changes that a start, a reload or a prune makes.
+    pub fn file() -> Self {
+        Self("file".into())
+    }
+
     pub fn is_webhook(&self) -> bool {
         self.0.starts_with("webhook:")
     }
@@ -109,6 +144,11 @@ pub struct EventRules {
 }
 
 impl EventRules {
+    /// The longest envelope, which is one with the largest payload in base64.
+    pub fn max_envelope(&self) -> usize {
+        self.max_payload.div_ceil(3) * 4 + limits::ENVELOPE_BYTES
+    }
+
     /// The exchange that a name stands for, if it may be used.
     pub fn exchange(&self, name: Option<&str>) -> Result<Arc<str>, Invalid> {
         let name = name.unwrap_or(&self.exchange);

@@ -1,11 +1,13 @@
 //! The AMQP properties that the gateway does not use itself, but hands on.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use super::{Invalid, check_name};
 
-/// As they are stored, which the first release fixed.
+/// As they are stored. Stored rows fix these names.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Properties {
@@ -16,6 +18,12 @@ pub struct Properties {
     pub app_id: Option<String>,
     /// Only an adopted message has its own.
     pub timestamp: Option<u64>,
+    /// The sender gave the payload as bytes, so it is not taken for JSON even if it reads as such.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub is_binary: bool,
+    /// A CloudEvent's `ce-` headers as they came, where encoding their values would spell them otherwise.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub raw_attributes: BTreeMap<String, String>,
 }
 
 /// AMQP properties, each 1 to 255 bytes. They only describe the payload, which stays as it is.
@@ -28,7 +36,7 @@ pub struct AmqpProperties {
     pub reply_to: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub app_id: Option<String>,
-    /// `application/json` if a sender gives none.
+    /// If a sender gives none, `application/json`, or `application/octet-stream` with `payload_base64`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub content_type: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -43,19 +51,18 @@ impl From<Properties> for AmqpProperties {
 }
 
 impl AmqpProperties {
-    pub(super) fn checked(self) -> Result<Box<Properties>, Invalid> {
+    pub(super) fn checked(self) -> Result<Properties, Invalid> {
         let checked = |name: &str, text: Option<String>| match &text {
             Some(given) => check_name(&format!("properties.{name}"), given).map(|()| text),
             None => Ok(None),
         };
-        Ok(Box::new(Properties {
-            content_type: checked("content_type", self.content_type)?
-                .or(Some("application/json".to_owned())),
+        Ok(Properties {
+            content_type: checked("content_type", self.content_type)?,
             content_encoding: checked("content_encoding", self.content_encoding)?,
             reply_to: checked("reply_to", self.reply_to)?,
             kind: checked("type", self.r#type)?,
             app_id: checked("app_id", self.app_id)?,
-            timestamp: None,
-        }))
+            ..Properties::default()
+        })
     }
 }

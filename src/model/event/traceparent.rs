@@ -1,21 +1,39 @@
 //! The W3C `traceparent` header, which is handed on but never made up. A made-up one would decide
 //! for every consumer whether to sample.
 
+use crate::model::limits;
+
 pub const HEADER: &str = "traceparent";
 /// Goes with it, as one of the event's own headers.
 pub const STATE_HEADER: &str = "tracestate";
 /// The most that the standard asks anyone to hand on.
-pub const STATE_BYTES: usize = 512;
+const STATE_BYTES: usize = 512;
+/// The standard has entries longer than this go first, when a `tracestate` must be cut.
+const LONG_ENTRY_BYTES: usize = 128;
 
+/// A later version may add fields to the four of version 00.
 pub fn is_valid(value: &str) -> bool {
     let is_hex = |part: &str, length: usize| {
         part.len() == length && part.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
     };
     let is_id = |part: &str, length| is_hex(part, length) && part.bytes().any(|byte| byte != b'0');
     let mut parts = value.split('-');
-    parts.next() == Some("00")
+    parts.next().is_some_and(|version| is_hex(version, 2) && version != "ff")
         && parts.next().is_some_and(|trace| is_id(trace, 32))
         && parts.next().is_some_and(|parent| is_id(parent, 16))
         && parts.next().is_some_and(|flags| is_hex(flags, 2))
-        && parts.next().is_none()
+        && (parts.next().is_none() || !value.starts_with("00"))
+        && value.len() <= limits::NAME_BYTES
+}
+
+/// Joins a request's `tracestate` headers, and drops whole entries until the rest fits.
+pub fn state<'a>(headers: impl Iterator<Item = &'a str>) -> Option<String> {
+    let entries = headers.flat_map(|header| header.split(',')).map(str::trim);
+    // The standard allows 32 entries.
+    let mut entries = Vec::from_iter(entries.filter(|entry| !entry.is_empty()).take(32));
+    while entries.join(",").len() > STATE_BYTES {
+        let last_long = entries.iter().rposition(|entry| entry.len() > LONG_ENTRY_BYTES);
+        entries.remove(last_long.unwrap_or(entries.len() - 1));
+    }
+    (!entries.is_empty()).then(|| entries.join(","))
 }

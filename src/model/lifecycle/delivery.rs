@@ -40,7 +40,7 @@ impl NewCopy {
 
 impl Facts {
     pub(super) fn change_delivery(&mut self, report: &Report, context: Context) -> Outcome {
-        let Report { subscription: name, change, proves_receipt } = report;
+        let Report { subscription: name, change, joins_subscription } = report;
         let Context { catalog, now } = context;
         if self.unreadable_deliveries.contains(name) || catalog.is_unreadable(name) {
             return Outcome::Unreadable;
@@ -57,7 +57,7 @@ impl Facts {
         let mut listed = (self.subscriptions.clone())
             .unwrap_or_else(|| catalog.matching(&self.event.exchange, &self.event.routing_key));
         let is_tracked_if_unlisted =
-            subscription.filter(|_| *proves_receipt).map(|each| each.is_tracked());
+            subscription.filter(|_| *joins_subscription).map(|each| each.is_tracked());
         let Some(was_tracked) = listed.is_tracked(name).or(is_tracked_if_unlisted) else {
             return Outcome::NotFound;
         };

@@ -9,8 +9,8 @@ use chrono::{DateTime, Utc};
 pub struct Report {
     pub subscription: String,
     pub change: DeliveryChange,
-    /// The report proves that the subscription has the message, which then lists it in any case.
-    pub proves_receipt: bool,
+    /// The message gains a delivery in the subscription if it has none. That opens it to the subscription's keys.
+    pub joins_subscription: bool,
 }
 
 /// Where `attempt` is absent, the current attempt is meant.
@@ -112,11 +112,11 @@ impl DeliveryChange {
 
 impl Report {
     pub fn new(subscription: &str, change: DeliveryChange) -> Self {
-        Self { subscription: subscription.to_owned(), change, proves_receipt: false }
+        Self { subscription: subscription.to_owned(), change, joins_subscription: false }
     }
 
     /// A report that comes from a copy in the subscription's own queue.
     pub fn from_queue(subscription: &str, change: DeliveryChange) -> Self {
-        Self { proves_receipt: true, ..Self::new(subscription, change) }
+        Self { joins_subscription: true, ..Self::new(subscription, change) }
     }
 }

@@ -14,7 +14,7 @@ use copies::DueCopies;
 use sqlx::PgConnection;
 use uuid::Uuid;
 
-use super::{Result, Store};
+use super::{Result, Store, audit::Audit};
 use crate::{
     model::{
         Catalog, Status,
@@ -43,11 +43,25 @@ impl Store {
     /// Applies the changes in order, and gives the outcome of each. A change that Postgres refuses
     /// fails alone. The whole call fails only if Postgres is unwell, and may then be half done.
     pub async fn apply(&self, changes: &[(Uuid, Change)]) -> Result<Vec<Result<Outcome>>> {
+        self.apply_audited(changes, None).await
+    }
+
+    /// Also counts the messages that it changes in an audit entry.
+    pub async fn apply_audited(
+        &self,
+        changes: &[(Uuid, Change)],
+        mut audit: Option<&mut Audit>,
+    ) -> Result<Vec<Result<Outcome>>> {
         let mut outcomes = Vec::with_capacity(changes.len());
         let mut parts = Vec::from_iter((!changes.is_empty()).then_some(changes));
         let mut races = 0;
         while let Some(part) = parts.pop() {
-            match self.run_atomically(async |db| self.apply_together(db, part).await).await {
+            let work = async |db: &mut PgConnection| {
+                let done = self.apply_together(db, part).await?;
+                let changed = count_changed(part, &done.0);
+                Ok((done, (changed > 0).then_some(changed)))
+            };
+            match self.run_audited(audit.as_deref_mut(), work).await {
                 Ok((applied, DueCopies { claimed, has_unclaimed })) => {
                     outcomes.extend(applied.into_iter().map(Ok));
                     self.new_copies.put(claimed, has_unclaimed);
@@ -93,6 +107,14 @@ impl Store {
     pub fn new_copies(&self) -> &HandOver {
         &self.new_copies
     }
+}
+
+/// The changes to one message follow one another.
+fn count_changed(changes: &[(Uuid, Change)], outcomes: &[Outcome]) -> u64 {
+    let applied = changes.iter().zip(outcomes).filter(|(_, outcome)| outcome.applied().is_some());
+    let mut ids = Vec::from_iter(applied.map(|((id, _), _)| id));
+    ids.dedup();
+    ids.len() as u64
 }
 
 impl read::Snapshot {

@@ -52,7 +52,7 @@ pub(super) async fn that_have_come(
         subscriptions.flat_map(|each| each.bindings.iter().map(|binding| (&each.name, binding))),
     );
     let query = sqlx::query_as(
-        "SELECT message_id, name, nextval('ackgate.ordering_numbers')
+        "SELECT message_id, name, ackgate.next_sequence()
         FROM unnest($1::text[], $2::text[]) AS line (name, key), LATERAL (
             SELECT message_id, place FROM ackgate.open_deliveries
             WHERE subscription = name AND ordering_key = key ORDER BY place LIMIT 1) AS first

@@ -113,7 +113,7 @@ impl Keeper for InPostgres<'_> {
 async fn no_story_gives_a_wrong_status_or_strands_an_outbox_row() {
     let store = new_store().await;
     for subscription in simulation::catalog().subscriptions {
-        store.record_subscription(&subscription).await.unwrap();
+        store.record_subscription(&subscription, None).await.unwrap();
     }
     store.current_catalog().await.unwrap();
     let (source, mut plain_confirms) = (Source::anonymous(), 0);

@@ -1,0 +1,138 @@
+-- What all instances on this database have in common, and no other deployment has.
+CREATE TABLE ackgate.deployment (
+    is_the_row boolean PRIMARY KEY DEFAULT true CHECK (is_the_row),
+    -- The time of the first migration, so that every backup of this database gives the same name.
+    name       text NOT NULL,
+    -- The key with which cursors are sealed.
+    secret     uuid NOT NULL DEFAULT gen_random_uuid()
+);
+INSERT INTO ackgate.deployment (name)
+SELECT to_char(installed_on AT TIME ZONE 'UTC', 'YYYY-MM-DD"T"HH24:MI:SS.US"Z"') FROM ackgate.migrations WHERE version = 1;
+
+-- A batch's key is kept only as a digest, since it outlives the erasure of any one of its messages.
+UPDATE ackgate.batches SET idempotency_key = encode(sha256(convert_to(idempotency_key, 'UTF8')), 'hex');
+
+CREATE FUNCTION ackgate.microseconds() RETURNS bigint LANGUAGE sql
+RETURN extract(epoch FROM clock_timestamp()) * 1000000;
+
+-- Gives a delivery its `sequence`, which consumers store, so it must never go back. A counter would go
+-- back with a restore, and a clock when it is set. Each makes up for the other.
+CREATE SEQUENCE ackgate.sequences;
+CREATE FUNCTION ackgate.next_sequence() RETURNS bigint LANGUAGE sql
+RETURN setval('ackgate.sequences', greatest(nextval('ackgate.sequences'), ackgate.microseconds()));
+
+REVOKE EXECUTE ON FUNCTION ackgate.microseconds, ackgate.next_sequence FROM PUBLIC;
+
+CREATE OR REPLACE FUNCTION ackgate.enqueue(
+    routing_key     text,
+    payload         json,
+    exchange        text DEFAULT NULL,
+    headers         json DEFAULT NULL,
+    correlation_id  text DEFAULT NULL,
+    priority        integer DEFAULT NULL,
+    idempotency_key text DEFAULT NULL,
+    deliver_at      timestamptz DEFAULT NULL,
+    delay_seconds   double precision DEFAULT NULL,
+    ordering_key    text DEFAULT NULL,
+    properties      json DEFAULT NULL,
+    expires_at      timestamptz DEFAULT NULL,
+    ttl_seconds     double precision DEFAULT NULL
+) RETURNS uuid
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+#variable_conflict use_column
+DECLARE
+    rules     CONSTANT ackgate.event_rules := (SELECT r FROM ackgate.event_rules AS r);
+    target    CONSTANT text := coalesce(exchange, rules.exchange);
+    body      CONSTANT bytea := convert_to(payload::text, 'UTF8');
+    -- PHP writes an empty map as [].
+    fields    CONSTANT jsonb := nullif(nullif(headers::jsonb, 'null'), '[]');
+    -- Not now(), which is when the caller's transaction began.
+    moment    CONSTANT timestamptz := clock_timestamp();
+    micros    CONSTANT bigint := extract(epoch FROM moment) * 1000000;
+    -- A UUIDv7: the milliseconds, the version and the microseconds, over a random one's other digits.
+    new_id    CONSTANT uuid := lpad(to_hex(micros / 1000), 12, '0') || '7' || lpad(to_hex(micros % 1000 * 4), 3, '0')
+        || substr(replace(gen_random_uuid()::text, '-', ''), 17);
+    number    CONSTANT bigint := CASE WHEN ordering_key IS NOT NULL THEN nextval('ackgate.ordering_numbers') END;
+    amqp      CONSTANT jsonb := ackgate.stored_properties(nullif(nullif(properties::jsonb, 'null'), '[]'));
+    due       timestamptz;
+    expiry    timestamptz;
+    first_use record;
+    ending    text;
+BEGIN
+    IF rules.exchange IS NULL THEN
+        RAISE object_not_in_prerequisite_state USING MESSAGE = 'start the gateway once, so that its settings are known';
+    END IF;
+    PERFORM ackgate.check_name('routing_key', coalesce(routing_key, '')),
+        ackgate.check_name('correlation_id', correlation_id),
+        ackgate.check_name('idempotency_key', idempotency_key),
+        ackgate.check_name('ordering_key', ordering_key),
+        ackgate.refuse_if(ordering_key IS NOT NULL AND (deliver_at IS NOT NULL OR delay_seconds IS NOT NULL),
+            'ordering_key', 'cannot go with `deliver_at` or `delay_seconds`'),
+        ackgate.refuse_if(ordering_key IS NOT NULL AND target = '', 'ordering_key',
+            'cannot go with the default exchange'),
+        ackgate.refuse_if(target = '' AND routing_key ^@ 'ackgate.', 'routing_key',
+            'names one of the gateway''s own queues'),
+        ackgate.refuse_if(body IS NULL, 'payload', 'is NULL; JSON''s null is ''null'''),
+        ackgate.refuse_if(length(body) > rules.max_payload, 'payload',
+            format('is %s bytes; `max_payload` is %s', length(body), rules.max_payload)),
+        ackgate.refuse_if(ackgate.nests_too_deep(payload::text), 'payload', 'is nested more than 100 levels deep'),
+        ackgate.refuse_if(target <> ALL (rules.exchange || rules.other_exchanges), 'exchange',
+            'is neither `exchange` nor among `other_exchanges` in the settings'),
+        ackgate.check_headers(fields),
+        ackgate.refuse_if(priority NOT BETWEEN 0 AND 10, 'priority', 'must be 0 to 10'),
+        ackgate.refuse_if(deliver_at IS NOT NULL AND delay_seconds IS NOT NULL, 'deliver_at',
+            'cannot go with `delay_seconds`'),
+        ackgate.refuse_if(deliver_at NOT BETWEEN '0001-01-01Z' AND '9999-12-31Z', 'deliver_at',
+            'must be in the years 1 to 9999'),
+        ackgate.refuse_if(delay_seconds NOT BETWEEN 0 AND 316224000, 'delay_seconds',
+            'must be between 0 and ten years'),
+        ackgate.refuse_if(expires_at IS NOT NULL AND ttl_seconds IS NOT NULL, 'expires_at',
+            'cannot go with `ttl_seconds`'),
+        ackgate.refuse_if(expires_at NOT BETWEEN '0001-01-01Z' AND '9999-12-31Z', 'expires_at',
+            'must be in the years 1 to 9999'),
+        ackgate.refuse_if(ttl_seconds <= 0 OR ttl_seconds > 316224000, 'ttl_seconds',
+            'must be more than 0 and at most ten years');
+    expiry := coalesce(expires_at, moment + make_interval(secs => ttl_seconds));
+    due := coalesce(deliver_at, moment + make_interval(secs => nullif(delay_seconds, 0)));
+
+    -- Goes round only if another transaction takes the key between the two statements.
+    LOOP
+        IF idempotency_key IS NOT NULL THEN
+            SELECT id, ackgate.digest(exchange, routing_key, payload) AS fingerprint INTO first_use
+            FROM ackgate.events WHERE idempotency_key = enqueue.idempotency_key AND source = 'sql'
+            UNION ALL
+            SELECT message_id, fingerprint
+            FROM ackgate.erased_keys WHERE key_digest = ackgate.digest('sql', enqueue.idempotency_key, '');
+            IF FOUND THEN
+                PERFORM ackgate.refuse_if(first_use.fingerprint <> ackgate.digest(target, routing_key, body),
+                    'idempotency_key', 'this key was already used with another exchange, routing key or payload');
+                SELECT status INTO ending FROM ackgate.messages AS first
+                WHERE id = first_use.id AND status IN ('cancelled', 'discarded', 'expired') AND published_at IS NULL
+                    AND (deliver_at, expires_at) IS DISTINCT FROM (
+                        coalesce(enqueue.deliver_at, accepted_at + make_interval(secs => nullif(delay_seconds, 0))),
+                        coalesce(enqueue.expires_at, accepted_at + make_interval(secs => ttl_seconds)));
+                PERFORM ackgate.refuse_if(FOUND, 'idempotency_key', format(
+                    'this key was already used with other times by the message %s, which is %s; a new event needs a new key',
+                    first_use.id, ending));
+                RETURN first_use.id;
+            END IF;
+        END IF;
+        INSERT INTO ackgate.events (id, accepted_at, deliver_at, priority, source, exchange, routing_key,
+            idempotency_key, correlation_id, headers, payload, ordering_key, ordering_number, properties, expires_at)
+        VALUES (new_id, moment, due, coalesce(priority, 4), 'sql', target, routing_key,
+            idempotency_key, correlation_id, fields, body, ordering_key, number, amqp, expiry)
+        ON CONFLICT (idempotency_key, source) WHERE idempotency_key IS NOT NULL DO NOTHING;
+        EXIT WHEN FOUND;
+    END LOOP;
+    INSERT INTO ackgate.tracker (id, changed_at) VALUES (new_id, moment);
+    INSERT INTO ackgate.outbox (message_id, due_at, payload_bytes, ordering_key, ordering_number)
+    VALUES (new_id, greatest(due, moment), length(body), ordering_key, number);
+    IF ordering_key IS NOT NULL THEN
+        INSERT INTO ackgate.keyed_messages (ordering_key, message_id, number) VALUES (ordering_key, new_id, number);
+    END IF;
+    IF expiry IS NOT NULL THEN
+        INSERT INTO ackgate.expiries (expires_at, message_id) VALUES (expiry, new_id);
+    END IF;
+    PERFORM nextval('ackgate.enqueued');
+    RETURN new_id;
+END $$;

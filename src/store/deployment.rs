@@ -1,0 +1,42 @@
+//! What this database is, as a whole: its name, and its counters after a move.
+
+use uuid::Uuid;
+
+use super::{Result, Store};
+
+/// All the instances that share one database.
+#[derive(Clone, sqlx::FromRow)]
+pub struct Deployment {
+    pub name: String,
+    pub secret: Uuid,
+}
+
+impl Store {
+    pub async fn deployment(&self) -> Result<Deployment> {
+        let query = sqlx::query_as("SELECT name, secret FROM ackgate.deployment");
+        self.run(async |db| query.fetch_one(db).await).await
+    }
+
+    /// Logical replication and most migration services copy rows, but leave sequences at 1. New events
+    /// would then go ahead of held ones, and audit entries would collide.
+    pub async fn catch_up_counters(&self) -> Result<()> {
+        let lock = sqlx::query("SELECT pg_advisory_xact_lock(hashtext('ackgate.counters'))");
+        // The clock is beyond every number in use. A counter that is within a minute of it stays, so that
+        // none is set back while other instances draw from it.
+        let ordering = sqlx::query(
+            "SELECT setval('ackgate.ordering_numbers', ackgate.microseconds())
+            FROM ackgate.ordering_numbers WHERE last_value < ackgate.microseconds() - 60000000",
+        );
+        let audit = sqlx::query(
+            "SELECT setval('ackgate.audit_id_seq', max(id)) FROM ackgate.audit
+            HAVING max(id) > (SELECT last_value - (NOT is_called)::integer FROM ackgate.audit_id_seq)",
+        );
+        self.run_atomically(async |db| {
+            for statement in [lock, ordering, audit] {
+                statement.execute(&mut *db).await?;
+            }
+            Ok(())
+        })
+        .await
+    }
+}
