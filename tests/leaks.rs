@@ -118,7 +118,7 @@ impl Scene {
             self.gateway.get("/openapi.json").await.ok()["paths"].as_object().unwrap()
         {
             let bodies = match route.rsplit('/').next().unwrap() {
-                "events" | "{routing_key}" => vec![event.clone()],
+                "events" => vec![event.clone()],
                 "batch" => vec![json!([event])],
                 "pull" => vec![json!({"max": 100, "wait_seconds": 0})],
                 "ack" | "replays" | "discards" | "erasures" => vec![json!({"message_ids": ids})],

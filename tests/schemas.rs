@@ -116,11 +116,18 @@ async fn patterns_with_look_ahead_load_and_no_text_keeps_them_busy() {
         "host": {"pattern": r"^(?=.{1,253}\.?$)[a-z0-9](?:[a-z0-9-]{0,61}[a-z0-9])?(?:\.[a-z0-9]+)*\.?$"},
         "nested": {"pattern": "^(?:(?!b)a+|a)+$"},
         "anywhere": {"pattern": "(?=.*x)a"},
+        "note": {"pattern": r"^(?!\s*$).+"},
     }});
     let world = World::new().await;
     let gateway = world.launch(SETTINGS).file("order.json", &schema.to_string()).connected().await;
 
-    gateway.post("/topics/order.a", json!({"price": "-12.50", "host": "shop.example"})).await.id();
+    gateway
+        .post(
+            "/topics/order.a",
+            json!({"price": "-12.50", "host": "shop.example", "note": "a ".repeat(400_000)}),
+        )
+        .await
+        .id();
 
     let long = |letter: &str| letter.repeat(1_000_000) + "!";
     for (field, text) in [

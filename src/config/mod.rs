@@ -3,6 +3,7 @@
 mod endpoint;
 mod inputs;
 mod key;
+mod patterns;
 mod schema;
 mod subscription;
 mod validator;

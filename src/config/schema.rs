@@ -14,13 +14,9 @@ use serde_json::Value;
 use url::Url;
 
 use super::{
-    Inputs, Mistake, check_patterns, check_section_name, require,
+    Inputs, Mistake, check_patterns, check_section_name, patterns, require,
     validator::{self, Validator},
 };
-
-/// Only a pattern with look-around or a back-reference backtracks; the others take linear time. Text
-/// that needs more steps than this counts as a violation.
-const MOST_BACKTRACKS: usize = 10_000;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -75,14 +71,18 @@ fn compile(
     let address = Url::from_file_path(&path).map_err(|()| "is no usable path")?;
     let published_in = schema["$id"].as_str().and_then(|id| Url::parse(id).ok()?.join(".").ok());
     let folder = address.join(".")?;
-    let options = validator::knowing_tripwires(jsonschema::options_for::<JsonText>(), has_branches)
-        .with_base_uri(address.as_str())
-        .with_retriever(LocalFiles { inputs: inputs.clone(), edit, folder, published_in })
-        .with_pattern_options(PatternOptions::fancy_regex().backtrack_limit(MOST_BACKTRACKS));
+    let options = || {
+        let (folder, published_in) = (folder.clone(), published_in.clone());
+        validator::knowing_tripwires(jsonschema::options_for::<JsonText>(), has_branches.clone())
+            .with_base_uri(address.as_str())
+            .with_retriever(LocalFiles { inputs: inputs.clone(), edit, folder, published_in })
+    };
+    // This engine takes linear time on any text, but has no look-around.
+    let linear = options().with_pattern_options(PatternOptions::regex()).build(&schema);
     let located = |error: jsonschema::ValidationError| {
         format!("{}#{}: {error}", path.display(), error.instance_path()).into()
     };
-    options.build(&schema).map_err(located)
+    linear.or_else(|_| patterns::with_backtracking(options()).build(&schema)).map_err(located)
 }
 
 fn read(path: &Path, inputs: &Inputs, edit: Edit) -> Result<Value, Error> {
