@@ -127,6 +127,9 @@ export function message({ page, id, again }) {
       el("div", "row", el("h2", {}, "Payload"), readable && toggle),
       exact.length > SHOWN_CHARACTERS &&
         el("p", "muted", `The first ${number(SHOWN_CHARACTERS)} characters:`),
+      !readable &&
+        exact.includes("\ufffd") &&
+        el("p", "muted", `Bytes that are not text show as \ufffd. ${path}/payload has them all.`),
       el("pre", {}, (!isExact && readable) || exact.slice(0, SHOWN_CHARACTERS)),
     );
   }
