@@ -1,17 +1,15 @@
 """One call to the gateway, tried again until its deadline. Every call here is safe to repeat."""
 
 import asyncio
-import json
 import random
 import time
 from dataclasses import dataclass, field
-from datetime import date
-from decimal import Decimal
-from typing import Any
 
 import httpx
 
+from ._connections import Connections
 from ._errors import Error, Refused, Unavailable
+from ._json import Document
 
 # The gateway answers within 10 s even while Postgres is silent.
 TRY_SECONDS = 15.0
@@ -19,27 +17,11 @@ FIRST_PAUSE_SECONDS = 0.1
 LONGEST_PAUSE_SECONDS = 2.0
 
 
-def _as_text(value: object) -> str:
-    if isinstance(value, date):
-        return value.isoformat()
-    raise TypeError(f"a {type(value).__name__} cannot be sent as JSON")
-
-
-def encode(body: object) -> bytes:
-    text = json.dumps(
-        body, default=_as_text, allow_nan=False, ensure_ascii=False, separators=(",", ":")
-    )
-    return text.encode()
-
-
-def decode(body: bytes) -> Any:
-    # `int` refuses thousands of digits, and one such payload would fail a whole pull.
-    return json.loads(body, parse_int=lambda text: int(text) if len(text) < 600 else Decimal(text))
-
-
 @dataclass
 class Call:
     path: str
+    # A field of the gateway's answer. A 2xx without it is from some other server.
+    expects: str | None
     # None makes it a GET.
     body: bytes | None = None
     headers: dict[str, str] = field(default_factory=dict)
@@ -47,19 +29,21 @@ class Call:
     wait: float = 0.0
     idempotency_key: str | None = None
 
-    def run(self, http: httpx.Client, deadline: float) -> Any:
+    def run(self, connections: Connections, deadline: float) -> Document:
         tries = _Tries(self, deadline)
         while True:
+            http = connections.pool()
             try:
-                return _read(http.send(tries.request(http)), tries.is_in_doubt)
+                return _read(http.send(tries.request(http)), self.expects, tries.is_in_doubt)
             except (httpx.RequestError, Unavailable) as error:
                 time.sleep(tries.pause_after(error))
 
-    async def run_async(self, http: httpx.AsyncClient, deadline: float) -> Any:
+    async def run_async(self, connections: Connections, deadline: float) -> Document:
         tries = _Tries(self, deadline)
         while True:
+            http = await connections.async_pool()
             try:
-                return _read(await http.send(tries.request(http)), tries.is_in_doubt)
+                return _read(await http.send(tries.request(http)), self.expects, tries.is_in_doubt)
             except (httpx.RequestError, Unavailable) as error:
                 await asyncio.sleep(tries.pause_after(error))
 
@@ -105,14 +89,16 @@ class _Busy(Unavailable):
     retry_after = 0.0
 
 
-def _read(answer: httpx.Response, is_in_doubt: bool) -> Any:
+def _read(answer: httpx.Response, expects: str | None, is_in_doubt: bool) -> Document:
     try:
-        body = decode(answer.content)
+        document = Document(answer.content)
     except ValueError:
-        body = None
-    if answer.is_success and isinstance(body, dict):
-        return body
-    status, problem = answer.status_code, body if isinstance(body, dict) else {}
+        document = Document(b"null")
+    body = document.value
+    if answer.is_success and isinstance(body, dict) and (expects is None or expects in body):
+        return document
+    status = answer.status_code
+    problem = body if isinstance(body, dict) and not answer.is_success else {}
     code = problem.get("code", "unexpected_answer")
     detail = problem.get("detail", f"the answer (HTTP {status}) is not a gateway's")
     # A proxy with no gateway behind it may say 404, which tells nothing of an earlier try.

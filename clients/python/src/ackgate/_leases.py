@@ -7,15 +7,14 @@ from collections.abc import Coroutine
 from typing import Any
 from urllib.parse import quote
 
-import httpx
-
-from ._calls import Call, encode
+from ._calls import Call
+from ._connections import Connections
 from ._errors import Error, GiveUp
+from ._json import encode
 from ._types import Message
 
 # A pull is never cut off, since its messages would lose an attempt. So a stop may take this long.
 PULL_SECONDS = 2
-CHECK_SECONDS = 0.1
 MOST_IN_A_CALL = 1000
 
 log = logging.getLogger("ackgate")
@@ -26,8 +25,8 @@ def _named(messages: list[Message]) -> list[dict[str, object]]:
 
 
 class Leases:
-    def __init__(self, http: httpx.AsyncClient, deadline: float, subscription: str) -> None:
-        self.http = http
+    def __init__(self, connections: Connections, deadline: float, subscription: str) -> None:
+        self.connections = connections
         self.deadline = deadline
         self.path = f"subscriptions/{quote(subscription, safe='')}"
         self.seconds = 0.0
@@ -40,29 +39,27 @@ class Leases:
 
     async def pull(self, count: int) -> list[Message]:
         body = {"max": min(count, MOST_IN_A_CALL), "wait_seconds": PULL_SECONDS}
-        call = Call(f"{self.path}/pull", encode(body), wait=PULL_SECONDS)
-        answer = await call.run_async(self.http, deadline=0)
-        self.seconds = answer["lease_seconds"]
-        messages = [Message._read(each) for each in answer["messages"]]
+        call = Call(f"{self.path}/pull", "messages", encode(body), wait=PULL_SECONDS)
+        answer = await call.run_async(self.connections, deadline=0)
+        self.seconds = answer.value["lease_seconds"]
+        messages = [Message._read(answer, index) for index in range(len(answer.value["messages"]))]
         for message in messages:
             if earlier := self.held.get(message.message_id):
                 self.lose(earlier[0])
             self.held[message.message_id] = (message, time.monotonic(), self.seconds)
         return messages
 
-    async def keep(self) -> None:
-        """Extends each lease once a third of it has gone, until this is cancelled."""
-        while True:
-            await asyncio.sleep(CHECK_SECONDS)
-            now, due = time.monotonic(), []
-            for message, since, seconds in list(self.held.values()):
-                if now - since > seconds:
-                    self.lose(message)
-                elif now - since > seconds / 3:
-                    due.append(message)
-            if due and not self.is_extending:
-                self.is_extending = True
-                self._start(self._extend(due[:MOST_IN_A_CALL]))
+    def keep(self) -> None:
+        """Extends each lease of which a third has gone."""
+        now, due = time.monotonic(), []
+        for message, since, seconds in list(self.held.values()):
+            if now - since > seconds:
+                self.lose(message)
+            elif now - since > seconds / 3:
+                due.append(message)
+        if due and not self.is_extending:
+            self.is_extending = True
+            self._start(self._extend(due[:MOST_IN_A_CALL]))
 
     def ack(self, message: Message) -> None:
         if self._let_go(message):
@@ -105,8 +102,8 @@ class Leases:
         asked_at, seconds = time.monotonic(), self.seconds
         body = {"leases": _named(messages), "lease_seconds": seconds}
         try:
-            call = Call(f"{self.path}/extend", encode(body))
-            stale = set((await call.run_async(self.http, seconds / 3))["stale"])
+            call = Call(f"{self.path}/extend", "stale", encode(body))
+            stale = set((await call.run_async(self.connections, seconds / 3)).value["stale"])
         except Error as error:
             log.warning("cannot extend leases: %s", error)
             return
@@ -129,7 +126,8 @@ class Leases:
 
     async def _report(self, action: str, body: object) -> None:
         try:
-            await Call(f"{self.path}/{action}", encode(body)).run_async(self.http, self.deadline)
+            call = Call(f"{self.path}/{action}", None, encode(body))
+            await call.run_async(self.connections, self.deadline)
         except Error as error:
             if error.code != "stale_attempt":
                 log.warning("cannot %s, so the lease will run out: %s", action, error)

@@ -9,8 +9,8 @@ from datetime import UTC, datetime
 from typing import Protocol
 from urllib.parse import unquote
 
-from ._calls import decode
 from ._errors import BadSignature
+from ._json import Document
 from ._types import Push
 
 TOLERANCE_SECONDS = 300
@@ -31,7 +31,7 @@ def _key(secret: str) -> bytes:
 
 def verify_push(secret: str, headers: Headers, body: bytes | str) -> Push:
     """Gives the message, or raises `BadSignature`. `body` must be the request's own bytes."""
-    body = body.encode() if isinstance(body, str) else body
+    body = body.encode() if isinstance(body, str) else bytes(body)
     given = {name.lower(): value for name, value in headers.items()}
     message_id, signed_at = given.get("webhook-id", ""), given.get("webhook-timestamp", "")
     signed = f"{message_id}.{signed_at}.".encode() + body
@@ -46,18 +46,18 @@ def verify_push(secret: str, headers: Headers, body: bytes | str) -> Push:
         return unquote(given[f"ackgate-{name}"]) if f"ackgate-{name}" in given else None
 
     try:
-        payload = decode(body)
+        document = Document(body)
     except ValueError:
-        # Only someone who publishes straight to the broker can send a body that is not JSON.
-        payload = None
+        document = None
     sequence, accepted_at = text("sequence"), text("accepted-at")
     return Push(
         message_id=message_id,
         routing_key=text("routing-key") or "",
-        payload=payload,
+        payload=document.value if document else body,
         attempt=int(text("attempt") or 1),
         accepted_at=datetime.fromisoformat(accepted_at) if accepted_at else datetime.now(UTC),
         correlation_id=text("correlation-id"),
         ordering_key=text("ordering-key"),
         sequence=int(sequence) if sequence else None,
+        _source=(document, ()) if document else None,
     )

@@ -1,10 +1,13 @@
 """Telling workers to stop."""
 
+import os
 import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, Protocol
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
 
 class Stop(Protocol):
@@ -17,16 +20,18 @@ class _Signals:
     """A process has one handler for each signal, so all its workers share this."""
 
     def __init__(self) -> None:
-        self.workers = 0
+        self.workers: set[object] = set()
         self.has_come = False
         self.earlier_handlers: dict[signal.Signals, Any] = {}
+        # For each thread that is forking, the signals that it had blocked before.
+        self.masks: dict[int, set[int | signal.Signals]] = {}
 
     def is_set(self) -> bool:
         return self.has_come
 
     def listen(self) -> None:
         self.has_come = False
-        for number in (signal.SIGTERM, signal.SIGINT):
+        for number in STOP_SIGNALS:
             self.earlier_handlers[number] = signal.signal(number, self.note)
 
     def note(self, *_: object) -> None:
@@ -39,8 +44,32 @@ class _Signals:
             number, handler = self.earlier_handlers.popitem()
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
+    def before_fork(self) -> None:
+        # Python drops a signal that reaches the child before `after_fork_in_child`. A blocked
+        # signal waits.
+        if self.earlier_handlers:
+            mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+            self.masks[threading.get_ident()] = mask
+
+    def after_fork(self) -> None:
+        if (mask := self.masks.pop(threading.get_ident(), None)) is not None:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    def after_fork_in_child(self) -> None:
+        """The child has no worker, so a signal must do there what it would do without one."""
+        self.workers.clear()
+        self.has_come = False
+        self.restore()
+        self.after_fork()
+
 
 _SIGNALS = _Signals()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_SIGNALS.before_fork,
+        after_in_parent=_SIGNALS.after_fork,
+        after_in_child=_SIGNALS.after_fork_in_child,
+    )
 
 
 @contextmanager
@@ -51,10 +80,11 @@ def stop_or_signal(stop: Stop | None) -> Iterator[Stop]:
         return
     if not _SIGNALS.workers:
         _SIGNALS.listen()
-    _SIGNALS.workers += 1
+    worker = object()
+    _SIGNALS.workers.add(worker)
     try:
         yield _SIGNALS
     finally:
-        _SIGNALS.workers -= 1
+        _SIGNALS.workers.discard(worker)
         if not _SIGNALS.workers:
             _SIGNALS.restore()

@@ -1,47 +1,43 @@
-"""Runs plain handlers in threads, so that the event loop stays free to keep their leases."""
+"""Runs plain handlers in threads, so that the event loop stays free to start more."""
 
 import asyncio
-from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 
+from ._forks import exit_if_forked
+from ._mailbox import Mailbox
 from ._types import Handler, Message
 
 
-class Threads:
-    """Unlike `run_in_executor`, this wakes the loop once for all handlers that end together."""
+def _settle(future: asyncio.Future[object], result: object, error: BaseException | None) -> None:
+    if future.cancelled():
+        return
+    if error is None:
+        future.set_result(result)
+    else:
+        future.set_exception(error)
 
+
+class Threads:
     def __init__(self, handle: Handler, count: int) -> None:
         self.handle = handle
         self.pool = ThreadPoolExecutor(count, "ackgate")
-        self.ended: deque[tuple[asyncio.Future[object], object, BaseException | None]] = deque()
-        self.is_loop_woken = False
+        self.mailbox = Mailbox(asyncio.get_running_loop())
 
     def call(self, message: Message) -> asyncio.Future[object]:
-        future = asyncio.get_running_loop().create_future()
+        future = self.mailbox.loop.create_future()
         self.pool.submit(self._call_in_thread, message, future)
         return future
 
     def _call_in_thread(self, message: Message, future: asyncio.Future[object]) -> None:
         try:
-            self.ended.append((future, self.handle(message), None))
+            with exit_if_forked():
+                result = self.handle(message)
         except (StopIteration, SystemExit) as error:
             # No future can hold the first, and the second would cut off all other handlers.
             failure = RuntimeError(f"the handler raised {error!r}")
             failure.__cause__ = error
-            self.ended.append((future, None, failure))
+            self.mailbox.post(_settle, future, None, failure)
         except BaseException as error:  # noqa: BLE001 - the future raises it on the loop
-            self.ended.append((future, None, error))
-        if not self.is_loop_woken:
-            self.is_loop_woken = True
-            future.get_loop().call_soon_threadsafe(self._hand_back)
-
-    def _hand_back(self) -> None:
-        self.is_loop_woken = False
-        while self.ended:
-            future, result, error = self.ended.popleft()
-            if future.cancelled():
-                continue
-            if error is None:
-                future.set_result(result)
-            else:
-                future.set_exception(error)
+            self.mailbox.post(_settle, future, None, error)
+        else:
+            self.mailbox.post(_settle, future, result, None)

@@ -1,18 +1,25 @@
 """What is sent and what comes back. A status is a plain string, since later gateways add more."""
 
+import base64
 import threading
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
+from decimal import Decimal
 from typing import Any, Self, TypedDict
+from uuid import UUID
+
+from ._json import Document
+
+Key = str | int | UUID | Decimal
 
 
 class Options(TypedDict, total=False):
     """The optional fields of an event. A time needs a time zone."""
 
-    idempotency_key: str | None
-    ordering_key: str | int | None
-    correlation_id: str | int | None
+    idempotency_key: Key | None
+    ordering_key: Key | None
+    correlation_id: Key | None
     exchange: str | None
     headers: Mapping[str, object] | None
     properties: Mapping[str, str] | None
@@ -24,7 +31,7 @@ class Options(TypedDict, total=False):
 
 
 class Event(Options):
-    """One event of a batch."""
+    """One event of a batch. A payload of `bytes` is sent as it is, and any other as JSON."""
 
     routing_key: str
     payload: object
@@ -99,7 +106,7 @@ class Status:
 
 @dataclass(slots=True)
 class Push:
-    """One attempt at a message, as an endpoint gets it."""
+    """One attempt at a message, as an endpoint gets it. A payload that is not JSON is `bytes`."""
 
     message_id: str
     routing_key: str
@@ -109,6 +116,21 @@ class Push:
     correlation_id: str | None
     ordering_key: str | None
     sequence: int | None
+    # The JSON that holds the payload, and the keys that lead to the payload in it.
+    _source: tuple[Document, tuple[str | int, ...]] | None = field(
+        default=None, kw_only=True, repr=False, compare=False
+    )
+
+    @property
+    def exact(self) -> Self:
+        """The same message, with a `Decimal` in place of each float in its payload."""
+        if self._source is None:
+            return self
+        document, path = self._source
+        payload = document.exact()
+        for step in path:
+            payload = payload[step]
+        return replace(self, payload=payload)
 
 
 @dataclass(slots=True)
@@ -123,11 +145,13 @@ class Message(Push):
     lease_lost: threading.Event = field(default_factory=threading.Event, repr=False)
 
     @classmethod
-    def _read(cls, raw: dict[str, Any]) -> Self:
+    def _read(cls, answer: Document, index: int) -> Self:
+        raw = answer.value["messages"][index]
+        is_json = "payload_base64" not in raw
         return cls(
             message_id=raw["message_id"],
             routing_key=raw["routing_key"],
-            payload=raw.get("payload"),
+            payload=raw["payload"] if is_json else base64.b64decode(raw["payload_base64"]),
             attempt=raw["attempt"],
             accepted_at=datetime.fromisoformat(raw["accepted_at"]),
             correlation_id=raw.get("correlation_id"),
@@ -138,6 +162,7 @@ class Message(Push):
             priority=raw["priority"],
             expires_at=_time(raw.get("expires_at")),
             raw=raw,
+            _source=(answer, ("messages", index, "payload")) if is_json else None,
         )
 
 

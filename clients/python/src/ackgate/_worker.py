@@ -4,9 +4,10 @@ import asyncio
 import inspect
 from functools import partial
 
-import httpx
-
+from ._connections import Connections
 from ._errors import Error, GiveUp, Refused
+from ._forks import exit_if_forked
+from ._lease_thread import LeaseThread
 from ._leases import Leases, log
 from ._stop import Stop
 from ._threads import Threads
@@ -20,7 +21,7 @@ PAUSE_SECONDS = 1.0
 class Worker:
     def __init__(
         self,
-        http: httpx.AsyncClient,
+        connections: Connections,
         deadline: float,
         subscription: str,
         handle: Handler,
@@ -29,7 +30,6 @@ class Worker:
     ) -> None:
         if concurrency < 1:
             raise ValueError("concurrency must be 1 or more")
-        self.leases = Leases(http, deadline, subscription)
         self.handle = handle
         self.is_async = inspect.iscoroutinefunction(handle)
         self.concurrency = concurrency
@@ -38,9 +38,11 @@ class Worker:
         self.threads = Threads(handle, concurrency)
         self.running: set[asyncio.Task[None]] = set()
         self.last_in_line: dict[str, asyncio.Task[None]] = {}
+        self.leases = LeaseThread(Leases(connections, deadline, subscription))
 
     async def run(self) -> None:
         work = asyncio.create_task(self._work())
+        work.add_done_callback(lambda _: self.leases.close())
         try:
             await asyncio.shield(work)
         except asyncio.CancelledError:
@@ -52,22 +54,20 @@ class Worker:
         return self.is_cancelled or self.stop.is_set()
 
     async def _work(self) -> None:
-        keeping = asyncio.create_task(self.leases.keep())
         try:
             await self._pull_until_stopped()
         finally:
             await asyncio.gather(*self.running, return_exceptions=True)
-            keeping.cancel()
             await self.leases.until_reported()
             self.threads.pool.shutdown(wait=False)
 
     async def _pull_until_stopped(self) -> None:
-        last_trouble = None
+        last_trouble, has_pulled = None, False
         while not self._is_stopping():
             try:
                 messages = await self.leases.pull(self.concurrency - len(self.running))
             except Error as error:
-                is_from_proxy = error.code == "unexpected_answer" and self.leases.seconds > 0
+                is_from_proxy = error.code == "unexpected_answer" and has_pulled
                 if isinstance(error, Refused) and not is_from_proxy:
                     raise
                 if error.code != last_trouble:
@@ -75,7 +75,7 @@ class Worker:
                 last_trouble = error.code
                 await asyncio.sleep(PAUSE_SECONDS)
                 continue
-            last_trouble = None
+            last_trouble, has_pulled = None, True
             if self._is_stopping():
                 self.leases.release(messages)
                 return
@@ -111,9 +111,10 @@ class Worker:
                 self.leases.release([message])
                 return
         try:
-            result = self.handle(message) if self.is_async else await self.threads.call(message)
-            if inspect.isawaitable(result):
-                await result
+            with exit_if_forked():
+                result = self.handle(message) if self.is_async else await self.threads.call(message)
+                if inspect.isawaitable(result):
+                    await result
             if inspect.isgenerator(result) or inspect.isasyncgen(result):
                 raise TypeError("the handler is a generator, so none of it has run")
         except GiveUp as error:
