@@ -1,6 +1,9 @@
 import { randomUUID } from "node:crypto";
-import { Gateway } from "./gateway.js";
-import type { Event, Handler, Options, Sent, Status } from "./types.js";
+import { address } from "./address.js";
+import { envelope, keyAsText } from "./envelope.js";
+import { Gateway, type GatewaySettings } from "./gateway.js";
+import { LeaseThread } from "./lease-thread.js";
+import type { Event, Handler, Key, Log, Options, Sent, Status } from "./types.js";
 import { Worker } from "./worker.js";
 
 export interface WorkOptions {
@@ -9,7 +12,7 @@ export interface WorkOptions {
   /** Stops the worker, in place of SIGTERM and SIGINT. */
   stop?: AbortSignal;
   /** Hears of failed attempts and outages; `console.warn` if absent. */
-  log?: (text: string, error?: unknown) => void;
+  log?: Log;
 }
 
 /** In quotes and escaped, a header can carry any key as ASCII. */
@@ -19,7 +22,10 @@ const quoted = (key: string): string =>
     (letter) => `\\u${letter.charCodeAt(0).toString(16).padStart(4, "0")}`,
   );
 
+const keyOrNew = (given?: Key): string => keyAsText("idempotency_key", given ?? randomUUID());
+
 export class Client {
+  readonly #settings: GatewaySettings;
   readonly #gateway: Gateway;
 
   /**
@@ -29,36 +35,43 @@ export class Client {
   constructor(url?: string, key?: string, { deadline = 30 }: { deadline?: number } = {}) {
     url ||= process.env.ACKGATE_URL || "http://127.0.0.1:8080";
     key ||= process.env.ACKGATE_KEY ?? "";
-    this.#gateway = new Gateway(url.trim(), key.trim(), deadline);
+    if (!(deadline >= 0)) throw new RangeError("deadline must be a number of seconds, 0 or more");
+    this.#settings = { ...address(url.trim(), key.trim()), deadline: Number(deadline) };
+    this.#gateway = new Gateway(this.#settings);
   }
 
   /** Resolves once the event is stored. It is stored once, however many tries that takes. */
-  send(routing_key: string, payload: unknown, options: Options = {}): Promise<Sent> {
-    const idempotency_key = options.idempotency_key ?? randomUUID();
-    const body = { ...options, routing_key, payload, idempotency_key };
-    return this.#gateway.call({ path: "events", body, idempotency_key });
+  async send(routing_key: string, payload: unknown, options: Options = {}): Promise<Sent> {
+    const idempotency_key = keyOrNew(options.idempotency_key);
+    const body = envelope({ ...options, routing_key, payload, idempotency_key });
+    const call = { path: "events", expects: "message_id", body, idempotency_key };
+    return (await this.#gateway.call<Sent>(call)).answer;
   }
 
   /** Stores up to 1,000 events, or none of them. */
   async send_batch(
     events: Iterable<Event>,
-    options: { idempotency_key?: string } = {},
+    options: { idempotency_key?: Key } = {},
   ): Promise<Sent[]> {
-    const [body, idempotency_key] = [[...events], options.idempotency_key ?? randomUUID()];
+    // The gateway never sees these options, so it cannot refuse a misspelt one.
+    const unknown = Object.keys(options).find((name) => name !== "idempotency_key");
+    if (unknown) throw new TypeError(`send_batch has no option ${unknown}`);
+    const [body, idempotency_key] = [[...events].map(envelope), keyOrNew(options.idempotency_key)];
     if (body.length === 0) return [];
-    const headers = { "idempotency-key": quoted(String(idempotency_key)) };
-    const call = { path: "events/batch", body, headers, idempotency_key };
-    return (await this.#gateway.call<{ messages: Sent[] }>(call)).messages;
+    const headers = { "idempotency-key": quoted(idempotency_key) };
+    const call = { path: "events/batch", expects: "messages", body, headers, idempotency_key };
+    return (await this.#gateway.call<{ messages: Sent[] }>(call)).answer.messages;
   }
 
   /** With `wait`, resolves when the message gets there or ends, or after `timeout` seconds. */
-  status(
+  async status(
     message_id: string,
     { wait, timeout = 30 }: { wait?: "published" | "consumed"; timeout?: number } = {},
   ): Promise<Status> {
     const query = wait ? `?${new URLSearchParams({ wait, timeout: String(timeout) })}` : "";
     const path = `messages/${encodeURIComponent(message_id)}${query}`;
-    return this.#gateway.call({ path, wait: wait ? timeout : 0 });
+    const call = { path, expects: "message_id", wait: wait ? timeout : 0 };
+    return (await this.#gateway.call<Status>(call)).answer;
   }
 
   /** Handles messages until `stop` aborts or, without one, until SIGTERM or SIGINT. */
@@ -77,8 +90,12 @@ export class Client {
     // A second signal finds no listener, and ends the process.
     signals.forEach((name) => process.on(name, stopListening));
     const options = { concurrency, stop: stop ?? signalled.signal, log };
-    await new Worker(this.#gateway, subscription, handle as Handler, options)
-      .run()
-      .finally(stopListening);
+    const leases = await LeaseThread.start({ gateway: this.#settings, subscription }, log);
+    try {
+      await new Worker(leases, handle as Handler, options).run();
+    } finally {
+      stopListening();
+      await leases.close();
+    }
   }
 }

@@ -1,7 +1,9 @@
 // One call to the gateway, tried again until its deadline. Every call here is safe to repeat.
 
 import { setTimeout as sleep } from "node:timers/promises";
+import type { Address } from "./address.js";
 import { type Problem, Refused, Unavailable } from "./errors.js";
+import { encode } from "./json.js";
 
 /** The gateway answers within 10 s even while Postgres is silent. */
 const TRY_SECONDS = 15;
@@ -10,8 +12,14 @@ const LONGEST_PAUSE_SECONDS = 2;
 
 export const seconds = (): number => performance.now() / 1000;
 
+export interface GatewaySettings extends Address {
+  deadline: number;
+}
+
 export interface Call {
   path: string;
+  /** A field of the gateway's answer. A 2xx without it is from some other server. */
+  expects?: string;
   /** Without one, the call is a GET. */
   body?: unknown;
   headers?: Record<string, string>;
@@ -22,12 +30,21 @@ export interface Call {
   idempotency_key?: string;
 }
 
-type Try<Answer> = { answer: Answer } | { problem: Problem; retryAfter: number; cause?: unknown };
+/** An answer, and the JSON text that it was read from. */
+interface Answered<Answer> {
+  answer: Answer;
+  text: string;
+}
 
-/** JSON has no NaN, and would send null in its place without a word. */
-function finite(_: string, value: unknown): unknown {
-  if (typeof value !== "number" || Number.isFinite(value)) return value;
-  throw new TypeError(`${value} cannot be sent as JSON`);
+type Try<Answer> = Answered<Answer> | { problem: Problem; retryAfter: number; cause?: unknown };
+
+function objectIn(text: string): object | null {
+  try {
+    const value: unknown = JSON.parse(text);
+    return typeof value === "object" ? value : null;
+  } catch {
+    return null;
+  }
 }
 
 export class Gateway {
@@ -35,23 +52,20 @@ export class Gateway {
   readonly #headers: Record<string, string> = { "content-type": "application/json" };
   readonly #deadline: number;
 
-  constructor(url: string, key: string, deadline: number) {
-    if (!/^https?:\/\//i.test(url))
-      throw new TypeError("the gateway's URL must start with http:// or https://");
-    if (/[^ -~]/.test(key)) throw new TypeError("the API key holds a character that no key has");
-    this.#url = new URL(url).href.replace(/\/*$/, "/");
+  constructor({ url, authorization, deadline }: GatewaySettings) {
+    this.#url = url;
     this.#deadline = deadline;
-    if (key) this.#headers.authorization = `Bearer ${key}`;
+    if (authorization) this.#headers.authorization = authorization;
   }
 
-  async call<Answer>(call: Call): Promise<Answer> {
-    const body = call.body === undefined ? undefined : JSON.stringify(call.body, finite);
+  async call<Answer>(call: Call): Promise<Answered<Answer>> {
+    const body = call.body === undefined ? undefined : encode(call.body);
     const deadline = call.deadline ?? this.#deadline;
     const endsAt = seconds() + (deadline && deadline + (call.wait ?? 0));
     let left = deadline || TRY_SECONDS;
     for (let step = FIRST_PAUSE_SECONDS; ; step = Math.min(step * 2, LONGEST_PAUSE_SECONDS)) {
       const tried = await this.#try<Answer>(call, body, Math.min(left, TRY_SECONDS));
-      if ("answer" in tried) return tried.answer;
+      if ("answer" in tried) return tried;
       const status = tried.problem.status ?? 0;
       // A proxy with no gateway behind it may say 404, which tells nothing of an earlier try.
       const isFinal = tried.problem.code !== "unexpected_answer" || step === FIRST_PAUSE_SECONDS;
@@ -78,10 +92,12 @@ export class Gateway {
         signal: AbortSignal.timeout(Math.ceil((time + (call.wait ?? 0)) * 1000)),
       });
       const { status, ok, headers } = response;
-      const json = await response.json().catch(() => null);
-      if (ok && json) return { answer: json as Answer };
+      const text = await response.text();
+      const json = objectIn(text);
+      if (ok && json && (!call.expects || call.expects in json))
+        return { answer: json as Answer, text };
       const detail = `the answer (HTTP ${status}) is not a gateway's`;
-      const problem = { code: "unexpected_answer", detail, ...(json as object), status };
+      const problem = { code: "unexpected_answer", detail, ...(ok ? {} : json), status };
       return { problem, retryAfter: Number(headers.get("retry-after")) || 0 };
     } catch (cause) {
       const detail = `the gateway does not answer: ${(cause as Error).cause ?? cause}`;

@@ -1,8 +1,7 @@
 // A worker's side of its leases: taking them, keeping them, and saying how each ended.
 
 import { setImmediate as nextTurn } from "node:timers/promises";
-import { inspect } from "node:util";
-import { type AckgateError, GiveUp } from "./errors.js";
+import type { AckgateError } from "./errors.js";
 import { type Gateway, seconds } from "./gateway.js";
 import type { Message } from "./types.js";
 
@@ -10,29 +9,31 @@ import type { Message } from "./types.js";
 const PULL_SECONDS = 2;
 const MOST_IN_A_CALL = 1000;
 
-export type Log = (text: string, error?: unknown) => void;
+/** The gateway's answer to a pull, and the serial number of each message's lease. */
+export interface Pulled {
+  text: string;
+  serials: number[];
+}
 
-export interface Lease {
-  message: Message;
+interface Held {
+  /** Tells this lease from any other on the same message. */
+  serial: number;
+  message_id: string;
+  attempt: number;
   /** When it began, or was last extended. */
   since: number;
   /** For how many seconds. */
   length: number;
-  lost: AbortController;
 }
 
-const named = ({ message: { message_id, attempt } }: Lease) => ({ message_id, attempt });
-
-function describe(error: unknown): string {
-  if (error instanceof GiveUp) return error.message;
-  return error instanceof Error || typeof error === "string" ? String(error) : inspect(error);
-}
+const named = ({ message_id, attempt }: Held) => ({ message_id, attempt });
 
 export class Leases {
   readonly #path: string;
-  readonly #held = new Map<string, Lease>();
+  readonly #held = new Map<number, Held>();
   readonly #unsentAcks: string[] = [];
   readonly #reports = new Set<Promise<void>>();
+  #lastSerial = 0;
   #seconds = 0;
   #isAcking = false;
   #isExtending = false;
@@ -40,32 +41,37 @@ export class Leases {
   constructor(
     private readonly gateway: Gateway,
     subscription: string,
-    private readonly log: Log,
+    private readonly listener: { log(text: string): void; onLost(serial: number): void },
   ) {
     this.#path = `subscriptions/${encodeURIComponent(subscription)}`;
   }
 
-  async pull(count: number): Promise<Lease[]> {
-    const answer = await this.gateway.call<{ messages: Message[]; lease_seconds: number }>({
+  async pull(count: number): Promise<Pulled> {
+    const { answer, text } = await this.gateway.call<{
+      messages: Message[];
+      lease_seconds: number;
+    }>({
       path: `${this.#path}/pull`,
+      expects: "messages",
       body: { max: Math.min(count, MOST_IN_A_CALL), wait_seconds: PULL_SECONDS },
       wait: PULL_SECONDS,
       deadline: 0,
     });
     this.#seconds = answer.lease_seconds;
-    return answer.messages.map((message) => {
-      const lease = {
-        message,
+    const ids = new Set(answer.messages.map(({ message_id }) => message_id));
+    for (const earlier of this.#held.values()) if (ids.has(earlier.message_id)) this.#lose(earlier);
+    const serials = answer.messages.map(({ message_id, attempt }) => {
+      const serial = ++this.#lastSerial;
+      this.#held.set(serial, {
+        serial,
+        message_id,
+        attempt,
         since: seconds(),
         length: this.#seconds,
-        lost: new AbortController(),
-      };
-      Object.defineProperty(message, "lease_lost", { get: () => lease.lost.signal });
-      const earlier = this.#held.get(message.message_id);
-      if (earlier) this.#lose(earlier);
-      this.#held.set(message.message_id, lease);
-      return lease;
+      });
+      return serial;
     });
+    return { text, serials };
   }
 
   /** Extends each lease of which a third has gone. */
@@ -77,21 +83,22 @@ export class Leases {
     if (due.length > 0 && !this.#isExtending) this.#track(this.#extend(due));
   }
 
-  ack(lease: Lease): void {
-    if (!this.#letGo(lease)) return;
-    this.#unsentAcks.push(lease.message.message_id);
+  ack(serial: number): void {
+    const lease = this.#letGo(serial);
+    if (!lease) return;
+    this.#unsentAcks.push(lease.message_id);
     if (!this.#isAcking) this.#track(this.#sendAcks());
   }
 
-  nack(lease: Lease, error: unknown): void {
-    if (!this.#letGo(lease)) return;
-    const text = describe(error).slice(0, 2048).toWellFormed();
-    const body = { ...named(lease), error: text, retry: !(error instanceof GiveUp) };
+  nack(serial: number, error: string, retry: boolean): void {
+    const lease = this.#letGo(serial);
+    if (!lease) return;
+    const body = { ...named(lease), error: error.slice(0, 2048).toWellFormed(), retry };
     this.#track(this.#report("nack", body));
   }
 
-  release(leases: Lease[]): void {
-    const held = leases.filter((lease) => this.#letGo(lease));
+  release(serials: number[]): void {
+    const held = serials.flatMap((serial) => this.#letGo(serial) ?? []);
     if (held.length > 0) this.#track(this.#report("release", { leases: held.map(named) }));
   }
 
@@ -99,20 +106,17 @@ export class Leases {
     while (this.#reports.size + this.#unsentAcks.length > butFor) await Promise.race(this.#reports);
   }
 
-  #holds(lease: Lease): boolean {
-    return this.#held.get(lease.message.message_id) === lease;
+  /** Gives nothing if the lease was lost. A handler that was told so may have returned half done. */
+  #letGo(serial: number): Held | undefined {
+    const lease = this.#held.get(serial);
+    this.#held.delete(serial);
+    return lease;
   }
 
-  /** False if the lease was lost. A handler that was told so may have returned half done. */
-  #letGo(lease: Lease): boolean {
-    return this.#holds(lease) && this.#held.delete(lease.message.message_id);
-  }
-
-  #lose(lease: Lease): void {
-    if (!this.#letGo(lease)) return;
-    const text = `lost the lease on ${lease.message.message_id}, which will be handed out again`;
-    this.log(`ackgate: ${text}`);
-    lease.lost.abort(new Error(text));
+  #lose({ serial, message_id }: Held): void {
+    if (!this.#letGo(serial)) return;
+    this.listener.log(`ackgate: lost the lease on ${message_id}, which will be handed out again`);
+    this.listener.onLost(serial);
   }
 
   #track(report: Promise<void>): void {
@@ -120,21 +124,22 @@ export class Leases {
     this.#reports.add(tracked);
   }
 
-  async #extend(leases: Lease[]): Promise<void> {
+  async #extend(leases: Held[]): Promise<void> {
     const [since, length] = [seconds(), this.#seconds];
     this.#isExtending = true;
     try {
-      const { stale } = await this.gateway.call<{ stale: string[] }>({
+      const { answer } = await this.gateway.call<{ stale: string[] }>({
         path: `${this.#path}/extend`,
+        expects: "stale",
         body: { leases: leases.map(named), lease_seconds: length },
         deadline: length / 3,
       });
       for (const lease of leases) {
-        if (stale.includes(lease.message.message_id)) this.#lose(lease);
+        if (answer.stale.includes(lease.message_id)) this.#lose(lease);
         else Object.assign(lease, { since, length });
       }
     } catch (error) {
-      this.log(`ackgate: cannot extend leases: ${error}`);
+      this.listener.log(`ackgate: cannot extend leases: ${error}`);
     }
     this.#isExtending = false;
   }
@@ -151,7 +156,7 @@ export class Leases {
   async #report(action: string, body: object): Promise<void> {
     await this.gateway.call({ path: `${this.#path}/${action}`, body }).catch((error) => {
       if ((error as AckgateError).code !== "stale_attempt")
-        this.log(`ackgate: cannot ${action}, so the lease will run out: ${error}`);
+        this.listener.log(`ackgate: cannot ${action}, so the lease will run out: ${error}`);
     });
   }
 }

@@ -3,6 +3,7 @@
 import { createHmac, timingSafeEqual } from "node:crypto";
 import { unescape } from "node:querystring";
 import { BadSignature } from "./errors.js";
+import { parseExactly, withExact } from "./json.js";
 import type { Push } from "./types.js";
 
 const TOLERANCE_SECONDS = 300;
@@ -10,12 +11,13 @@ const TOLERANCE_SECONDS = 300;
 /** Those of `fetch`, or a plain object such as Node's. */
 type AnyHeaders = Iterable<[string, string]> | Record<string, string | string[] | undefined>;
 
-/** Only someone who publishes straight to the broker can send a body that is not JSON. */
-function parse(body: Buffer): unknown {
+/** A body that is not JSON in UTF-8 stays as it is. */
+function read(body: Buffer, parse: (text: string) => unknown): unknown {
   try {
-    return JSON.parse(body.toString());
+    const text = new TextDecoder("utf-8", { fatal: true }).decode(body);
+    return parse(text);
   } catch {
-    return undefined;
+    return body;
   }
 }
 
@@ -43,14 +45,19 @@ export function verify_push<Payload = unknown>(
     throw refuse("the timestamp is more than 5 minutes from now");
 
   const text = (name: string) => unescape(given.get(`ackgate-${name}`) ?? "") || null;
-  return {
+  const [payload, sequence] = [read(bytes, JSON.parse), text("sequence")];
+  const push = {
     message_id,
     routing_key: text("routing-key") ?? "",
-    payload: parse(bytes) as Payload,
+    payload: payload as Payload,
     attempt: Number(text("attempt") ?? 1),
     accepted_at: text("accepted-at") ?? new Date().toISOString(),
     correlation_id: text("correlation-id"),
     ordering_key: text("ordering-key"),
-    sequence: Number(text("sequence")) || null,
+    sequence: sequence === null ? null : Number(sequence),
   };
+  return withExact(push, () => ({
+    payload: payload === bytes ? bytes : read(bytes, parseExactly),
+    sequence: parseExactly(sequence ?? "null") as Push["exact"]["sequence"],
+  }));
 }

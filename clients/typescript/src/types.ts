@@ -1,11 +1,14 @@
 // What is sent and what comes back. A status is a plain string, since later gateways add more.
 // Times that come back are RFC 3339 text.
 
+/** A number must be whole, and below 2^53. */
+export type Key = string | number | bigint;
+
 /** The optional fields of an event. */
 export interface Options {
-  idempotency_key?: string;
-  ordering_key?: string | number;
-  correlation_id?: string | number;
+  idempotency_key?: Key;
+  ordering_key?: Key;
+  correlation_id?: Key;
   exchange?: string;
   headers?: Record<string, unknown>;
   properties?: Record<string, string>;
@@ -19,6 +22,7 @@ export interface Options {
 /** One event of a batch. */
 export interface Event extends Options {
   routing_key: string;
+  /** A `Uint8Array` is sent as it is, and anything else as JSON. */
   payload: unknown;
 }
 
@@ -48,28 +52,39 @@ export interface Status {
   [field: string]: unknown;
 }
 
+/** Here a number that JavaScript would round is a `bigint` if it is whole, and otherwise its text. */
+export interface Exact {
+  payload: unknown;
+  sequence: number | bigint | null;
+}
+
 /** One attempt at a message, as an endpoint gets it. */
 export interface Push<Payload = unknown> {
   message_id: string;
   routing_key: string;
+  /** A `Uint8Array` if the body is not JSON. */
   payload: Payload;
   attempt: number;
   accepted_at: string;
   correlation_id: string | null;
   ordering_key: string | null;
   sequence: number | null;
+  readonly exact: Exact;
 }
 
 /** One attempt at a message, as a handler gets it. */
 export interface Message<Payload = unknown> extends Push<Payload> {
-  /** In place of `payload`, if someone else published a body that is not JSON. */
+  /** Present only if the body is not JSON. */
   payload_base64?: string;
   headers: Record<string, unknown>;
   properties: Record<string, string>;
   priority: number;
   expires_at: string | null;
+  readonly exact: Exact & { headers: Record<string, unknown> };
   /** Aborts if the message is no longer this handler's. */
   readonly lease_lost: AbortSignal;
 }
+
+export type Log = (text: string, error?: unknown) => void;
 
 export type Handler<Payload = unknown> = (message: Message<Payload>) => unknown;

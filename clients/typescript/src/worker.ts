@@ -3,37 +3,32 @@
 import { setTimeout as sleep } from "node:timers/promises";
 import { types } from "node:util";
 import { AckgateError, GiveUp, Refused } from "./errors.js";
-import type { Gateway } from "./gateway.js";
-import { type Lease, Leases, type Log } from "./leases.js";
-import type { Handler } from "./types.js";
+import type { Lease, LeaseThread } from "./lease-thread.js";
+import type { Handler, Log } from "./types.js";
 
 /** Handlers that end within this time of one another make room for one pull, not one each. */
 const GATHER_MS = 10;
 const PAUSE_MS = 1000;
-const CHECK_LEASES_MS = 100;
 
 export class Worker {
-  readonly #leases: Leases;
+  readonly #leases: LeaseThread;
   readonly #lastInLine = new Map<string, Promise<void>>();
   #running = 0;
   #onEnded = (): void => {};
 
   constructor(
-    gateway: Gateway,
-    subscription: string,
+    leases: LeaseThread,
     private readonly handle: Handler,
     private readonly options: { concurrency: number; stop: AbortSignal; log: Log },
   ) {
-    this.#leases = new Leases(gateway, subscription, options.log);
+    this.#leases = leases;
   }
 
   async run(): Promise<void> {
-    const keeping = setInterval(() => this.#leases.keep(), CHECK_LEASES_MS);
     try {
       await this.#pullUntilStopped();
     } finally {
       await this.#untilRunning(0);
-      clearInterval(keeping);
       await this.#leases.untilReported();
     }
   }
