@@ -7,6 +7,7 @@ use tempfile::TempDir;
 use crate::support::{Program, World};
 
 const ROOT: &str = env!("CARGO_MANIFEST_DIR");
+const LICENCE: &str = include_str!("../LICENSE").trim_ascii_end();
 
 /// Writes the README's programs into the folder: the producer with its wait, and the worker.
 fn write_programs(readme: &str, language: &str, folder: &Path, ending: &str) {
@@ -43,6 +44,7 @@ async fn the_wheel_is_typed_and_runs_its_readme() {
     write_programs(include_str!("../clients/python/README.md"), "python\n", folder.path(), "py");
 
     assert!(folder.path().join("ackgate/py.typed").exists());
+    assert_eq!(run("sh", &["-c", "cat ackgate-*.dist-info/licenses/*"]).output().await, LICENCE);
     run("mypy", &["--strict", "producer.py", "worker.py"]).output().await;
     walk_through(run("python3", &["producer.py"]), run("python3", &["worker.py"])).await;
 }
@@ -52,12 +54,14 @@ async fn the_wheel_is_typed_and_runs_its_readme() {
 async fn the_npm_package_is_typed_and_runs_its_readme() {
     let folder = TempDir::new().unwrap();
     let run = |name, arguments: &[&str]| Program::new(name, arguments).in_folder(folder.path());
-    // Packing builds the client, so a copy is packed: other tests are running the original.
-    let copy =
-        format!("cp -r '{ROOT}/clients/typescript' source && ln -s '{ROOT}/node_modules' source");
-    let install = "rm -rf source/dist && npm pack --silent ./source && rm -r source && echo {} >package.json \
+    // A copy of the folder is packed, without the checkout's tools. They are in npm's cache.
+    let path = std::env::var("PATH").unwrap().replace(&format!("{ROOT}/node_modules/.bin:"), "");
+    let copy = format!("cp -r '{ROOT}/clients/typescript' source");
+    let install = "rm -rf source/dist source/node_modules && npm pack --prefer-offline ./source \
+        && rm -r source && echo {} >package.json \
         && npm install --silent --offline --no-audit ./ackgate-*.tgz";
-    run("sh", &["-c", &format!("{copy} && {install}")]).output().await;
+    run("sh", &["-c", &format!("{copy} && {install}")]).env("PATH", path).output().await;
+    assert_eq!(run("cat", &["node_modules/ackgate/LICENSE"]).output().await, LICENCE);
     let readme = include_str!("../clients/typescript/README.md");
     write_programs(readme, "typescript\n", folder.path(), "mts");
 

@@ -1,12 +1,17 @@
-// Does what tests/clients.rs asks for: client.mjs TASK [ARGUMENT]
+// Does what tests/clients asks for: client.mjs TASK [ARGUMENT]
 import assert from "node:assert/strict";
+import { spawn } from "node:child_process";
 import { once } from "node:events";
+import { readSync } from "node:fs";
 import { createInterface } from "node:readline";
 import { setTimeout as sleep } from "node:timers/promises";
+import { inspect } from "node:util";
+import { Worker, isMainThread, parentPort, workerData } from "node:worker_threads";
 import { BadSignature, Client, GiveUp, Unavailable, verify_push } from "ackgate";
 
 const [task, argument] = process.argv.slice(2);
-const gate = new Client();
+// "show" is about URLs that a client refuses.
+const gate = task === "show" ? null : new Client();
 
 async function send() {
   for await (const line of createInterface({ input: process.stdin })) {
@@ -37,18 +42,99 @@ async function calls() {
   }
   const refusal = { name: "Refused", code: "invalid", status: 422, field: "priority", index: 1 };
   await assert.rejects(gate.send_batch([event, { ...event, priority: 11 }]), refusal);
-  await assert.rejects(gate.send("order.a", { total: NaN }), TypeError);
   await assert.rejects(gate.work("another", console.log), { code: "forbidden" });
   const error = await new Client(argument, "", { deadline: 0.3 }).send("a", 1).catch((it) => it);
   assert(error instanceof Unavailable && error.code === "unreachable" && error.idempotency_key);
 }
 
+/** Four threads, each with a hundred sends under way at once. */
+async function share() {
+  if (isMainThread) {
+    const start = (workerData) =>
+      new Worker(new URL(import.meta.url), { argv: [task], workerData });
+    const answers = await Promise.all([0, 100, 200, 300].map((n) => once(start(n), "message")));
+    return console.log(answers.flat(2).join("\n"));
+  }
+  const answer = async (n) => `${n} ${(await gate.send("order.a", n)).message_id}`;
+  const answers = Array.from({ length: 100 }, (_, n) => answer(workerData + n));
+  parentPort.postMessage(await Promise.all(answers));
+}
+
+async function mistaken() {
+  const hasty = new Client("", "", { deadline: 0 });
+  const calls = [
+    hasty.send("order.a", 1),
+    hasty.send_batch([{ routing_key: "order.a", payload: 1 }]),
+    hasty.status("0"),
+  ];
+  console.log(...(await Promise.allSettled(calls)).map(({ reason }) => reason?.code ?? "success"));
+}
+
+/** Prints all that a program might log about a client and its failure. */
+async function show() {
+  const print = (value) => console.log(inspect(value, { depth: null, showHidden: true }));
+  try {
+    const hasty = new Client("", "", { deadline: 0 });
+    print(hasty);
+    await hasty.send("order.a", 1);
+  } catch (error) {
+    print(error);
+  }
+}
+
+/** Prints the value of each line of input. See values.toml. */
+async function evaluate() {
+  const names = {
+    gate,
+    Client,
+    message: null,
+    hex: (bytes) => (bytes instanceof Uint8Array ? Buffer.from(bytes).toString("hex") : bytes),
+    receive_pull() {
+      const stop = new AbortController();
+      const keep = (message) => stop.abort((names.message = message));
+      return gate.work("orders", keep, { stop: stop.signal });
+    },
+    receive_push([secret, headers, body]) {
+      names.message = verify_push(secret, headers, Buffer.from(body, "base64"));
+    },
+  };
+  for await (const line of createInterface({ input: process.stdin })) {
+    try {
+      const run = new Function(...Object.keys(names), `return ${line}`);
+      console.log(String(await run(...Object.values(names))));
+    } catch (error) {
+      console.log(`error: ${String(error).replaceAll("\n", " ")}`);
+    }
+  }
+}
+
+const node = (code) => spawn(process.execPath, ["--input-type=module", "--eval", code]);
+const CHILDREN = {
+  "terminate children": () => {
+    const child = node("setTimeout(() => {}, 60_000)");
+    child.kill();
+    return child;
+  },
+  "child sends": () => node('await new (await import("ackgate")).Client().send("child.a", 1)'),
+  "child exits": () => node("process.exit(3)"),
+};
+
 async function handle({ payload, attempt, lease_lost }) {
-  if (typeof payload === "number") return;
+  if (typeof payload !== "string") return;
   console.log(`started ${payload} ${attempt}`);
   if (payload === "give up") throw new GiveUp("no such order");
   if (payload === "fail once" && attempt === 1) throw new Error("half a letter \ud800");
   if (payload === "slow") await sleep(15_000);
+  if (payload === "block") {
+    // The worker begins its next pull meanwhile.
+    await sleep(300);
+    console.log("blocking");
+    readSync(0, Buffer.alloc(100));
+  }
+  if (payload in CHILDREN) {
+    const [code, signal] = await once(CHILDREN[payload](), "exit");
+    console.log(String(signal ?? code));
+  }
   if (payload === "await loss") await once(lease_lost, "abort").then(() => sleep(500));
   console.log(`ended ${payload} ${attempt}`);
 }
@@ -60,15 +146,18 @@ function work() {
 }
 
 function verify() {
-  const [secret, headers, body] = JSON.parse(argument);
+  const [secret, headers, base64] = JSON.parse(argument);
+  const body = Buffer.from(base64, "base64").toString();
   const push = verify_push(secret, new Headers(headers), Buffer.from(body));
   assert.throws(() => verify_push("whsec_bm8=", headers, body), BadSignature);
   assert.throws(() => verify_push(secret, headers, `${body} `), BadSignature);
   assert.throws(() => verify_push(secret, {}, body), BadSignature);
+  const late = verify_push(secret, { ...headers, "ackgate-sequence": "9007199254740993" }, body);
+  assert.equal(late.exact.sequence, 9007199254740993n);
   const now = Date.now();
   Date.now = () => now + 400_000;
   assert.throws(() => verify_push(secret, headers, body), /5 minutes/);
   console.log(JSON.stringify([push.message_id, push.payload, push.ordering_key, push.attempt]));
 }
 
-await { send, calls, work, verify }[task]();
+await { send, calls, share, mistaken, show, evaluate, work, verify }[task]();

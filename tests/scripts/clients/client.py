@@ -1,20 +1,33 @@
-"""Does what tests/clients.rs asks for: client.py plain|asyncio TASK [ARGUMENT]"""
+"""Does what tests/clients asks for: client.py plain|asyncio TASK [ARGUMENT]"""
 
 import asyncio
+import base64
 import inspect
 import json
+import logging
+import multiprocessing
+import os
+import random
 import signal
 import sys
 import threading
 import time
-from datetime import UTC, datetime
+import traceback
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from datetime import UTC, date, datetime
+from decimal import Decimal
+from functools import partial
+from types import MappingProxyType, SimpleNamespace
+from uuid import UUID
 
 import ackgate
 
 flavour, task, *arguments = sys.argv[1:]
 Client = {"plain": ackgate.Client, "asyncio": ackgate.AsyncClient}[flavour]
 loop = asyncio.new_event_loop()
-gate = Client()
+# "show" is about URLs that a client refuses.
+gate = None if task == "show" else Client()
+fork = multiprocessing.get_context("fork")
 
 
 def done(result):
@@ -59,9 +72,128 @@ def calls():
     assert error.code == "unreachable" and error.idempotency_key
 
 
+def send_numbers(numbers, through=None):
+    """Gives a line for each answer. With asyncio, each call has an event loop of its own."""
+    through = through or gate
+    # Idempotency keys must differ even where every process draws the same random numbers.
+    random.seed(0)
+    # The delay spares the test the relay's work.
+    send = partial(through.send, "order.a", delay_seconds=3600)
+
+    async def send_all():
+        return [await send(n) for n in numbers]
+
+    if flavour == "plain":
+        answers = [send(n) for n in numbers]
+    else:
+        answers = asyncio.run(send_all())
+    return "\n".join(f"{n} {sent.message_id}" for n, sent in zip(numbers, answers, strict=True))
+
+
+def share():
+    print(send_numbers([0]))
+    open_files = len(os.listdir("/proc/self/fd"))
+    imports = []
+    sys.meta_path.insert(0, SimpleNamespace(find_spec=lambda name, *_: imports.append(name)))
+    for n in range(1, 40):
+        print(send_numbers([n]))
+    assert not imports, f"a fork could copy the lock of these imports: {set(imports)}"
+    assert len(os.listdir("/proc/self/fd")) <= open_files, "connections outlive their loops"
+    with ThreadPoolExecutor(8) as threads:
+        print(*threads.map(send_numbers, [range(n, n + 9) for n in range(40, 400, 9)]), sep="\n")
+
+
+def pool():
+    """Most tasks use the client that their process has inherited, and the last a pickled one."""
+    print(-1, done(gate.send("order.a", -1)).message_id, flush=True)
+    *parts, last = [range(n, n + 100) for n in range(0, int(arguments[0]), 100)]
+    with ProcessPoolExecutor(4, fork) as processes:
+        print(*processes.map(send_numbers, parts), sep="\n")
+        print(processes.submit(send_numbers, last, gate).result())
+
+
+def mistaken():
+    hasty = Client(deadline=0)
+    calls = [
+        lambda: hasty.send("order.a", 1),
+        lambda: hasty.send_batch([{"routing_key": "order.a", "payload": 1}]),
+        lambda: hasty.status("0"),
+    ]
+    print(*(raised(call).code for call in calls))
+
+
+def show():
+    """Prints all that a program might log about a client and its failure."""
+    logging.basicConfig(level=logging.DEBUG, stream=sys.stdout)
+    try:
+        hasty = Client(deadline=0)
+        print(hasty, vars(hasty))
+        done(hasty.send("order.a", 1))
+    except Exception as error:  # noqa: BLE001 - whatever it is, it is shown
+        print(repr(error), vars(error), *traceback.format_exception(error))
+
+
+def evaluate():
+    """Prints the value of each line of input. See values.toml."""
+
+    def receive_pull():
+        stop = threading.Event()
+        done(gate.work("orders", lambda it: (names.update(message=it), stop.set()), stop=stop))
+
+    def receive_push(push):
+        secret, headers, body = push
+        names["message"] = ackgate.verify_push(secret, headers, base64.b64decode(body))
+
+    tools = [receive_pull, receive_push, Decimal, UUID, date, datetime]
+    names = {"gate": gate, "Client": Client, "UTC": UTC, "Mapping": MappingProxyType}
+    names |= {tool.__name__: tool for tool in tools}
+    for line in sys.stdin:
+        try:
+            print(done(eval(line, names)), flush=True)
+        except Exception as error:  # noqa: BLE001 - the test judges it
+            print(f"error: {type(error).__name__}: {error}", flush=True)
+
+
+def terminate_children():
+    endings = set()
+    # Many, since a signal that comes straight after the fork can be lost.
+    for _ in range(20):
+        child = fork.Process(target=time.sleep, args=[2])
+        child.start()
+        child.terminate()
+        child.join()
+        endings.add(signal.Signals(-child.exitcode).name if child.exitcode < 0 else "unheard")
+    return " ".join(endings)
+
+
+def child_sends():
+    def send_from_child():
+        sent = gate.send("child.a", 1)
+        if inspect.isawaitable(sent):
+            asyncio.run(sent)
+
+    child = fork.Process(target=send_from_child)
+    child.start()
+    child.join()
+    return child.exitcode
+
+
+def child_exits():
+    if not (pid := os.fork()):
+        sys.exit(3)
+    return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+
+
+CHILDREN = {
+    "terminate children": terminate_children,
+    "child sends": child_sends,
+    "child exits": child_exits,
+}
+
+
 def steps(message):
     """Yields the seconds to sleep, so that both kinds of handler can share it."""
-    if isinstance(message.payload, int):
+    if not isinstance(message.payload, str):
         return
     print("started", message.payload, message.attempt, flush=True)
     if message.payload == "give up":
@@ -70,6 +202,13 @@ def steps(message):
         raise ValueError("half a letter \ud800")
     if message.payload == "slow":
         yield 15
+    if message.payload == "block":
+        # The worker begins its next pull meanwhile.
+        yield 0.3
+        print("blocking", flush=True)
+        sys.stdin.readline()
+    if message.payload in CHILDREN:
+        print(CHILDREN[message.payload](), flush=True)
     if message.payload == "await loss":
         while not message.lease_lost.is_set():
             yield 0.02
@@ -98,13 +237,16 @@ def work():
 
 def verify():
     secret, headers, body = json.loads(arguments[0])
+    body = base64.b64decode(body).decode()
     push = ackgate.verify_push(secret, headers, body.encode())
     for wrong in [("whsec_bm8=", headers, body), (secret, headers, body + " "), (secret, {}, body)]:
         assert raised(lambda wrong=wrong: ackgate.verify_push(*wrong)).code == "bad_signature"
+    late = ackgate.verify_push(secret, {**headers, "ackgate-sequence": "9007199254740993"}, body)
+    assert late.exact.sequence == 9007199254740993
     now = time.time()
     time.time = lambda: now + 400
     assert "5 minutes" in raised(lambda: ackgate.verify_push(secret, headers, body)).detail
     print(json.dumps([push.message_id, push.payload, push.ordering_key, push.attempt]))
 
 
-{"send": send, "calls": calls, "work": work, "verify": verify}[task]()
+globals()[task]()
