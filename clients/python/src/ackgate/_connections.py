@@ -13,6 +13,12 @@ from typing import Any, Self
 
 import httpx
 
+Owner = tuple[int, asyncio.AbstractEventLoop]
+
+# Keeps each async pool from the garbage collector until its loop has closed it. Otherwise the loop
+# could be closing a socket that the collector has closed already, and whose number is in use again.
+_UNCLOSED: dict[httpx.AsyncClient, Owner] = {}
+
 
 def _parse_url(text: str) -> httpx.URL:
     """No error quotes the URL, which may hold a password."""
@@ -55,10 +61,7 @@ class Connections:
         # A child keeps its parent's entries and never touches them. Closing an inherited
         # connection would remove it from the parent's event loop too.
         self._pools = {os.getpid(): httpx.Client(**self._options)}
-        self._async_pools: dict[
-            tuple[int, asyncio.AbstractEventLoop],
-            tuple[httpx.AsyncClient, AsyncGenerator[None, None]],
-        ] = {}
+        self._async_pools: dict[Owner, tuple[httpx.AsyncClient, AsyncGenerator[None, None]]] = {}
 
     def __reduce__(self) -> tuple[type[Self], tuple[str, str]]:
         return type(self), self._arguments
@@ -86,18 +89,23 @@ class Connections:
             await entry[1].aclose()
 
     async def _close_with_loop(
-        self, owner: tuple[int, asyncio.AbstractEventLoop], pool: httpx.AsyncClient
+        self, owner: Owner, pool: httpx.AsyncClient
     ) -> AsyncGenerator[None, None]:
         """asyncio has no hook for a loop's end, but `asyncio.run` closes open generators then."""
+        _UNCLOSED[pool] = owner
         try:
             yield
         finally:
             if owner[0] == os.getpid():
                 self._async_pools.pop(owner, None)
                 await pool.aclose()
+                _UNCLOSED.pop(pool, None)
 
     def _forget_closed_loops(self) -> None:
         """A loop that was closed by hand leaves its pool to the garbage collector."""
+        for pool, (pid, loop) in _UNCLOSED.copy().items():
+            if pid == os.getpid() and loop.is_closed():
+                _UNCLOSED.pop(pool, None)
         for pid, loop in self._async_pools.copy():
             if pid == os.getpid() and loop.is_closed():
                 self._async_pools.pop((pid, loop), None)

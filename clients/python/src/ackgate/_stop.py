@@ -21,6 +21,8 @@ class _Signals:
 
     def __init__(self) -> None:
         self.workers: set[object] = set()
+        # The workers that have us listen for signals.
+        self.listeners: set[object] = set()
         self.has_come = False
         self.earlier_handlers: dict[signal.Signals, Any] = {}
         # For each thread that is forking, the signals that it had blocked before.
@@ -47,7 +49,7 @@ class _Signals:
     def before_fork(self) -> None:
         # Python drops a signal that reaches the child before `after_fork_in_child`. A blocked
         # signal waits.
-        if self.earlier_handlers:
+        if self.workers:
             mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
             self.masks[threading.get_ident()] = mask
 
@@ -57,7 +59,11 @@ class _Signals:
 
     def after_fork_in_child(self) -> None:
         """The child has no worker, so a signal must do there what it would do without one."""
+        if self.workers:
+            # Before Python 3.12, the child's signals would go through this to the parent's loop.
+            signal.set_wakeup_fd(-1)
         self.workers.clear()
+        self.listeners.clear()
         self.has_come = False
         self.restore()
         self.after_fork()
@@ -74,17 +80,18 @@ if hasattr(os, "register_at_fork"):
 
 @contextmanager
 def stop_or_signal(stop: Stop | None) -> Iterator[Stop]:
-    # Only the main thread may listen. Workers in other threads stop with one that runs there.
-    if stop is not None or threading.current_thread() is not threading.main_thread():
-        yield _SIGNALS if stop is None else stop
-        return
-    if not _SIGNALS.workers:
-        _SIGNALS.listen()
     worker = object()
+    # Only the main thread may listen. Workers in other threads stop with one that runs there.
+    listens = stop is None and threading.current_thread() is threading.main_thread()
     _SIGNALS.workers.add(worker)
+    if listens:
+        if not _SIGNALS.listeners:
+            _SIGNALS.listen()
+        _SIGNALS.listeners.add(worker)
     try:
-        yield _SIGNALS
+        yield _SIGNALS if stop is None else stop
     finally:
         _SIGNALS.workers.discard(worker)
-        if not _SIGNALS.workers:
+        _SIGNALS.listeners.discard(worker)
+        if listens and not _SIGNALS.listeners:
             _SIGNALS.restore()
