@@ -16,7 +16,7 @@ export interface LeaseSettings {
 export type Command =
   | { kind: "pull"; count: number }
   | { kind: "untilReported"; butFor: number }
-  | { kind: "ack"; serial: number }
+  | { kind: "ack"; serials: number[] }
   | { kind: "nack"; serial: number; error: string; retry: boolean }
   | { kind: "release"; serials: number[] };
 
@@ -55,7 +55,7 @@ export function serveLeases(port: MessagePort, { gateway, subscription }: LeaseS
         await leases.untilReported(command.butFor);
         return post({ kind: "reported" });
       case "ack":
-        return leases.ack(command.serial);
+        return leases.ack(command.serials);
       case "nack":
         return leases.nack(command.serial, command.error, command.retry);
       case "release":

@@ -30,6 +30,7 @@ function describe(error: unknown): string {
 
 export class LeaseThread {
   readonly #held = new Map<number, Lease>();
+  readonly #done: number[] = [];
   /** Takes the next reply. A worker asks one question at a time. */
   #onReply: (reply: Reply | Error) => void = () => {};
   #crash?: Error;
@@ -79,9 +80,10 @@ export class LeaseThread {
     });
   }
 
+  /** Handlers that end in one turn of the event loop share one call to the gateway. */
   ack({ serial }: Lease): void {
     this.#held.delete(serial);
-    this.#tell({ kind: "ack", serial });
+    if (this.#done.push(serial) === 1) setImmediate(() => this.#tellAcks());
   }
 
   nack({ serial }: Lease, error: unknown): void {
@@ -96,6 +98,7 @@ export class LeaseThread {
   }
 
   async untilReported(butFor = 0): Promise<void> {
+    this.#tellAcks();
     await this.#ask({ kind: "untilReported", butFor });
   }
 
@@ -106,6 +109,10 @@ export class LeaseThread {
 
   #lose(serial: number): void {
     this.#held.get(serial)?.lost.abort(new Error("the lease on this message was lost"));
+  }
+
+  #tellAcks(): void {
+    if (this.#done.length > 0) this.#tell({ kind: "ack", serials: this.#done.splice(0) });
   }
 
   #tell(command: Command): void {

@@ -1,6 +1,5 @@
 // A worker's side of its leases: taking them, keeping them, and saying how each ended.
 
-import { setImmediate as nextTurn } from "node:timers/promises";
 import type { AckgateError } from "./errors.js";
 import { type Gateway, seconds } from "./gateway.js";
 import type { Message } from "./types.js";
@@ -83,10 +82,11 @@ export class Leases {
     if (due.length > 0 && !this.#isExtending) this.#track(this.#extend(due));
   }
 
-  ack(serial: number): void {
-    const lease = this.#letGo(serial);
-    if (!lease) return;
-    this.#unsentAcks.push(lease.message_id);
+  ack(serials: number[]): void {
+    for (const serial of serials) {
+      const lease = this.#letGo(serial);
+      if (lease) this.#unsentAcks.push(lease.message_id);
+    }
     if (!this.#isAcking) this.#track(this.#sendAcks());
   }
 
@@ -147,7 +147,6 @@ export class Leases {
   /** Whatever ends during one call goes in the next. */
   async #sendAcks(): Promise<void> {
     this.#isAcking = true;
-    await nextTurn();
     while (this.#unsentAcks.length > 0)
       await this.#report("ack", { message_ids: this.#unsentAcks.splice(0, MOST_IN_A_CALL) });
     this.#isAcking = false;

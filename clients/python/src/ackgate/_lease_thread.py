@@ -23,6 +23,7 @@ class LeaseThread:
         self._leases = leases
         self._workers_loop = asyncio.get_running_loop()
         self._mailbox = Mailbox(asyncio.new_event_loop())
+        self._done: list[Message] = []
         self._is_closed = False
         threading.Thread(target=self._run, name="ackgate-leases", daemon=True).start()
 
@@ -30,7 +31,10 @@ class LeaseThread:
         return await self._ask(self._leases.pull(count))
 
     def ack(self, message: Message) -> None:
-        self._mailbox.post(self._leases.ack, message)
+        """Handlers that end in one turn of the worker's loop share one call to the gateway."""
+        if not self._done:
+            self._workers_loop.call_soon(self._post_acks)
+        self._done.append(message)
 
     def nack(self, message: Message, error: BaseException) -> None:
         self._mailbox.post(self._leases.nack, message, error)
@@ -42,10 +46,16 @@ class LeaseThread:
         self._mailbox.post(self._leases.lose, message)
 
     async def until_reported(self, but_for: int = 0) -> None:
+        self._post_acks()
         await self._ask(self._leases.until_reported(but_for))
 
     def close(self) -> None:
         self._is_closed = True
+
+    def _post_acks(self) -> None:
+        if self._done:
+            self._mailbox.post(self._leases.ack, self._done)
+            self._done = []
 
     async def _ask(self, question: Coroutine[Any, Any, T]) -> T:
         answer = asyncio.run_coroutine_threadsafe(question, self._mailbox.loop)

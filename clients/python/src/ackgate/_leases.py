@@ -61,12 +61,11 @@ class Leases:
             self.is_extending = True
             self._start(self._extend(due[:MOST_IN_A_CALL]))
 
-    def ack(self, message: Message) -> None:
-        if self._let_go(message):
-            self.unsent_acks.append(message.message_id)
-            if not self.is_acking:
-                self.is_acking = True
-                self._start(self._send_acks())
+    def ack(self, messages: list[Message]) -> None:
+        self.unsent_acks += [each.message_id for each in messages if self._let_go(each)]
+        if self.unsent_acks and not self.is_acking:
+            self.is_acking = True
+            self._start(self._send_acks())
 
     def nack(self, message: Message, error: BaseException) -> None:
         if self._let_go(message):
