@@ -68,4 +68,8 @@ async fn the_npm_package_is_typed_and_runs_its_readme() {
     let check = ["--strict", "--module", "nodenext", "--target", "es2022"];
     run("tsc", &[&check[..], &["producer.mts", "worker.mts"]].concat()).output().await;
     walk_through(run("node", &["producer.mjs"]), run("node", &["worker.mjs"])).await;
+
+    // A bundler leaves the lease thread's program behind, and the worker must do without it.
+    run("rm", &["node_modules/ackgate/dist/lease-main.js"]).output().await;
+    walk_through(run("node", &["producer.mjs"]), run("node", &["worker.mjs"])).await;
 }

@@ -17,6 +17,7 @@ struct Cases {
     send: Vec<Case>,
     send_bytes: Vec<Case>,
     receive: Vec<Case>,
+    receive_bytes: Vec<Case>,
 }
 
 #[derive(Deserialize)]
@@ -28,6 +29,7 @@ struct Case {
     #[serde(default)]
     pulled: Vec<String>,
     envelope: Option<String>,
+    cloud_event: Option<String>,
     published: Option<String>,
     gives: Option<String>,
     #[serde(default)]
@@ -92,18 +94,26 @@ pub async fn a_value_is_sent_exactly_or_refused_by_name(client: &str) {
 
 pub async fn bytes_are_sent_as_they_are(client: &str) {
     try_sending(client, &cases().send_bytes).await;
+    try_receiving(client, &cases().receive_bytes).await;
 }
 
 pub async fn a_value_is_received_exactly_by_pull_and_by_push(client: &str) {
+    try_receiving(client, &cases().receive).await;
+}
+
+async fn try_receiving(client: &str, cases: &[Case]) {
     let (world, mut recorder) = (World::new().await, Recorder::new().await);
     let pushed = pushed_to(&recorder.endpoint.url, "").replace(".orders]", ".pushed]");
     let gateway = world.gateway(&format!("{PULLED}{pushed}")).await;
     let mut evaluator = program(client, &gateway.url, &["evaluate"]).start();
     let mut failures = Vec::new();
 
-    for (expression, case) in for_client(client, &cases().receive) {
+    for (expression, case) in for_client(client, cases) {
         if let Some(envelope) = case.envelope.clone() {
             gateway.post_raw("/events", &[], envelope).await.id();
+        } else if let Some(event) = case.cloud_event.clone() {
+            let headers = [("content-type", "application/cloudevents+json")];
+            assert_eq!(gateway.post_raw("/cloudevents", &headers, event).await.status, 202);
         } else {
             let body = BASE64_STANDARD.decode(case.published.as_ref().unwrap()).unwrap();
             world.publish("events", "order.a", None, &body).await;

@@ -12,10 +12,17 @@ const TOLERANCE_SECONDS = 300;
 type AnyHeaders = Iterable<[string, string]> | Record<string, string | string[] | undefined>;
 
 /** A body that is not JSON in UTF-8 stays as it is. */
-function read(body: Buffer, parse: (text: string) => unknown): unknown {
+function read(
+  body: Buffer,
+  headers: Map<string, string>,
+  parse: (text: string) => unknown,
+): unknown {
+  // Bytes such as protobuf can happen to read as JSON, so the gateway marks them.
+  if (headers.has("ackgate-binary")) return body;
+  const isCloudEventWithoutData = body.length === 0 && headers.has("ce-specversion");
+  if (isCloudEventWithoutData) return null;
   try {
-    const text = new TextDecoder("utf-8", { fatal: true }).decode(body);
-    return parse(text);
+    return parse(new TextDecoder("utf-8", { fatal: true }).decode(body));
   } catch {
     return body;
   }
@@ -45,7 +52,7 @@ export function verify_push<Payload = unknown>(
     throw refuse("the timestamp is more than 5 minutes from now");
 
   const text = (name: string) => unescape(given.get(`ackgate-${name}`) ?? "") || null;
-  const [payload, sequence] = [read(bytes, JSON.parse), text("sequence")];
+  const [payload, sequence] = [read(bytes, given, JSON.parse), text("sequence")];
   const push = {
     message_id,
     routing_key: text("routing-key") ?? "",
@@ -57,7 +64,7 @@ export function verify_push<Payload = unknown>(
     sequence: sequence === null ? null : Number(sequence),
   };
   return withExact(push, () => ({
-    payload: payload === bytes ? bytes : read(bytes, parseExactly),
+    payload: payload === bytes ? bytes : read(bytes, given, parseExactly),
     sequence: parseExactly(sequence ?? "null") as Push["exact"]["sequence"],
   }));
 }

@@ -154,6 +154,8 @@ function verify() {
   assert.throws(() => verify_push(secret, {}, body), BadSignature);
   const late = verify_push(secret, { ...headers, "ackgate-sequence": "9007199254740993" }, body);
   assert.equal(late.exact.sequence, 9007199254740993n);
+  const binary = verify_push(secret, { ...headers, "ackgate-binary": "true" }, body);
+  assert.deepEqual([binary.payload, binary.exact.payload], [Buffer.from(body), Buffer.from(body)]);
   const now = Date.now();
   Date.now = () => now + 400_000;
   assert.throws(() => verify_push(secret, headers, body), /5 minutes/);

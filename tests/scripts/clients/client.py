@@ -155,19 +155,20 @@ def evaluate():
 
 
 def terminate_children():
-    endings = set()
     # Many, since a signal that comes straight after the fork can be lost.
     for _ in range(20):
-        child = fork.Process(target=time.sleep, args=[2])
+        child = fork.Process(target=time.sleep, args=[30])
         child.start()
         child.terminate()
         child.join()
-        endings.add(signal.Signals(-child.exitcode).name if child.exitcode < 0 else "unheard")
-    return " ".join(endings)
+        if child.exitcode != -signal.SIGTERM:
+            return "unheard"
+    return "SIGTERM"
 
 
 def child_sends():
     def send_from_child():
+        signal.raise_signal(signal.SIGUSR1)
         sent = gate.send("child.a", 1)
         if inspect.isawaitable(sent):
             asyncio.run(sent)
@@ -229,6 +230,8 @@ async def handle_async(message):
 def work():
     handler = handle if flavour == "plain" else handle_async
     stop = None
+    # Only children get this signal. It would reach this loop through a shared wakeup descriptor.
+    loop.add_signal_handler(signal.SIGUSR1, lambda: print("a child's signal", flush=True))
     if "say when stopping" in arguments:
         stop = threading.Event()
         signal.signal(signal.SIGTERM, lambda *_: (stop.set(), print("stopping", flush=True)))
@@ -243,6 +246,8 @@ def verify():
         assert raised(lambda wrong=wrong: ackgate.verify_push(*wrong)).code == "bad_signature"
     late = ackgate.verify_push(secret, {**headers, "ackgate-sequence": "9007199254740993"}, body)
     assert late.exact.sequence == 9007199254740993
+    binary = ackgate.verify_push(secret, {**headers, "ackgate-binary": "true"}, body)
+    assert binary.payload == binary.exact.payload == body.encode()
     now = time.time()
     time.time = lambda: now + 400
     assert "5 minutes" in raised(lambda: ackgate.verify_push(secret, headers, body)).detail

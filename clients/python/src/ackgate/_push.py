@@ -29,6 +29,17 @@ def _key(secret: str) -> bytes:
     return key
 
 
+def _json_in(body: bytes, headers: dict[str, str]) -> Document | None:
+    # Bytes such as protobuf can happen to read as JSON, so the gateway marks them.
+    if "ackgate-binary" in headers:
+        return None
+    is_cloud_event_without_data = not body and "ce-specversion" in headers
+    try:
+        return Document(b"null" if is_cloud_event_without_data else body)
+    except ValueError:
+        return None
+
+
 def verify_push(secret: str, headers: Headers, body: bytes | str) -> Push:
     """Gives the message, or raises `BadSignature`. `body` must be the request's own bytes."""
     body = body.encode() if isinstance(body, str) else bytes(body)
@@ -45,10 +56,7 @@ def verify_push(secret: str, headers: Headers, body: bytes | str) -> Push:
     def text(name: str) -> str | None:
         return unquote(given[f"ackgate-{name}"]) if f"ackgate-{name}" in given else None
 
-    try:
-        document = Document(body)
-    except ValueError:
-        document = None
+    document = _json_in(body, given)
     sequence, accepted_at = text("sequence"), text("accepted-at")
     return Push(
         message_id=message_id,
