@@ -83,10 +83,7 @@ def send_numbers(numbers, through=None):
     async def send_all():
         return [await send(n) for n in numbers]
 
-    if flavour == "plain":
-        answers = [send(n) for n in numbers]
-    else:
-        answers = asyncio.run(send_all())
+    answers = [send(n) for n in numbers] if flavour == "plain" else asyncio.run(send_all())
     return "\n".join(f"{n} {sent.message_id}" for n, sent in zip(numbers, answers, strict=True))
 
 
