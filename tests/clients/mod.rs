@@ -1,0 +1,80 @@
+//! The client libraries against the real gateway, driven by the programs in `scripts/clients`.
+//!
+//! A scenario is a function that takes a client's name. Once it is in the list below, every client
+//! must pass it. A case that is only a value to send or to receive goes in `values.toml`.
+
+mod forking;
+mod pushes;
+mod sending;
+mod values;
+mod working;
+
+use std::collections::HashMap;
+
+use crate::support::{Gateway, Program, Proxy, World};
+
+/// Makes a test of each scenario for each client.
+macro_rules! scenarios {
+    ($($file:ident::$scenario:ident,)*) => {
+        $(scenarios!($file::$scenario for plain, asyncio, typescript);)*
+    };
+    ($file:ident::$scenario:ident for $($client:ident),*) => {
+        mod $scenario {
+            $(
+                #[tokio::test]
+                #[ignore = "needs Python and Node: run scripts/test"]
+                async fn $client() {
+                    super::$file::$scenario(stringify!($client)).await;
+                }
+            )*
+        }
+    };
+}
+
+scenarios! {
+    sending::each_event_is_stored_once_and_consumed_through_faults,
+    sending::errors_are_typed_a_rate_limit_is_waited_out_and_an_unknown_status_passes,
+    sending::threads_and_event_loops_each_get_their_own_answers,
+    sending::a_200_from_another_server_is_no_success,
+    sending::a_login_in_the_url_is_sent_and_never_shown,
+    values::a_value_is_sent_exactly_or_refused_by_name,
+    values::bytes_are_sent_as_they_are,
+    values::a_value_is_received_exactly_by_pull_and_by_push,
+    working::a_stop_finishes_a_handler_of_three_leases_and_gives_back_what_was_not_started,
+    working::a_key_stays_in_order_through_a_retry_a_dead_letter_and_a_lost_lease,
+    working::a_handler_that_blocks_for_two_leases_runs_once,
+    working::a_handlers_child_process_ends_as_any_other_does,
+    pushes::a_push_is_verified_as_by_the_standards_own_library,
+}
+
+fn program(client: &str, url: impl AsRef<str>, task: &[&str]) -> Program {
+    match client {
+        "typescript" => {
+            Program::new("node", &[&["tests/scripts/clients/client.mjs"], task].concat())
+        }
+        _ => {
+            Program::new("python3", &[&["tests/scripts/clients/client.py", client], task].concat())
+        }
+    }
+    .env("ACKGATE_URL", url)
+}
+
+async fn link_to(gateway: &Gateway) -> Proxy {
+    Proxy::to(&gateway.url.parse().unwrap()).await
+}
+
+/// `answers` has a line for each send: its payload, and the id that the client gave for it.
+async fn assert_each_answer_is_its_own(world: &World, answers: &str, count: usize) {
+    let query =
+        sqlx::query_as("SELECT id::text, convert_from(payload, 'UTF8') FROM ackgate.events");
+    let stored: HashMap<String, String> =
+        query.fetch_all(&mut world.db().await).await.unwrap().into_iter().collect();
+    let answers: HashMap<&str, &str> =
+        answers.lines().map(|line| line.split_once(' ').unwrap()).collect();
+    let wrong = answers.iter().filter(|(sent, id)| stored.get(**id).is_none_or(|it| it != *sent));
+    assert_eq!(
+        (answers.len(), stored.len(), wrong.count()),
+        (count, count, 0),
+        "sends that were answered, events that are stored, and answers with another's id"
+    );
+}
