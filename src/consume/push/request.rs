@@ -88,6 +88,8 @@ fn own_headers(
         (headers::SEQUENCE, sequence.as_deref()),
         ("ackgate-accepted-at", Some(&accepted_at)),
         ("content-type", event.content_type()),
+        // Neither the type nor the bytes can say this, since a JSON payload may have any type.
+        ("ackgate-binary", event.is_binary().then_some("true")),
         // The HTTP client leaves this out for an empty body, which some servers answer with 411.
         ("content-length", event.payload.is_empty().then_some("0")),
         (
