@@ -9,7 +9,8 @@ use crate::{
 async fn with_a_key_for_everything(world: &World) -> (Gateway, String) {
     let (key, settings) = make_key("all --publish # --subscription orders --operator").await;
     let webhook = "[webhooks.github]\nprovider = 'github'\nsecret_env = 'PUSH_SECRET'";
-    (world.gateway(&format!("{PULLED}{webhook}{settings}")).await, key)
+    let spare = "[subscriptions.spare]\ntopics = ['spare']\nmode = 'pull'\n";
+    (world.gateway(&format!("{PULLED}{spare}{webhook}{settings}")).await, key)
 }
 
 #[tokio::test]
