@@ -4,7 +4,9 @@ CREATE TABLE ackgate.deployment (
     -- The time of the first migration, so that every backup of this database gives the same name.
     name       text NOT NULL,
     -- The key with which cursors are sealed.
-    secret     uuid NOT NULL DEFAULT gen_random_uuid()
+    secret     uuid NOT NULL DEFAULT gen_random_uuid(),
+    -- As the last start or reload had it.
+    retention_seconds double precision
 );
 INSERT INTO ackgate.deployment (name)
 SELECT to_char(installed_on AT TIME ZONE 'UTC', 'YYYY-MM-DD"T"HH24:MI:SS.US"Z"') FROM ackgate.migrations WHERE version = 1;
@@ -19,7 +21,9 @@ RETURN extract(epoch FROM clock_timestamp()) * 1000000;
 -- back with a restore, and a clock when it is set. Each makes up for the other.
 CREATE SEQUENCE ackgate.sequences;
 CREATE FUNCTION ackgate.next_sequence() RETURNS bigint LANGUAGE sql
-RETURN setval('ackgate.sequences', greatest(nextval('ackgate.sequences'), ackgate.microseconds()));
+RETURN (
+    SELECT CASE WHEN clock > counter THEN setval('ackgate.sequences', clock) ELSE counter END
+    FROM nextval('ackgate.sequences') AS counter, ackgate.microseconds() AS clock);
 
 REVOKE EXECUTE ON FUNCTION ackgate.microseconds, ackgate.next_sequence FROM PUBLIC;
 

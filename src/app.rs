@@ -58,6 +58,7 @@ pub async fn serve(
     ensure!(pending == 0, "the database lacks {pending} migrations; run `ackgate migrate`");
     store.catch_up_counters().await?;
     let deployment = store.deployment().await?;
+    file.check_start(&config, &deployment)?;
     subscriptions::record(&config, &store).await?;
 
     let jobs = Jobs::default();

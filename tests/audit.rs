@@ -102,7 +102,8 @@ async fn a_change_whose_entry_cannot_be_written_is_not_made() {
 async fn a_prune_and_a_changed_subscription_have_entries_too() {
     let world = World::new().await;
     let old = PULLED.replace("orders", "old");
-    let gateway = world.gateway(&format!("{old}{PULLED}")).await;
+    let gateway = world.gateway(PULLED).await;
+    gateway.reload(&format!("{old}{PULLED}")).await;
     gateway.until_status(&gateway.send("order.a").await, "published").await;
     let narrowed = PULLED.replace("order.*", "order.a");
 
@@ -114,6 +115,7 @@ async fn a_prune_and_a_changed_subscription_have_entries_too() {
     let entries =
         entries.map(|each| json!([each["key"], each["action"], each["selector"], each["matched"]]));
     let expected = [
+        json!(["file", "change", {"subscription": "old", "changes": ["added it"]}, 1]),
         json!(["file", "change", {"subscription": "orders", "changes": ["added the topic \"order.a\""]}, 1]),
         json!(["file", "prune", {"subscription": "old"}, 1]),
         json!(["file", "prune", {"subscription": "orders", "exchange": "events", "topic": "order.*"}, 0]),

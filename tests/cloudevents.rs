@@ -179,3 +179,33 @@ async fn a_repeat_with_other_white_space_is_a_duplicate_and_one_with_other_data_
     assert_eq!(gateway.post("/cloudevents", batch).await.ids()[1], id);
     send(r#"{"name":"a \"b"}"#).await.problem(422, "idempotency_key_reused");
 }
+
+#[tokio::test]
+async fn lines_of_json_and_a_form_keep_their_type_and_broken_json_is_refused() {
+    let gateway = World::new().await.gateway(ORDERS).await;
+    let form = "application/x-www-form-urlencoded";
+    let send = async |content_type, data: &'static str| {
+        let headers = [
+            BINARY[0],
+            ("ce-id", content_type),
+            BINARY[2],
+            BINARY[3],
+            ("content-type", content_type),
+        ];
+        gateway.post_raw("/cloudevents", &headers, data).await
+    };
+
+    for content_type in ["application/vnd.shop+json", form] {
+        send(content_type, r#"{"a": "b="#).await.problem(400, "malformed");
+    }
+
+    for (content_type, data) in [("application/x-ndjson", "{}\n{}\n"), (form, "a=1&b=2")] {
+        let payload = gateway
+            .get(&format!("/messages/{}/payload", send(content_type, data).await.id()))
+            .await;
+        assert_eq!(
+            (payload.headers["content-type"].to_str().unwrap(), &*payload.text),
+            (content_type, data)
+        );
+    }
+}

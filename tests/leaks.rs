@@ -99,11 +99,14 @@ impl Scene {
                 }
                 receipts += 2;
             }
-            let series = format!(
-                r#"receipts_refused_total{{reason="unknown_message",subscription="{name}"}}"#
-            );
+            let reason = if name == "legacy" { "needs_topics" } else { "unknown_message" };
+            let series =
+                format!(r#"receipts_refused_total{{reason="{reason}",subscription="{name}"}}"#);
             self.gateway.until_metric(&series, std::mem::take(&mut receipts)).await;
         }
+        self.gateway
+            .until_stats(|stats| stats.to_string().contains("give the subscription `topics`"))
+            .await;
         let adopted = "ackgate.deliveries WHERE status = 'dead' AND subscription <> 'orders'";
         world.until_count(adopted, 5 * self.secret_ids.len()).await;
     }

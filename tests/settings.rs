@@ -63,3 +63,27 @@ async fn the_example_works_as_a_windows_editor_saves_it() {
 
     gateway.until_status(&gateway.send("order.created").await, "published").await;
 }
+
+#[tokio::test]
+async fn a_start_with_an_empty_file_cannot_shorten_retention() {
+    let world = crate::support::World::new().await;
+    drop(world.gateway("retention = '90d'").await);
+
+    let error = world.launch("").error(&["serve"]).await;
+
+    assert!(error.contains("would shorten `retention`"), "{error}");
+    world.gateway("retention = '7d'").await;
+}
+
+#[tokio::test]
+async fn the_settings_may_come_through_a_pipe() {
+    let (world, folder) = (crate::support::World::new().await, tempfile::tempdir().unwrap());
+    let pipe = folder.path().join("settings").display().to_string();
+    crate::support::Program::new("mkfifo", &[&pipe]).output().await;
+    let launch = world.launch("").env("ACKGATE_CONFIG", &pipe).env("ACKGATE_WATCH", "1");
+    std::thread::spawn(|| std::fs::write(pipe, crate::ORDERS).unwrap());
+
+    let gateway = launch.connected().await;
+
+    gateway.until_status(&gateway.send("order.a").await, "published").await;
+}

@@ -33,11 +33,9 @@ pub struct Plan<'a> {
     pub batch_keys: Vec<(IdempotencyKey<'a>, FirstUse)>,
 }
 
-pub fn keys(submissions: &[Submission]) -> Vec<IdempotencyKey<'_>> {
-    let of_events = submissions
-        .iter()
-        .flat_map(|each| each.events.iter().filter_map(|event| event_key(each, event)));
-    of_events.chain(submissions.iter().filter_map(batch_key)).collect()
+pub fn keys(submission: &Submission) -> impl Iterator<Item = IdempotencyKey<'_>> {
+    let of_events = submission.events.iter().filter_map(|event| event_key(submission, event));
+    of_events.chain(batch_key(submission))
 }
 
 fn event_key<'a>(submission: &'a Submission, event: &'a Event) -> Option<IdempotencyKey<'a>> {
@@ -192,23 +190,17 @@ fn has_times(event: &Event, first: &Times) -> bool {
     is_same(deliver_at, first.deliver_at) && is_same(expires_at, first.expires_at)
 }
 
-/// Whether a submission that misuses a key may pass once [`reconsider`] has changed it.
-pub fn has_second_chance(submission: &Submission) -> bool {
-    submission.source.is_webhook() || submission.sameness == Sameness::Json
+/// For a webhook that brings another event under a used id. Its provider would give up after a 4xx.
+pub fn key_by_content(event: &mut Event) {
+    let id = event.idempotency_key.take().unwrap_or_default();
+    let digest = Sha256::new_with_prefix(event.fingerprint()).chain_update(id);
+    event.idempotency_key = Some(hex::encode(digest.finalize()));
 }
 
-/// Runs outside intake's shared writes, because it may read many payloads.
-pub async fn reconsider(submission: &mut Submission, store: &Store) -> store::Result<()> {
-    // A provider gives up after a 4xx, so another event under a used id gets a key of its own.
-    if submission.source.is_webhook() {
-        for event in &mut submission.events {
-            let id = event.idempotency_key.take().unwrap_or_default();
-            let digest = Sha256::new_with_prefix(event.fingerprint()).chain_update(id);
-            event.idempotency_key = Some(hex::encode(digest.finalize()));
-        }
-        return Ok(());
-    }
-    let first_uses = store.first_uses(&keys(from_ref(submission))).await?;
+/// Gives each repeat the first event's payload, if the two differ only in white space. This runs
+/// outside intake's shared writes, because it may read many payloads.
+pub async fn match_white_space(submission: &mut Submission, store: &Store) -> store::Result<()> {
+    let first_uses = store.first_uses(&Vec::from_iter(keys(submission))).await?;
     let differing = |event| {
         let first = first_uses.get(&event_key(submission, event)?)?;
         (first.fingerprint != event.fingerprint() && event.is_json()).then(|| first.messages[0].id)

@@ -61,14 +61,14 @@ pub type Answer = Result<Vec<Accepted>, Invalid>;
 pub struct Intake {
     store: Store,
     jobs: Jobs,
-    submitter: Submitter<Submission, store::Result<Answer>>,
+    submitter: Submitter<Arc<Submission>, store::Result<Answer>>,
 }
 
 /// The job that stores them.
 pub struct Writer {
     store: Store,
     relay: Arc<Relay>,
-    batches: Batches<Submission, store::Result<Answer>>,
+    batches: Batches<Arc<Submission>, store::Result<Answer>>,
     /// The events of the last batch, for which the next may have to wait on the relay.
     events_written: usize,
     /// The last look for idempotency keys found some.
@@ -91,14 +91,20 @@ impl Intake {
     /// After an error, the events may or may not have been stored.
     pub async fn submit(&self, submission: Submission) -> store::Result<Answer> {
         let bytes = submission.memory.bytes();
-        let spare = idempotency::has_second_chance(&submission).then(|| submission.clone());
-        match (self.submitter.submit(submission, bytes).await??, spare) {
-            (Err(Invalid { fault: Fault::KeyReused, .. }), Some(mut submission)) => {
-                idempotency::reconsider(&mut submission, &self.store).await?;
-                self.submitter.submit(submission, bytes).await?
-            }
-            (answer, _) => Ok(answer),
+        let submission = Arc::new(submission);
+        let answer = self.submitter.submit(submission.clone(), bytes).await??;
+        if !answer.as_ref().is_err_and(|invalid| invalid.fault == Fault::KeyReused) {
+            return Ok(answer);
         }
+        let mut submission = Arc::unwrap_or_clone(submission);
+        if submission.source.is_webhook() {
+            submission.events.iter_mut().for_each(idempotency::key_by_content);
+        } else if submission.sameness == Sameness::Json {
+            idempotency::match_white_space(&mut submission, &self.store).await?;
+        } else {
+            return Ok(answer);
+        }
+        self.submitter.submit(Arc::new(submission), bytes).await?
     }
 
     /// Fails unless an event could be stored now.
@@ -164,7 +170,7 @@ impl Writer {
 
     async fn write_batch(
         &self,
-        submissions: Vec<Submission>,
+        submissions: Vec<Arc<Submission>>,
         replies: Vec<Reply<store::Result<Answer>>>,
     ) -> store::Result<()> {
         let result = match self.write(&submissions).await {
@@ -184,9 +190,9 @@ impl Writer {
 
     /// Most keys are new, so the first try takes all for new. If one is not, the insert stores nothing,
     /// and the next try looks them up. So no transaction spans two statements.
-    async fn write(&self, submissions: &[Submission]) -> store::Result<Vec<Answer>> {
+    async fn write(&self, submissions: &[Arc<Submission>]) -> store::Result<Vec<Answer>> {
         let Self { store, relay, expects_repeats, .. } = self;
-        let keys = idempotency::keys(submissions);
+        let keys = Vec::from_iter(submissions.iter().flat_map(|each| idempotency::keys(each)));
         let (mut races, mut looks_first) = (0, expects_repeats.load(Relaxed));
         loop {
             let mut first_uses = HashMap::new();

@@ -55,7 +55,10 @@ impl Inputs {
 
     pub(super) fn read(&self, path: &Path) -> std::io::Result<String> {
         let bytes = std::fs::read(path);
-        self.contents.lock().0.insert(path.to_owned(), bytes.as_ref().ok().cloned());
+        // A pipe, as in `--config <(render)`, can be read only once, and so cannot be watched.
+        if bytes.is_err() || path.is_file() {
+            self.contents.lock().0.insert(path.to_owned(), bytes.as_ref().ok().cloned());
+        }
         std::io::read_to_string(&*bytes?)
     }
 

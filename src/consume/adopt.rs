@@ -80,8 +80,9 @@ fn is_copy_of(original: &Original, event: &Event, subscription: &Subscription) -
 
 /// The same for a redelivery, and for no message that differs in anything that a consumer can see.
 fn digest(event: &Event) -> String {
-    let Event { exchange, routing_key, headers, correlation_id, properties, .. } = event;
-    let envelope = serde_json::json!([exchange, routing_key, headers, correlation_id, properties]);
+    let Event { exchange, routing_key, headers, correlation_id, priority, properties, .. } = event;
+    let envelope =
+        serde_json::json!([exchange, routing_key, headers, correlation_id, priority, properties]);
     hex::encode(
         Sha256::new_with_prefix(envelope.to_string()).chain_update(&event.payload).finalize(),
     )

@@ -7,11 +7,7 @@ use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
 use uuid::Uuid;
 
-use super::{
-    adopt,
-    receipt::{self, Receipts},
-    reports::Reports,
-};
+use super::{adopt, receipt::Receipts, reports::Reports};
 use crate::{
     broker::{self, Consumer, Incoming},
     model::{
@@ -182,20 +178,21 @@ impl Reader {
         let mut outcomes = self.shared.reports.record(readable).await?.into_iter();
         let mut acks = Vec::new();
         for (report, incoming) in reports.into_iter().zip(self.batch.drain(..)) {
-            let (message_id, subscription, outcome) = match report {
+            let (message_id, outcome) = match report {
                 Ok(Some((id, report))) => {
-                    (id, report.subscription, outcomes.next().expect("one for each report"))
+                    let outcome = outcomes.next().expect("one for each report");
+                    if let Ok(Outcome::NotFound) = outcome {
+                        self.shared.receipts.refuse_unknown_message(id, &report);
+                    }
+                    (id, outcome)
                 }
-                Ok(None) => (Uuid::nil(), String::new(), Ok(Outcome::Ignored)),
-                Err(error) => (Uuid::nil(), String::new(), Err(error)),
+                Ok(None) => (Uuid::nil(), Ok(Outcome::Ignored)),
+                Err(error) => (Uuid::nil(), Err(error)),
             };
             let obstacle = match outcome {
                 Err(error) => error.to_string(),
                 Ok(Outcome::Unreadable) => Outcome::UNREADABLE.to_owned(),
-                Ok(outcome) => {
-                    if outcome == Outcome::NotFound {
-                        receipt::refuse_unknown_message(&subscription, Some(message_id));
-                    }
+                Ok(_) => {
                     acks.push(incoming.ack);
                     continue;
                 }

@@ -63,7 +63,7 @@ impl Receipts {
                     subscription.is_some_and(|each| self.may_join(&each, &change));
                 return Ok(Some((id, Report { joins_subscription, ..Report::new(name, change) })));
             }
-            Ok((None, _)) => refuse_unknown_message(name, None),
+            Ok((None, _)) => refuse(name, "unknown_message", "its id is not one of the gateway's"),
             Err(invalid) => {
                 let field = invalid.field.as_deref();
                 let mistake = field.map_or("it is no JSON object".to_owned(), |field| {
@@ -87,6 +87,20 @@ impl Receipts {
             && (is_success || !subscription.dead_letter_queue)
     }
 
+    /// For a receipt whose message has no delivery in its subscription.
+    pub(super) fn refuse_unknown_message(&self, id: Uuid, report: &Report) {
+        let (name, catalog) = (&report.subscription, self.store.catalog());
+        if !report.joins_subscription && catalog.get(name).is_some_and(|it| it.is_bound_elsewhere())
+        {
+            let mistake = "it could open another team's message to a key or a dead-letter queue; give the subscription `topics`";
+            self.show(name, mistake);
+            refuse(name, "needs_topics", mistake);
+        } else {
+            // Someone else may have published the message, or retention has taken it.
+            refuse(name, "unknown_message", &format!("the subscription has no message {id}"));
+        }
+    }
+
     fn refuse_routing_key(&self, routing_key: &str, health: &Health) {
         let catalog = self.store.catalog();
         let owner = catalog.subscriptions.iter().find(|each| each.queue == routing_key);
@@ -105,12 +119,6 @@ impl Receipts {
         let shown = (Instant::now(), format!("a receipt was refused: {mistake}"));
         self.mistakes.lock().insert(subscription.to_owned(), shown);
     }
-}
-
-/// This need be no mistake: someone else may have published the message, or retention has taken it.
-pub(super) fn refuse_unknown_message(subscription: &str, id: Option<Uuid>) {
-    let id = id.map_or("with that id".to_owned(), |id| id.to_string());
-    refuse(subscription, "unknown_message", &format!("the subscription has no message {id}"));
 }
 
 fn refuse(subscription: &str, reason: &str, error: &str) {

@@ -8,6 +8,9 @@ use serde_json::value::RawValue;
 
 use super::{json, limits};
 
+/// A shorter value turns up by chance in an image or an archive, which an erasure must not take.
+const SHORTEST_IN_BINARY: usize = 6;
+
 pub struct PayloadPattern<'a> {
     /// A value may itself hold a `=`, so the whole text is always looked for too.
     anywhere: &'a str,
@@ -113,22 +116,35 @@ impl<'a> Visitor<'a> for Fields {
     }
 }
 
-/// For a payload that is not JSON: whether `wanted` stands in it by itself, or after its own length as
-/// in protobuf. So `42` is in `<id>42</id>`, but not in `420` or `42.50`.
+/// For a payload that is not JSON: whether `wanted` stands in it by itself. So `42` is in `<id>42</id>`,
+/// but not in `420` or `42.50`.
 fn holds_word(payload: &[u8], wanted: &str) -> bool {
-    let ends_word = |beside: [Option<&u8>; 2]| match beside {
-        [Some(b'.' | b'-' | b'_' | b'+' | b'@'), beyond] | [beyond, _] => {
-            !beyond.is_some_and(u8::is_ascii_alphanumeric)
+    let is_binary = |letter: char| letter.is_control() && !letter.is_whitespace();
+    let text = str::from_utf8(payload).ok().filter(|text| !text.contains(is_binary));
+    let shortest = if text.is_some() { 1 } else { SHORTEST_IN_BINARY };
+    let stands_alone = |start: usize| {
+        let end = start + wanted.len();
+        if let Some(text) = text {
+            return is_boundary(text[..start].chars().rev()) && is_boundary(text[end..].chars());
         }
+        // In protobuf a string follows its length, and the byte after it may well be a letter.
+        let is_length =
+            |byte: &u8| usize::from(*byte) == wanted.len() && !byte.is_ascii_whitespace();
+        let ascii = |byte: &u8| if byte.is_ascii() { char::from(*byte) } else { ' ' };
+        payload[..start].last().is_some_and(is_length)
+            || is_boundary(payload[..start].iter().rev().map(ascii))
+                && is_boundary(payload[end..].iter().map(ascii))
     };
-    !wanted.is_empty()
-        && memchr::memmem::find_iter(payload, wanted).any(|start| {
-            let (mut before, mut after) =
-                (payload[..start].iter().rev(), payload[start + wanted.len()..].iter());
-            let (before, after) = ([before.next(), before.next()], [after.next(), after.next()]);
-            let is_length = |byte: &u8| usize::from(*byte) == wanted.len();
-            before[0].is_some_and(is_length) || ends_word(before) && ends_word(after)
-        })
+    wanted.len() >= shortest && memchr::memmem::find_iter(payload, wanted).any(stands_alone)
+}
+
+/// Whether a word ends before these letters, which lead away from it.
+fn is_boundary(mut beside: impl Iterator<Item = char>) -> bool {
+    let next = match beside.next() {
+        Some('.' | '-' | '_' | '+' | '@') => beside.next(),
+        next => next,
+    };
+    !next.is_some_and(char::is_alphanumeric)
 }
 
 #[cfg(test)]
@@ -165,7 +181,7 @@ mod tests {
 
     #[test]
     fn a_value_is_found_wherever_a_payload_holds_it() {
-        let cases: [(&[u8], &str, bool); 14] = [
+        let cases: [(&[u8], &str, bool); 17] = [
             (br#"{"Message": "{\"to\": {\"id\": 42}}"}"#, "42", true),
             (br#"{"Message": "{\"to\": {\"id\": 42}}"}"#, "Message.to.id=42", true),
             (br#"["\"{\\\"id\\\": \\\"a@b\\\"}\""]"#, "a@b", true),
@@ -180,6 +196,9 @@ mod tests {
             (b"\x0a\x0ea@shop.exampleB\x01\xff", "a@shop.example", true),
             (b"\x0a\x0fba@shop.example", "a@shop.example", false),
             (b"id=42&name=x", "id=42", true),
+            (b"\x89PNG\x0042\xff", "42", false),
+            (b"id,name\ncust-000012,Bo", "cust-00001", false),
+            ("<name>José</name>".as_bytes(), "Jos", false),
         ];
         for (payload, text, is_found) in cases {
             let shown = String::from_utf8_lossy(payload);

@@ -1,5 +1,7 @@
 //! What this database is, as a whole: its name, and its counters after a move.
 
+use std::time::Duration;
+
 use uuid::Uuid;
 
 use super::{Result, Store};
@@ -9,12 +11,20 @@ use super::{Result, Store};
 pub struct Deployment {
     pub name: String,
     pub secret: Uuid,
+    /// As the last start or reload had it.
+    pub retention_seconds: Option<f64>,
 }
 
 impl Store {
     pub async fn deployment(&self) -> Result<Deployment> {
-        let query = sqlx::query_as("SELECT name, secret FROM ackgate.deployment");
+        let query =
+            sqlx::query_as("SELECT name, secret, retention_seconds FROM ackgate.deployment");
         self.run(async |db| query.fetch_one(db).await).await
+    }
+
+    pub async fn record_retention(&self, retention: Duration) -> Result<()> {
+        let query = sqlx::query("UPDATE ackgate.deployment SET retention_seconds = $1");
+        self.run(async |db| query.bind(retention.as_secs_f64()).execute(db).await.map(drop)).await
     }
 
     /// Logical replication and most migration services copy rows, but leave sequences at 1. New events

@@ -59,7 +59,7 @@ impl Job for Keeper {
             Some(Err(Error::Store(error))) => Err(error).context("cannot check the topology"),
             Some(Err(Error::Broker(error))) => {
                 let reason = format!("{}: {error}", self.addresses[0]);
-                // Later on, as after a broker has come back empty, senders are better served on.
+                // A gateway that has been connected before keeps accepting events, rather than exit.
                 if matches!(error, broker::Error::Claimed) && !self.has_connected {
                     let _ = self.topology.refusal.set(reason.clone());
                 }

@@ -28,9 +28,12 @@ pub async fn record(config: &Config, store: &Store) -> anyhow::Result<()> {
         if changes.as_ref().is_some_and(Vec::is_empty) {
             continue;
         }
-        let selector = |changes| json!({"subscription": subscription, "changes": changes});
-        let mut audit =
-            changes.as_ref().map(|all| Audit::new(&Source::file(), "change", selector(all)));
+        // The first subscriptions are the deployment's set-up, and no change to it.
+        let added = (!before.subscriptions.is_empty()).then(|| vec!["added it".to_owned()]);
+        let mut audit = changes.clone().or(added).map(|changes| {
+            let selector = json!({"subscription": subscription, "changes": changes});
+            Audit::new(&Source::file(), "change", selector)
+        });
         store
             .record_subscription(wanted, audit.as_mut())
             .await
@@ -49,6 +52,7 @@ pub async fn record(config: &Config, store: &Store) -> anyhow::Result<()> {
         }
     }
     store.record_rules(&config.rules).await?;
+    store.record_retention(config.retention).await?;
     let catalog = store.current_catalog().await?;
     for unused in unused::find(&catalog, &config.subscriptions) {
         tracing::warn!(leftover = %unused, "still in use, but not in the settings; `ackgate prune` removes it");

@@ -13,7 +13,7 @@ use super::{Topology, record, writers::Writers};
 use crate::{
     config::{Config, Contents, Inputs, LiveConfig, Secrets},
     runtime::job::{Job, Run},
-    store::{self, Store},
+    store::{self, Store, deployment::Deployment},
 };
 
 pub const SETTINGS_JOB: &str = "settings";
@@ -57,6 +57,17 @@ impl SettingsFile {
             "{file} is still being written; it is read again once it is closed"
         );
         config
+    }
+
+    /// A start may meet a file that is about to be written, and the default `retention` would then delete
+    /// messages.
+    pub fn check_start(&self, config: &Config, deployment: &Deployment) -> anyhow::Result<()> {
+        let was_longer = deployment.retention_seconds > Some(config.retention.as_secs_f64());
+        ensure!(
+            !(self.path.is_some() && config.is_blank && was_longer),
+            "the settings file is empty, which would shorten `retention` and delete messages; if that is meant, set `retention` in it"
+        );
+        Ok(())
     }
 
     fn unfinished_file(&mut self) -> Option<PathBuf> {

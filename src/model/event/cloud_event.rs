@@ -7,7 +7,8 @@ use percent_encoding::{CONTROLS, percent_decode_str, utf8_percent_encode};
 use serde_json::{Value, value::RawValue};
 
 use super::{
-    Event, EventRules, Headers, Invalid, Payload, as_key, batch, envelope::Envelope, json, payload,
+    Event, EventRules, Headers, Invalid, JSON_TYPE, Payload, as_key, batch, envelope::Envelope,
+    json, payload,
 };
 use crate::model::limits;
 
@@ -84,13 +85,19 @@ pub fn data(bytes: &Bytes, content_type: Option<&str>) -> Result<Payload, Invali
     match content_type {
         Some(given) if !is_json_type(given) => Ok(binary()),
         _ if bytes.is_empty() => Ok(Payload::Absent),
-        Some(_) => Payload::json(bytes),
-        None => Ok(Payload::json(bytes).unwrap_or_else(|_| binary())),
+        Some(given) if is_one_document(given) => Payload::json(bytes),
+        _ => Ok(Payload::json(bytes).unwrap_or_else(|_| binary())),
     }
 }
 
 fn is_json_type(content_type: &str) -> bool {
     content_type.to_ascii_lowercase().contains("json")
+}
+
+/// False for types such as `application/x-ndjson`, whose data may be several JSON values.
+fn is_one_document(content_type: &str) -> bool {
+    let essence = content_type.split(';').next().unwrap_or_default().trim().to_ascii_lowercase();
+    essence.ends_with("/json") || essence.ends_with("+json")
 }
 
 /// Binary mode, in which the body is the data.
@@ -100,12 +107,15 @@ pub fn read_binary(
     body: &Bytes,
     rules: &EventRules,
 ) -> Result<Event, Invalid> {
-    // That is what curl and others put on a body when they are told nothing.
-    let content_type = content_type.filter(|given| !given.contains("x-www-form-urlencoded"));
-    if let Some(given) = content_type {
+    // curl calls any body a form when it is told nothing, so such a body is JSON unless it looks like one.
+    let is_form = body.first().is_some_and(u8::is_ascii_alphabetic) && body.contains(&b'=');
+    let is_default =
+        content_type.is_some_and(|it| it.contains("x-www-form-urlencoded")) && !is_form;
+    if let Some(given) = content_type.filter(|_| !is_default) {
         attributes.values.insert(CONTENT_TYPE_HEADER.to_owned(), given.into());
     }
-    let payload = data(body, content_type_in(&attributes.values))?;
+    let payload =
+        data(body, content_type_in(&attributes.values).or(is_default.then_some(JSON_TYPE)))?;
     let envelope = Envelope { raw_attributes: attributes.raw, ..envelope(attributes.values)? };
     envelope.into_event(payload, rules).map_err(in_own_words)
 }
