@@ -116,7 +116,7 @@ BEGIN
                         coalesce(enqueue.deliver_at, accepted_at + make_interval(secs => nullif(delay_seconds, 0))),
                         coalesce(enqueue.expires_at, accepted_at + make_interval(secs => ttl_seconds)));
                 PERFORM ackgate.refuse_if(FOUND, 'idempotency_key', format(
-                    'this key was already used with other times by the message %s, which is %s; a new event needs a new key',
+                    'this key was already used with another schedule or expiry by the message %s, which is %s; a new event needs a new key',
                     first_use.id, ending));
                 RETURN first_use.id;
             END IF;

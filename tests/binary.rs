@@ -84,6 +84,8 @@ async fn they_break_any_schema_and_keep_to_the_limits() {
 
     gateway.post_raw("/topics/user.a", &as_csv, "42").await.problem(422, "schema_violation");
     gateway.post_raw("/topics/order.a", &as_csv, vec![0; 300_001]).await.problem(413, "too_large");
+    let untyped = gateway.post_raw("/topics/order.a", &[], PROTOBUF).await;
+    assert!(untyped.problem(400, "not_utf8")["detail"].to_string().contains("Content-Type"));
     gateway.post("/events", envelope(300_001)).await.problem(413, "too_large");
     for more in [json!({"payload_base64": "%"}), json!({"payload_base64": "", "payload": 1})] {
         let mut event = more;

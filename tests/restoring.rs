@@ -4,7 +4,7 @@ use serde_json::json;
 
 use crate::{
     ORDERED,
-    support::{Gateway, World},
+    support::{Gateway, World, until},
 };
 
 /// Sends and consumes so many events of one key, and gives the `sequence` of the last.
@@ -63,4 +63,24 @@ async fn sequence_grows_even_if_the_clock_has_been_set_back() {
     world.sql(&format!("SELECT setval('ackgate.sequences', {in_an_hour})")).await;
 
     assert_eq!(consume(&gateway, 2).await, in_an_hour + 2);
+}
+
+#[tokio::test]
+async fn an_event_that_the_backup_lacks_keeps_its_key_and_sequence_for_the_fence() {
+    let world = World::new().await;
+    let settings = format!("{ORDERED}retry = ['10ms']");
+    world.gateway(&settings).await.terminate().await;
+    let backup = world.with_another_database(&format!("TEMPLATE {}", world.name)).await;
+    let mut gateway = world.gateway(&settings).await;
+    gateway.send_keyed(&["k"]).await;
+    until("it is in the queue", async || world.depth("orders").await == Some(1)).await;
+    gateway.terminate().await;
+
+    let restored = backup.gateway(&settings).await;
+
+    let first = restored.pull(1).await.remove(0);
+    restored.consume("nack", json!({"message_id": first["message_id"], "attempt": 1})).await.ok();
+    let retry = restored.pull(1).await.remove(0);
+    assert!(first["ordering_key"] == "k" && first["sequence"].is_i64(), "{first}");
+    assert_eq!((&retry["ordering_key"], &retry["sequence"]), (&json!("k"), &first["sequence"]));
 }

@@ -163,7 +163,7 @@ fn repeat(first: &FirstMessage, event: &Event, field: &str) -> Result<Accepted, 
     if first.ended_unsent.as_ref().is_some_and(|times| !has_times(event, times)) {
         let status = serde_json::json!(first.status);
         let with = format!(
-            "other times by the message {}, which is {}; a new event needs a new key",
+            "another schedule or expiry by the message {}, which is {}; a new event needs a new key",
             first.id,
             status.as_str().unwrap_or_default()
         );

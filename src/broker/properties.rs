@@ -16,6 +16,9 @@ const PERSISTENT: u8 = 2;
 /// As JSON. Encoded again they are at most five times that, and must fit one frame of 128 KiB.
 const FOREIGN_HEADERS_BYTES: usize = 24 * limits::KIB;
 
+/// The gateway's own headers that an adopted message may have to keep.
+const KEPT_HEADERS: [&str; 3] = [headers::ORIGINAL_ID, headers::ORDERING_KEY, headers::SEQUENCE];
+
 pub fn of(copy: &Outgoing) -> Result<BasicProperties> {
     let mut table = copy.headers.as_ref().map(to_table).transpose()?.unwrap_or_default();
     if let Some(parent) = copy.traceparent() {
@@ -102,7 +105,7 @@ pub fn to_event(delivery: &Delivery, payload: Vec<u8>) -> Event {
     let text =
         |value: &Option<ShortString>| value.as_ref().map(|value| without_nul(value.as_str()));
     let mut headers = given.headers().as_ref().map(storable_headers).unwrap_or_default();
-    headers.retain(|name, _| name == headers::ORIGINAL_ID || !headers::is_reserved(name));
+    headers.retain(|name, _| KEPT_HEADERS.contains(&&**name) || !headers::is_reserved(name));
     Event {
         exchange: without_nul(delivery.exchange.as_str()).into(),
         routing_key: without_nul(delivery.routing_key.as_str()),

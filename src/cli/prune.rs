@@ -26,7 +26,7 @@ impl Options {
         // A file that a failed template has left blank is as good as none.
         ensure!(
             !config.is_blank,
-            "name settings that are not empty with --config; without any, every subscription would go"
+            "the settings are empty or missing, so every subscription would go; name a file that is not empty with --config"
         );
         let (store, brokers) = self.setup.servers()?;
         let all_unused =

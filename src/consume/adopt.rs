@@ -100,6 +100,12 @@ async fn adopt(
         foreign.iter_mut().map(|incoming| &mut **incoming)
     {
         *attempt = 1;
+        // Only a copy of ours, whose record a restore has taken, keeps these. A consumer's fence needs them.
+        if *event.exchange != subscription.work_exchange() {
+            event
+                .headers
+                .retain(|name, _| name != headers::ORDERING_KEY && name != headers::SEQUENCE);
+        }
         // The key makes a redelivery the same message. Twins without an id cannot be told from
         // redeliveries, so they stay apart.
         if let Some(own_id) = message_id.as_ref().filter(|id| !id.is_empty()) {

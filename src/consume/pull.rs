@@ -23,7 +23,7 @@ use crate::{
     broker::{self, Incoming},
     config::LiveConfig,
     model::{
-        Event,
+        Event, headers,
         lifecycle::{Applied, DeliveryChange, Outcome, Report},
         limits::MIB,
         subscription::Subscription,
@@ -174,7 +174,11 @@ impl Puller {
                         ..
                     }),
                 )) => {
-                    event.ordering_key = ordering_key;
+                    // An adopted message has these only in its headers.
+                    let [key, number] = [headers::ORDERING_KEY, headers::SEQUENCE]
+                        .map(|name| event.headers.remove(name).unwrap_or_default());
+                    event.ordering_key = ordering_key.or(key.as_str().map(str::to_owned));
+                    let sequence = sequence.or(number.as_i64());
                     let span = trace(message_id, subscription, &mut event);
                     let memory = memory
                         .as_mut()

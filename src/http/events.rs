@@ -20,7 +20,7 @@ use super::{
 use crate::{
     accept::Sameness,
     model::{
-        Accepted, Payload, batch, cloud_event,
+        Accepted, Invalid, Payload, batch, cloud_event,
         envelope::{self, Envelope},
         json, lenient, limits,
     },
@@ -146,6 +146,10 @@ async fn send_to_topic(
     let payload = match Payload::of_body(&body, body::binary_type(&request.headers)) {
         Err(_) if is_cloud_event => {
             cloud_event::data(&body, header_text(&request.headers, header::CONTENT_TYPE))?
+        }
+        Err(invalid) if !body::media_type(&request.headers).contains("json") => {
+            let hint = "a body that is not JSON needs its own Content-Type, such as application/x-protobuf or text/csv";
+            return Err(Invalid { reason: format!("{}; {hint}", invalid.reason), ..invalid }.into());
         }
         payload => payload?,
     };

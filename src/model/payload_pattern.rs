@@ -6,10 +6,13 @@ use serde::{
 };
 use serde_json::value::RawValue;
 
-use super::{json, limits};
+use super::json;
 
 /// A shorter value turns up by chance in an image or an archive, which an erasure must not take.
 const SHORTEST_IN_BINARY: usize = 6;
+
+/// How many times over a document may be wrapped in a string.
+const MOST_WRAPPERS: usize = 4;
 
 pub struct PayloadPattern<'a> {
     /// A value may itself hold a `=`, so the whole text is always looked for too.
@@ -52,9 +55,9 @@ impl<'a> PayloadPattern<'a> {
         let Some(text) = json::text(payload).ok().and_then(readable_json) else {
             return holds_word(payload, self.anywhere);
         };
-        let depth = limits::NESTING;
-        holds(text, None, self.anywhere, depth)
-            || self.at_path.is_some_and(|(path, value)| holds(text, Some(path), value, depth))
+        let finds = |(path, wanted)| Search { path, wanted }.finds(text, path, MOST_WRAPPERS);
+        finds((None, self.anywhere))
+            || self.at_path.is_some_and(|(path, value)| finds((Some(path), value)))
     }
 }
 
@@ -62,33 +65,51 @@ fn readable_json(text: &str) -> Option<&str> {
     (!json::nests_too_deep(text) && json::check_syntax(text).is_ok()).then(|| text.trim())
 }
 
-/// Whether `wanted` is at what is left of the path or, with none, anywhere in `json`.
-fn holds(json: &str, path: Option<&str>, wanted: &str, levels_left: usize) -> bool {
-    let after = |step: &str| match path?.strip_prefix(step)? {
-        "" => Some(""),
-        rest => rest.strip_prefix('.'),
-    };
-    let within = |child: &str, rest| holds(child, rest, wanted, levels_left.saturating_sub(1));
-    let is_at_the_end = path.is_none_or(str::is_empty);
-    if json.starts_with('{') {
-        let fields = serde_json::Deserializer::from_str(json).deserialize_map(Fields);
-        fields.unwrap_or_default().iter().any(|(name, child)| {
-            let name = string(name.get()).unwrap_or_default();
-            let rest = after(&name);
-            is_at_the_end && name == wanted && looks_like_data(&name)
-                || (path.is_none() || rest.is_some()) && within(child.get(), rest)
-        })
-    } else if json.starts_with('[') {
-        let items: Vec<&RawValue> = serde_json::from_str(json).unwrap_or_default();
-        let rest = |index: usize| after(&index.to_string()).or(path);
-        items.iter().enumerate().any(|(index, item)| within(item.get(), rest(index)))
-    } else if let Some(text) = string(json) {
-        // SNS, SQS and others wrap the sender's JSON in a string.
-        let is_wrapper = levels_left > 0 && text.trim_start().starts_with(['{', '[', '"']);
-        is_at_the_end && text == wanted
-            || is_wrapper && readable_json(&text).is_some_and(|inner| within(inner, path))
-    } else {
-        is_at_the_end && without_idle_zeros(json) == without_idle_zeros(wanted)
+/// A search through JSON for a value at a path or, with none, anywhere.
+struct Search<'a> {
+    path: Option<&'a str>,
+    wanted: &'a str,
+}
+
+impl Search<'_> {
+    /// `rest` is what is left of the path at `json`, or `None` off the path.
+    fn finds(&self, json: &str, rest: Option<&str>, wrappers_left: usize) -> bool {
+        let after = |step: &str| match rest?.strip_prefix(step)? {
+            "" => Some(""),
+            rest => rest.strip_prefix('.'),
+        };
+        let is_in_place = self.path.is_none() || rest == Some("");
+        if json.starts_with('{') {
+            let fields = serde_json::Deserializer::from_str(json).deserialize_map(Fields);
+            fields.unwrap_or_default().iter().any(|(name, child)| {
+                let name = string(name.get()).unwrap_or_default();
+                is_in_place && name == self.wanted && looks_like_data(&name)
+                    || self.finds(child.get(), after(&name), wrappers_left)
+            })
+        } else if json.starts_with('[') {
+            let items: Vec<&RawValue> = serde_json::from_str(json).unwrap_or_default();
+            let rest = |index: usize| after(&index.to_string()).or(rest);
+            let mut items = items.iter().enumerate();
+            items.any(|(index, item)| self.finds(item.get(), rest(index), wrappers_left))
+        } else if let Some(text) = string(json) {
+            is_in_place && text == self.wanted || self.finds_wrapped(&text, rest, wrappers_left)
+        } else {
+            is_in_place && without_idle_zeros(json) == without_idle_zeros(self.wanted)
+        }
+    }
+
+    /// SNS, SQS and others wrap the sender's document in a string. A path may lead into it, or start in it.
+    fn finds_wrapped(&self, text: &str, rest: Option<&str>, wrappers_left: usize) -> bool {
+        match text.trim_start().bytes().next() {
+            Some(b'<') => self.path.is_none() && holds_word(text.as_bytes(), self.wanted),
+            Some(b'{' | b'[' | b'"') if wrappers_left > 0 => {
+                readable_json(text).is_some_and(|json| {
+                    self.finds(json, self.path, wrappers_left - 1)
+                        || rest.is_some() && self.finds(json, rest, wrappers_left - 1)
+                })
+            }
+            _ => false,
+        }
     }
 }
 
@@ -116,10 +137,19 @@ impl<'a> Visitor<'a> for Fields {
     }
 }
 
-/// For a payload that is not JSON: whether `wanted` stands in it by itself. So `42` is in `<id>42</id>`,
-/// but not in `420` or `42.50`.
+/// For a payload that is not JSON: whether it holds `wanted` as it is, or as XML or a form escapes it.
 fn holds_word(payload: &[u8], wanted: &str) -> bool {
-    let is_binary = |letter: char| letter.is_control() && !letter.is_whitespace();
+    let in_xml = wanted.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;");
+    let with_quotes = in_xml.replace('"', "&quot;").replace('\'', "&apos;");
+    let in_a_form = String::from_iter(url::form_urlencoded::byte_serialize(wanted.as_bytes()));
+    let mut spellings = vec![wanted, &in_xml, &with_quotes, &in_a_form];
+    spellings.dedup();
+    spellings.into_iter().any(|spelling| stands_alone_in(payload, spelling))
+}
+
+/// `42` stands alone in `<id>42</id>`, but not in `420` or `42.50`.
+fn stands_alone_in(payload: &[u8], wanted: &str) -> bool {
+    let is_binary = |letter: char| letter.is_control() && !"\t\n\r".contains(letter);
     let text = str::from_utf8(payload).ok().filter(|text| !text.contains(is_binary));
     let shortest = if text.is_some() { 1 } else { SHORTEST_IN_BINARY };
     let stands_alone = |start: usize| {
@@ -128,8 +158,7 @@ fn holds_word(payload: &[u8], wanted: &str) -> bool {
             return is_boundary(text[..start].chars().rev()) && is_boundary(text[end..].chars());
         }
         // In protobuf a string follows its length, and the byte after it may well be a letter.
-        let is_length =
-            |byte: &u8| usize::from(*byte) == wanted.len() && !byte.is_ascii_whitespace();
+        let is_length = |byte: &u8| usize::from(*byte) == wanted.len();
         let ascii = |byte: &u8| if byte.is_ascii() { char::from(*byte) } else { ' ' };
         payload[..start].last().is_some_and(is_length)
             || is_boundary(payload[..start].iter().rev().map(ascii))
@@ -181,7 +210,7 @@ mod tests {
 
     #[test]
     fn a_value_is_found_wherever_a_payload_holds_it() {
-        let cases: [(&[u8], &str, bool); 17] = [
+        let cases: [(&[u8], &str, bool); 23] = [
             (br#"{"Message": "{\"to\": {\"id\": 42}}"}"#, "42", true),
             (br#"{"Message": "{\"to\": {\"id\": 42}}"}"#, "Message.to.id=42", true),
             (br#"["\"{\\\"id\\\": \\\"a@b\\\"}\""]"#, "a@b", true),
@@ -196,6 +225,12 @@ mod tests {
             (b"\x0a\x0ea@shop.exampleB\x01\xff", "a@shop.example", true),
             (b"\x0a\x0fba@shop.example", "a@shop.example", false),
             (b"id=42&name=x", "id=42", true),
+            (br#"{"Message": "{\"to\": {\"id\": 42}}"}"#, "to.id=42", true),
+            (br#"{"Message": "{\"to\": {\"id\": 42}}"}"#, "id=42", false),
+            (br#"{"Message": "<to><id>42</id></to>"}"#, "42", true),
+            (b"\x0a\x0dbob@x.example2\x02hi", "bob@x.example", true),
+            (b"<name>O&apos;Brien</name>", "O'Brien", true),
+            (b"to=a%40shop.example&n=1", "a@shop.example", true),
             (b"\x89PNG\x0042\xff", "42", false),
             (b"id,name\ncust-000012,Bo", "cust-00001", false),
             ("<name>José</name>".as_bytes(), "Jos", false),

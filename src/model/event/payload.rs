@@ -53,5 +53,9 @@ impl Payload {
 pub(super) fn from_base64(field: &str, mut text: String) -> Result<Bytes, Invalid> {
     text.retain(|letter| !letter.is_ascii_whitespace());
     let bytes = BASE64_STANDARD.decode(text);
-    Ok(bytes.map_err(|error| Invalid::field(field, format!("must be base64: {error}")))?.into())
+    Ok(bytes
+        .map_err(|error| {
+            Invalid::field(field, format!("must be base64 with `+`, `/` and padding: {error}"))
+        })?
+        .into())
 }
