@@ -4,9 +4,12 @@ import json
 import math
 from collections.abc import Callable, Mapping
 from datetime import date
-from decimal import Decimal
+from decimal import Context, Decimal, InvalidOperation
 from typing import Any, NoReturn
 from uuid import UUID
+
+# The program's own context might give NaN for a number that is out of range.
+_STRICT = Context(traps=[InvalidOperation])
 
 
 def encode(body: object) -> bytes:
@@ -40,14 +43,14 @@ def plain(value: object, name: str) -> object:
 def _plain_object(fields: Mapping[object, object], name: str) -> dict[str, object]:
     written: dict[str, object] = {}
     for key, value in fields.items():
-        text = key if isinstance(key, str) else _key_as_text(key, name)
+        text = key if isinstance(key, str) else _field_name(key, name)
         if text in written:
             raise ValueError(f"{name} has two keys that JSON writes as {text!r}")
         written[text] = plain(value, text)
     return written
 
 
-def _key_as_text(key: object, name: str) -> str:
+def _field_name(key: object, name: str) -> str:
     written = plain(key, f"a key of {name}")
     if isinstance(written, list | dict):
         raise TypeError(f"{name} has a {type(key).__name__} as a key, which JSON cannot have")
@@ -57,6 +60,14 @@ def _key_as_text(key: object, name: str) -> str:
 def _whole_number(text: str) -> int | Decimal:
     # `int` refuses thousands of digits, and one such payload would fail a whole pull.
     return int(text) if len(text) < 600 else Decimal(text)
+
+
+def _exact_fraction(text: str) -> Decimal | str:
+    try:
+        return Decimal(text, _STRICT)
+    except InvalidOperation:
+        # The exponent is too large, and an error would reach every message of the same pull.
+        return text
 
 
 def _refuse(word: str) -> NoReturn:
@@ -84,5 +95,5 @@ class Document:
 
     def exact(self) -> Any:
         if self._exact is None:
-            self._exact = decode(self._text, Decimal)
+            self._exact = decode(self._text, _exact_fraction)
         return self._exact

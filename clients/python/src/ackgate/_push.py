@@ -67,5 +67,4 @@ def verify_push(secret: str, headers: Headers, body: bytes | str) -> Push:
         correlation_id=text("correlation-id"),
         ordering_key=text("ordering-key"),
         sequence=int(sequence) if sequence else None,
-        _source=(document, ()) if document else None,
-    )
+    )._found_in(document)

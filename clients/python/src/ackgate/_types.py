@@ -104,8 +104,21 @@ class Status:
         )
 
 
+class _FromJson:
+    """Knows where a payload was read from. That is no field, so `asdict` leaves it out."""
+
+    __slots__ = ("_source",)
+    # The JSON that holds the payload, and the keys that lead to the payload in it.
+    _source: tuple[Document, tuple[str | int, ...]]
+
+    def _found_in(self, document: Document | None, *path: str | int) -> Self:
+        if document:
+            self._source = (document, path)
+        return self
+
+
 @dataclass(slots=True)
-class Push:
+class Push(_FromJson):
     """One attempt at a message, as an endpoint gets it. A payload that is not JSON is `bytes`."""
 
     message_id: str
@@ -116,15 +129,11 @@ class Push:
     correlation_id: str | None
     ordering_key: str | None
     sequence: int | None
-    # The JSON that holds the payload, and the keys that lead to the payload in it.
-    _source: tuple[Document, tuple[str | int, ...]] | None = field(
-        default=None, kw_only=True, repr=False, compare=False
-    )
 
     @property
     def exact(self) -> Self:
         """The same message, with a `Decimal` in place of each float in its payload."""
-        if self._source is None:
+        if not hasattr(self, "_source"):
             return self
         document, path = self._source
         payload = document.exact()
@@ -162,8 +171,7 @@ class Message(Push):
             priority=raw["priority"],
             expires_at=_time(raw.get("expires_at")),
             raw=raw,
-            _source=(answer, ("messages", index, "payload")) if is_json else None,
-        )
+        )._found_in(answer if is_json else None, "messages", index, "payload")
 
 
 Handler = Callable[[Message], object]
