@@ -5,8 +5,11 @@ until the lease had run out.
 """
 
 import asyncio
+import contextvars
 import threading
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any, TypeVar
 
 from ._leases import Leases
@@ -18,14 +21,28 @@ CHECK_SECONDS = 0.1
 T = TypeVar("T")
 
 
+def _can_a_thread_have_its_own_loop() -> bool:
+    """Under gevent a thread is a greenlet, which finds the caller's loop already running."""
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(asyncio.get_running_loop).exception() is not None
+
+
 class LeaseThread:
     def __init__(self, leases: Leases) -> None:
         self._leases = leases
         self._workers_loop = asyncio.get_running_loop()
-        self._mailbox = Mailbox(asyncio.new_event_loop())
         self._done: list[Message] = []
         self._is_closed = False
-        threading.Thread(target=self._run, name="ackgate-leases", daemon=True).start()
+        self._keeping: asyncio.Task[None] | None = None
+        self._ended: asyncio.Future[None] = self._workers_loop.create_future()
+        if _can_a_thread_have_its_own_loop():
+            self._mailbox = Mailbox(asyncio.new_event_loop())
+            # The program's logging may read its context variables.
+            run = contextvars.copy_context().run
+            threading.Thread(None, run, "ackgate-leases", [self._run], daemon=True).start()
+        else:
+            self._mailbox = Mailbox(self._workers_loop)
+            self._keeping = asyncio.create_task(self._keep())
 
     async def pull(self, count: int) -> list[Message]:
         return await self._ask(self._leases.pull(count))
@@ -37,13 +54,13 @@ class LeaseThread:
         self._done.append(message)
 
     def nack(self, message: Message, error: BaseException) -> None:
-        self._mailbox.post(self._leases.nack, message, error)
+        self._post(self._leases.nack, message, error)
 
     def release(self, messages: list[Message]) -> None:
-        self._mailbox.post(self._leases.release, messages)
+        self._post(self._leases.release, messages)
 
     def lose(self, message: Message) -> None:
-        self._mailbox.post(self._leases.lose, message)
+        self._post(self._leases.lose, message)
 
     async def until_reported(self, but_for: int = 0) -> None:
         self._post_acks()
@@ -51,22 +68,49 @@ class LeaseThread:
 
     def close(self) -> None:
         self._is_closed = True
+        if self._keeping:
+            self._keeping.cancel()
+
+    def _post(self, function: Callable[..., object], *arguments: object) -> None:
+        # If the thread has ended, its leases are lost and there is nothing to report.
+        with suppress(RuntimeError):
+            self._mailbox.post(function, *arguments)
 
     def _post_acks(self) -> None:
         if self._done:
-            self._mailbox.post(self._leases.ack, self._done)
+            self._post(self._leases.ack, self._done)
             self._done = []
 
     async def _ask(self, question: Coroutine[Any, Any, T]) -> T:
-        answer = asyncio.run_coroutine_threadsafe(question, self._mailbox.loop)
-        return await asyncio.wrap_future(answer)
+        try:
+            asked = asyncio.run_coroutine_threadsafe(question, self._mailbox.loop)
+        except RuntimeError:
+            question.close()
+        else:
+            answer = asyncio.wrap_future(asked)
+            either: list[asyncio.Future[Any]] = [answer, self._ended]
+            try:
+                await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+            finally:
+                answer.cancel()
+            if not answer.cancelled():
+                return answer.result()
+        raise RuntimeError("the thread that keeps the leases has ended")
 
     def _run(self) -> None:
-        with asyncio.Runner(loop_factory=lambda: self._mailbox.loop) as runner:
-            runner.run(self._keep())
+        try:
+            with asyncio.Runner(loop_factory=lambda: self._mailbox.loop) as runner:
+                runner.run(self._keep())
+        finally:
+            # The worker's loop may be closed by now.
+            with suppress(RuntimeError):
+                self._workers_loop.call_soon_threadsafe(self._ended.set_result, None)
 
     async def _keep(self) -> None:
-        # A worker whose loop was closed under it will never finish, so its leases must run out.
-        while not (self._is_closed or self._workers_loop.is_closed()):
-            self._leases.keep()
-            await asyncio.sleep(CHECK_SECONDS)
+        try:
+            # A worker whose loop was closed under it will never finish, so its leases must run out.
+            while not (self._is_closed or self._workers_loop.is_closed()):
+                self._leases.keep()
+                await asyncio.sleep(CHECK_SECONDS)
+        finally:
+            self._leases.lose_all()

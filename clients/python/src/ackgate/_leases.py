@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+import traceback
 from collections.abc import Coroutine
 from typing import Any
 from urllib.parse import quote
@@ -18,6 +19,14 @@ PULL_SECONDS = 2
 MOST_IN_A_CALL = 1000
 
 log = logging.getLogger("ackgate")
+
+
+def warn(text: str, *arguments: object) -> None:
+    """Logging lets the error of a filter through, which must not stop the keeping of leases."""
+    try:
+        log.warning(text, *arguments, stacklevel=2)
+    except Exception:  # noqa: BLE001 - logging prints the error of a handler in the same way
+        traceback.print_exc()
 
 
 def _named(messages: list[Message]) -> list[dict[str, object]]:
@@ -73,11 +82,11 @@ class Leases:
             text = str(error) if gives_up else f"{type(error).__name__}: {error}"
             text = text[:2048].encode(errors="replace").decode()
             body = {**_named([message])[0], "error": text, "retry": not gives_up}
-            self._start(self._report("nack", body))
+            self._start(self._report("nack", None, body))
 
     def release(self, messages: list[Message]) -> None:
         if held := [each for each in messages if self._let_go(each)]:
-            self._start(self._report("release", {"leases": _named(held)}))
+            self._start(self._report("release", "stale", {"leases": _named(held)}))
 
     async def until_reported(self, but_for: int = 0) -> None:
         while len(self.reports) + len(self.unsent_acks) > but_for:
@@ -89,8 +98,12 @@ class Leases:
 
     def lose(self, message: Message) -> None:
         if self._let_go(message):
-            log.warning("lost the lease on %s, which will be handed out again", message.message_id)
             message.lease_lost.set()
+            warn("lost the lease on %s, which will be handed out again", message.message_id)
+
+    def lose_all(self) -> None:
+        for message, _, _ in list(self.held.values()):
+            self.lose(message)
 
     def _start(self, report: Coroutine[Any, Any, None]) -> None:
         task = asyncio.create_task(report)
@@ -104,7 +117,7 @@ class Leases:
             call = Call(f"{self.path}/extend", "stale", encode(body))
             stale = set((await call.run_async(self.connections, seconds / 3)).value["stale"])
         except Error as error:
-            log.warning("cannot extend leases: %s", error)
+            warn("cannot extend leases: %s", error)
             return
         finally:
             self.is_extending = False
@@ -120,13 +133,13 @@ class Leases:
         """Whatever ends during one call goes in the next."""
         while ids := self.unsent_acks[:MOST_IN_A_CALL]:
             del self.unsent_acks[:MOST_IN_A_CALL]
-            await self._report("ack", {"message_ids": ids})
+            await self._report("ack", "unknown", {"message_ids": ids})
         self.is_acking = False
 
-    async def _report(self, action: str, body: object) -> None:
+    async def _report(self, action: str, expects: str | None, body: object) -> None:
         try:
-            call = Call(f"{self.path}/{action}", None, encode(body))
+            call = Call(f"{self.path}/{action}", expects, encode(body))
             await call.run_async(self.connections, self.deadline)
         except Error as error:
             if error.code != "stale_attempt":
-                log.warning("cannot %s, so the lease will run out: %s", action, error)
+                warn("cannot %s, so the lease will run out: %s", action, error)

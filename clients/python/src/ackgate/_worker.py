@@ -8,7 +8,7 @@ from ._connections import Connections
 from ._errors import Error, GiveUp, Refused
 from ._forks import exit_if_forked
 from ._lease_thread import LeaseThread
-from ._leases import Leases, log
+from ._leases import Leases, log, warn
 from ._stop import Stop
 from ._threads import Threads
 from ._types import Handler, Message
@@ -58,8 +58,8 @@ class Worker:
             await self._pull_until_stopped()
         finally:
             await asyncio.gather(*self.running, return_exceptions=True)
-            await self.leases.until_reported()
             self.threads.pool.shutdown(wait=False)
+            await self.leases.until_reported()
 
     async def _pull_until_stopped(self) -> None:
         last_trouble, has_pulled = None, False
@@ -71,7 +71,7 @@ class Worker:
                 if isinstance(error, Refused) and not is_from_proxy:
                     raise
                 if error.code != last_trouble:
-                    log.warning("cannot pull, and will keep trying: %s", error)
+                    warn("cannot pull, and will keep trying: %s", error)
                 last_trouble = error.code
                 await asyncio.sleep(PAUSE_SECONDS)
                 continue
@@ -124,7 +124,7 @@ class Worker:
                 # The loop is being torn down, but a thread goes on. A nack would start a second one.
                 self.leases.lose(message)
                 raise
-            log.exception("attempt %d at %s failed", message.attempt, message.message_id)
             self.leases.nack(message, error)
+            log.exception("attempt %d at %s failed", message.attempt, message.message_id)
         else:
             self.leases.ack(message)
