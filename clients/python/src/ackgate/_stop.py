@@ -1,5 +1,6 @@
 """Telling workers to stop."""
 
+import asyncio
 import os
 import signal
 import threading
@@ -14,6 +15,12 @@ class Stop(Protocol):
     """A `threading.Event` or an `asyncio.Event`."""
 
     def is_set(self) -> bool: ...
+
+
+def _is_of_asyncio_run(handler: object) -> bool:
+    """`asyncio.run` swaps Python's own SIGINT handler for one that only cancels its task."""
+    method = getattr(handler, "func", None)
+    return isinstance(getattr(method, "__self__", None), asyncio.Runner)
 
 
 class _Signals:
@@ -53,27 +60,29 @@ class _Signals:
             mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
             self.masks[threading.get_ident()] = mask
 
-    def after_fork(self) -> None:
+    def unblock(self) -> None:
         if (mask := self.masks.pop(threading.get_ident(), None)) is not None:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
     def after_fork_in_child(self) -> None:
         """The child has no worker, so a signal must do there what it would do without one."""
+        self.restore()
         if self.workers:
             # Before Python 3.12, the child's signals would go through this to the parent's loop.
             signal.set_wakeup_fd(-1)
+            if _is_of_asyncio_run(signal.getsignal(signal.SIGINT)):
+                signal.signal(signal.SIGINT, signal.default_int_handler)
         self.workers.clear()
         self.listeners.clear()
         self.has_come = False
-        self.restore()
-        self.after_fork()
+        self.unblock()
 
 
 _SIGNALS = _Signals()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
         before=_SIGNALS.before_fork,
-        after_in_parent=_SIGNALS.after_fork,
+        after_in_parent=_SIGNALS.unblock,
         after_in_child=_SIGNALS.after_fork_in_child,
     )
 
