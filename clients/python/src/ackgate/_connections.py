@@ -8,8 +8,10 @@ use. Nothing here takes a lock, since a fork could copy the lock while another t
 import asyncio
 import base64
 import os
-from collections.abc import AsyncGenerator
-from typing import Any, Self
+import ssl
+from collections.abc import AsyncGenerator, Callable
+from functools import cache
+from typing import Any
 
 import httpx
 
@@ -48,7 +50,7 @@ def _authorization(url: httpx.URL, key: str) -> dict[str, str]:
 
 
 class Connections:
-    def __init__(self, url: str, key: str) -> None:
+    def __init__(self, url: str, key: str, certificates: ssl.SSLContext | None = None) -> None:
         parsed = _parse_url(url)
         self._arguments = (url, key)
         self._options: dict[str, Any] = {
@@ -56,15 +58,15 @@ class Connections:
             "base_url": parsed.copy_with(userinfo=b""),
             "headers": {"content-type": "application/json", **_authorization(parsed, key)},
             # Loading the certificates is most of the cost of a pool, so all pools share them.
-            "verify": httpx.create_ssl_context(),
+            "verify": certificates or httpx.create_ssl_context(),
         }
         # A child keeps its parent's entries and never touches them. Closing an inherited
         # connection would remove it from the parent's event loop too.
         self._pools = {os.getpid(): httpx.Client(**self._options)}
         self._async_pools: dict[Owner, tuple[httpx.AsyncClient, AsyncGenerator[None, None]]] = {}
 
-    def __reduce__(self) -> tuple[type[Self], tuple[str, str]]:
-        return type(self), self._arguments
+    def __reduce__(self) -> tuple[Callable[[str, str], "Connections"], tuple[str, str]]:
+        return _unpickle, self._arguments
 
     def pool(self) -> httpx.Client:
         pid = os.getpid()
@@ -109,3 +111,11 @@ class Connections:
         for pid, loop in self._async_pools.copy():
             if pid == os.getpid() and loop.is_closed():
                 self._async_pools.pop((pid, loop), None)
+
+
+_certificates_of_copies = cache(httpx.create_ssl_context)
+
+
+def _unpickle(url: str, key: str) -> Connections:
+    """A process pool unpickles a client for each task, so the copies share their certificates."""
+    return Connections(url, key, _certificates_of_copies())
