@@ -11,18 +11,47 @@ const MARKED = new RegExp(`"${MARK}(-?\\d+)"`, "g");
 const STRING_OR_NUMBER = /"[^"\\]*(?:\\.[^"\\]*)*"|-?\d[\d.eE+-]*/g;
 /** The kinds of object whose whole content `JSON.stringify` sees. */
 const WRITABLE = new Set(["Object", "Array", "Null", "Number", "String", "Boolean"]);
+const PRIVATE_NAME = /[\s;{}]#[\p{ID_Start}$_]/u;
+
+function prototypes(value: unknown): object[] {
+  const prototype = Object.getPrototypeOf(value) as object | null;
+  return prototype ? [prototype, ...prototypes(prototype)] : [];
+}
+
+/** A built-in class such as `Map` keeps its content apart from any fields that it is given. */
+const isOpaque = ({ constructor }: object): boolean =>
+  /\[native code\]\s*\}$/.test(String(constructor)) && !WRITABLE.has(constructor.name);
+
+/** Whether the prototype gives an object content that is not in the object's own fields. */
+const addsContent = (prototype: object): boolean =>
+  PRIVATE_NAME.test(String(prototype.constructor)) ||
+  Object.entries(Object.getOwnPropertyDescriptors(prototype)).some(
+    ([name, field]) => name !== "__proto__" && typeof field.value !== "function",
+  );
 
 /** What the value is, if JSON cannot hold it. `given` is the value before its `toJSON`. */
 function unwritable(value: unknown, given: unknown, holder: unknown): string | undefined {
   // An invalid date, also of a date library, has NaN for its value and null for its JSON.
   const primitive = typeof given?.valueOf === "function" ? given.valueOf() : given;
-  if (typeof primitive === "number" && !Number.isFinite(primitive))
-    return given instanceof Date ? "an invalid Date" : String(primitive);
-  // A property that is undefined is absent, but an item of an array would become null.
-  if (value === undefined) return Array.isArray(holder) ? "undefined" : undefined;
+  for (const each of [primitive, value])
+    if (typeof each === "number" && !Number.isFinite(each))
+      return given instanceof Date ? "an invalid Date" : String(each);
+  if (value === undefined) {
+    if (given !== undefined) return "an object whose toJSON gives undefined";
+    // A property that is undefined is absent, but an item of an array would become null.
+    return Array.isArray(holder) ? "undefined" : undefined;
+  }
   if (given instanceof Uint8Array) return "bytes";
+  if (typeof value === "bigint") return undefined;
   const kind = Object.prototype.toString.call(value).slice("[object ".length, -1);
-  return WRITABLE.has(kind) || typeof value === "bigint" ? undefined : `of type ${kind}`;
+  if (kind !== "Object" && WRITABLE.has(kind)) return undefined;
+  const hasFields = Object.keys(value as object).length > 0;
+  // Any class can name its own kind, with `Symbol.toStringTag`.
+  if (kind !== "Object")
+    return hasFields && !prototypes(value).some(isOpaque) ? undefined : `of type ${kind}`;
+  return hasFields || !prototypes(value).some(addsContent)
+    ? undefined
+    : "an object with only private or inherited fields";
 }
 
 export function encode(body: unknown): string {
