@@ -3,7 +3,7 @@
 import type { MessagePort } from "node:worker_threads";
 import { AckgateError, type Problem, Refused } from "./errors.js";
 import { Gateway, type GatewaySettings } from "./gateway.js";
-import { Leases, type Pulled } from "./leases.js";
+import { canWork, Leases, type Pulled } from "./leases.js";
 
 const CHECK_LEASES_MS = 100;
 
@@ -15,6 +15,7 @@ export interface LeaseSettings {
 /** A lease is named by its serial number. */
 export type Command =
   | { kind: "pull"; count: number }
+  | { kind: "probe" }
   | { kind: "untilReported"; butFor: number }
   | { kind: "ack"; serials: number[] }
   | { kind: "nack"; serial: number; error: string; retry: boolean }
@@ -24,6 +25,7 @@ export type Command =
 export type Reply =
   | ({ kind: "pulled" } & Pulled)
   | { kind: "failed"; problem: Problem; isRefused: boolean }
+  | { kind: "probed"; canWork: boolean }
   | { kind: "reported" };
 
 export type Notice = { kind: "lost"; serial: number } | { kind: "log"; text: string };
@@ -51,6 +53,8 @@ export function serveLeases(port: MessagePort, { gateway, subscription }: LeaseS
           (pulled) => post({ kind: "pulled", ...pulled }),
           (error) => post(failed(error)),
         );
+      case "probe":
+        return post({ kind: "probed", canWork: await canWork(new Gateway(gateway), subscription) });
       case "untilReported":
         await leases.untilReported(command.butFor);
         return post({ kind: "reported" });

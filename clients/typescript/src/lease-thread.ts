@@ -7,6 +7,7 @@ import { once } from "node:events";
 import { inspect } from "node:util";
 import { MessageChannel, type MessagePort, Worker as Thread } from "node:worker_threads";
 import { GiveUp, Refused, Unavailable } from "./errors.js";
+import { Gateway } from "./gateway.js";
 import {
   type Command,
   type LeaseSettings,
@@ -14,6 +15,7 @@ import {
   type Reply,
   serveLeases,
 } from "./lease-server.js";
+import { canWork } from "./leases.js";
 import { readMessages } from "./messages.js";
 import type { Log, Message } from "./types.js";
 
@@ -28,50 +30,54 @@ function describe(error: unknown): string {
   return error instanceof Error || typeof error === "string" ? String(error) : inspect(error);
 }
 
+/** As in Node, a space ends a word unless it is in double quotes. */
+const WORD = /(?:"(?:\\.|[^"\\])*"|[^ "])+/g;
+const PRELOAD = /^(?:-r|--require|--import|--(?:experimental[-_])?loader)(=|$)/;
+
+/** The other options stay, since those for TLS, DNS and proxies bear on the thread's `fetch`. */
+function withoutPreloads(options: string): string {
+  const [words, kept] = [options.match(WORD) ?? [], [] as string[]];
+  for (let index = 0; index < words.length; index++) {
+    const preload = PRELOAD.exec(words[index].replaceAll('"', ""));
+    if (!preload) kept.push(words[index]);
+    // Without an equals sign, the next word names the module.
+    else if (!preload[1]) index++;
+  }
+  return kept.join(" ");
+}
+
 export class LeaseThread {
   readonly #held = new Map<number, Lease>();
   readonly #done: number[] = [];
   /** Takes the next reply. A worker asks one question at a time. */
   #onReply: (reply: Reply | Error) => void = () => {};
   #crash?: Error;
+  #port!: MessagePort;
+  #thread?: Thread;
+  #hasPulled = false;
 
   static async start(settings: LeaseSettings, log: Log): Promise<LeaseThread> {
-    const { port1, port2: port } = new MessageChannel();
-    try {
-      // The program's own flags would preload its modules again, and some are refused in a thread.
-      const thread = new Thread(new URL("./lease-main.js", import.meta.url), { execArgv: [] });
-      await once(thread, "message");
-      thread.postMessage({ port, settings }, [port]);
-      return new LeaseThread(port1, log, thread);
-    } catch (error) {
-      // A bundler may have left the thread's file behind.
-      log(`ackgate: no thread keeps the leases, so handlers must not block: ${error}`);
-      serveLeases(port, settings);
-      return new LeaseThread(port1, log);
-    }
+    const leases = new LeaseThread(settings, log);
+    // A bundler may have left the thread's file behind.
+    await leases.#serveInThread().catch((error) => leases.#serveHere(error));
+    return leases;
   }
 
   private constructor(
-    private readonly port: MessagePort,
-    log: Log,
-    private readonly thread?: Thread,
-  ) {
-    port.on("message", (message: Reply | Notice) => {
-      if (message.kind === "lost") this.#lose(message.serial);
-      else if (message.kind === "log") log(message.text);
-      else this.#onReply(message);
-    });
-    thread?.on("error", (error) => {
-      this.#crash = error;
-      [...this.#held.keys()].forEach((serial) => this.#lose(serial));
-      this.#onReply(error);
-    });
-  }
+    private readonly settings: LeaseSettings,
+    private readonly log: Log,
+  ) {}
 
   async pull(count: number): Promise<Lease[]> {
     const reply = await this.#ask({ kind: "pull", count });
+    if (reply.kind === "failed" && !this.#hasPulled && (await this.#isThreadCutOff())) {
+      await this.close();
+      this.#serveHere("only the program's own fetch gets through to the gateway");
+      return [];
+    }
     if (reply.kind === "failed") throw new (reply.isRefused ? Refused : Unavailable)(reply.problem);
     if (reply.kind !== "pulled") throw new Error("the lease thread has answered out of turn");
+    this.#hasPulled = true;
     return readMessages(reply.text).map((message, index) => {
       const lease = { serial: reply.serials[index], message, lost: new AbortController() };
       Object.defineProperty(message, "lease_lost", { get: () => lease.lost.signal });
@@ -103,8 +109,50 @@ export class LeaseThread {
   }
 
   async close(): Promise<void> {
-    this.port.close();
-    await this.thread?.terminate();
+    this.#port.close();
+    await this.#thread?.terminate();
+    this.#thread = undefined;
+  }
+
+  async #serveInThread(): Promise<void> {
+    // The program's own flags would preload its modules again, and some are refused in a thread.
+    const env = { ...process.env, NODE_OPTIONS: withoutPreloads(process.env.NODE_OPTIONS ?? "") };
+    const thread = new Thread(new URL("./lease-main.js", import.meta.url), { execArgv: [], env });
+    await once(thread, "message");
+    const port = this.#connect();
+    thread.postMessage({ port, settings: this.settings }, [port]);
+    this.#thread = thread.on("error", (error) => {
+      this.#crash = error;
+      [...this.#held.keys()].forEach((serial) => this.#lose(serial));
+      this.#onReply(error);
+    });
+  }
+
+  #serveHere(reason: unknown): void {
+    this.log(`ackgate: no thread keeps the leases, so handlers must not block: ${reason}`);
+    serveLeases(this.#connect(), this.settings);
+  }
+
+  /** Gives the port for the other end. */
+  #connect(): MessagePort {
+    const { port1, port2 } = new MessageChannel();
+    this.#port = port1.on("message", (message: Reply | Notice) => {
+      if (message.kind === "lost") this.#lose(message.serial);
+      else if (message.kind === "log") this.log(message.text);
+      else this.#onReply(message);
+    });
+    return port2;
+  }
+
+  /**
+   * A thread does not see the `fetch` or the dispatcher that a program has set up for its proxy or
+   * its certificates. The thread tries last, so that the end of an outage is not mistaken for this.
+   */
+  async #isThreadCutOff(): Promise<boolean> {
+    const { gateway, subscription } = this.settings;
+    if (!this.#thread || !(await canWork(new Gateway(gateway), subscription))) return false;
+    const reply = await this.#ask({ kind: "probe" });
+    return reply.kind === "probed" && !reply.canWork;
   }
 
   #lose(serial: number): void {
@@ -116,7 +164,7 @@ export class LeaseThread {
   }
 
   #tell(command: Command): void {
-    this.port.postMessage(command);
+    this.#port.postMessage(command);
   }
 
   #ask(command: Command): Promise<Reply> {

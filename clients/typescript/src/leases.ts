@@ -27,6 +27,20 @@ interface Held {
 
 const named = ({ message_id, attempt }: Held) => ({ message_id, attempt });
 
+const pathOf = (subscription: string): string =>
+  `subscriptions/${encodeURIComponent(subscription)}`;
+
+/** Whether this thread's calls get through. It gives back a lease that no message has. */
+export function canWork(gateway: Gateway, subscription: string): Promise<boolean> {
+  const body = { leases: [{ message_id: "00000000-0000-0000-0000-000000000000", attempt: 1 }] };
+  return gateway
+    .call({ path: `${pathOf(subscription)}/release`, expects: "stale", body, deadline: 0 })
+    .then(
+      () => true,
+      () => false,
+    );
+}
+
 export class Leases {
   readonly #path: string;
   readonly #held = new Map<number, Held>();
@@ -42,7 +56,7 @@ export class Leases {
     subscription: string,
     private readonly listener: { log(text: string): void; onLost(serial: number): void },
   ) {
-    this.#path = `subscriptions/${encodeURIComponent(subscription)}`;
+    this.#path = pathOf(subscription);
   }
 
   async pull(count: number): Promise<Pulled> {
@@ -94,12 +108,12 @@ export class Leases {
     const lease = this.#letGo(serial);
     if (!lease) return;
     const body = { ...named(lease), error: error.slice(0, 2048).toWellFormed(), retry };
-    this.#track(this.#report("nack", body));
+    this.#track(this.#report("nack", null, body));
   }
 
   release(serials: number[]): void {
     const held = serials.flatMap((serial) => this.#letGo(serial) ?? []);
-    if (held.length > 0) this.#track(this.#report("release", { leases: held.map(named) }));
+    if (held.length > 0) this.#track(this.#report("release", "stale", { leases: held.map(named) }));
   }
 
   async untilReported(butFor = 0): Promise<void> {
@@ -115,8 +129,8 @@ export class Leases {
 
   #lose({ serial, message_id }: Held): void {
     if (!this.#letGo(serial)) return;
-    this.listener.log(`ackgate: lost the lease on ${message_id}, which will be handed out again`);
     this.listener.onLost(serial);
+    this.listener.log(`ackgate: lost the lease on ${message_id}, which will be handed out again`);
   }
 
   #track(report: Promise<void>): void {
@@ -148,12 +162,14 @@ export class Leases {
   async #sendAcks(): Promise<void> {
     this.#isAcking = true;
     while (this.#unsentAcks.length > 0)
-      await this.#report("ack", { message_ids: this.#unsentAcks.splice(0, MOST_IN_A_CALL) });
+      await this.#report("ack", "unknown", {
+        message_ids: this.#unsentAcks.splice(0, MOST_IN_A_CALL),
+      });
     this.#isAcking = false;
   }
 
-  async #report(action: string, body: object): Promise<void> {
-    await this.gateway.call({ path: `${this.#path}/${action}`, body }).catch((error) => {
+  async #report(action: string, expects: string | null, body: object): Promise<void> {
+    await this.gateway.call({ path: `${this.#path}/${action}`, expects, body }).catch((error) => {
       if ((error as AckgateError).code !== "stale_attempt")
         this.listener.log(`ackgate: cannot ${action}, so the lease will run out: ${error}`);
     });

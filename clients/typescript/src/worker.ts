@@ -11,25 +11,22 @@ const GATHER_MS = 10;
 const PAUSE_MS = 1000;
 
 export class Worker {
-  readonly #leases: LeaseThread;
   readonly #lastInLine = new Map<string, Promise<void>>();
   #running = 0;
   #onEnded = (): void => {};
 
   constructor(
-    leases: LeaseThread,
+    private readonly leases: LeaseThread,
     private readonly handle: Handler,
     private readonly options: { concurrency: number; stop: AbortSignal; log: Log },
-  ) {
-    this.#leases = leases;
-  }
+  ) {}
 
   async run(): Promise<void> {
     try {
       await this.#pullUntilStopped();
     } finally {
       await this.#untilRunning(0);
-      await this.#leases.untilReported();
+      await this.leases.untilReported();
     }
   }
 
@@ -39,10 +36,10 @@ export class Worker {
     let hasPulled = false;
     while (!stop.aborted) {
       try {
-        const leases = await this.#leases.pull(concurrency - this.#running);
+        const leases = await this.leases.pull(concurrency - this.#running);
         lastTrouble = undefined;
         hasPulled = true;
-        if (stop.aborted) return this.#leases.release(leases);
+        if (stop.aborted) return this.leases.release(leases);
         leases.forEach((lease) => this.#start(lease));
       } catch (error) {
         if (!(error instanceof AckgateError)) throw error;
@@ -54,7 +51,7 @@ export class Worker {
       }
       await Promise.race([this.#untilRunning(0), sleep(GATHER_MS)]);
       await this.#untilRunning(concurrency - 1);
-      await this.#leases.untilReported(2 * concurrency);
+      await this.leases.untilReported(2 * concurrency);
     }
   }
 
@@ -84,14 +81,14 @@ export class Worker {
     if (ahead) {
       await ahead;
       if (this.options.stop.aborted || message.lease_lost.aborted)
-        return this.#leases.release([lease]);
+        return this.leases.release([lease]);
     }
     try {
       if (types.isGeneratorObject(await this.handle.call(undefined, message)))
         throw new TypeError("the handler is a generator, so none of it has run");
-      this.#leases.ack(lease);
+      this.leases.ack(lease);
     } catch (error) {
-      this.#leases.nack(lease, error);
+      this.leases.nack(lease, error);
       if (!(error instanceof GiveUp))
         this.options.log(`ackgate: attempt ${message.attempt} at ${message.message_id}:`, error);
     }
