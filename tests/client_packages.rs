@@ -54,7 +54,7 @@ async fn the_wheel_is_typed_and_runs_its_readme() {
 async fn the_npm_package_is_typed_and_runs_its_readme() {
     let folder = TempDir::new().unwrap();
     let run = |name, arguments: &[&str]| Program::new(name, arguments).in_folder(folder.path());
-    // A copy of the folder is packed, without the checkout's tools. They are in npm's cache.
+    // A copy of the folder is packed, without the checkout's tools, so `prepack` must fetch its own.
     let path = std::env::var("PATH").unwrap().replace(&format!("{ROOT}/node_modules/.bin:"), "");
     let copy = format!("cp -r '{ROOT}/clients/typescript' source");
     let install = "rm -rf source/dist source/node_modules && npm pack --prefer-offline ./source \
