@@ -5,6 +5,7 @@
 
 mod forking;
 mod pushes;
+mod runtimes;
 mod sending;
 mod values;
 mod working;
@@ -44,6 +45,9 @@ scenarios! {
     working::a_key_stays_in_order_through_a_retry_a_dead_letter_and_a_lost_lease,
     working::a_handler_that_blocks_for_two_leases_runs_once,
     working::a_handlers_child_process_ends_as_any_other_does,
+    working::a_handlers_child_can_be_interrupted_when_the_program_has_its_own_stop,
+    working::the_log_has_the_callers_context_and_cannot_hide_a_lost_lease,
+    working::a_report_that_another_server_answers_is_sent_again,
     pushes::a_push_is_verified_as_by_the_standards_own_library,
 }
 

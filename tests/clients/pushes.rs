@@ -48,7 +48,7 @@ pub async fn a_push_is_verified_as_by_the_standards_own_library(client: &str) {
     let id = gateway.post_raw("/topics/order.a?ordering_key=é%25", &[], r#"[ "Zoë" ]"#).await.id();
     let push = recorder.next().await;
 
-    let printed = program(client, "", &["verify", &push]).output().await;
+    let printed = program(client, &gateway.url, &["verify", &push]).output().await;
 
     assert_eq!(printed.parse::<Value>().unwrap(), json!([id, ["Zoë"], "é%", 1]));
     let standard = "import base64, json, sys, standardwebhooks

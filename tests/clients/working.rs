@@ -1,6 +1,11 @@
 //! Scenarios of a worker.
 
-use serde_json::json;
+use std::sync::{Arc, Mutex};
+
+use axum::{Json, Router, extract::Path, routing::post};
+use serde_json::{Value, json};
+use tokio::{net::TcpListener, sync::Notify};
+use tokio_util::task::AbortOnDropHandle;
 
 use super::{link_to, program};
 use crate::{
@@ -8,7 +13,7 @@ use crate::{
     support::{Gateway, World, pause, until},
 };
 
-async fn send(gateway: &Gateway, payload: &str) -> String {
+pub async fn send(gateway: &Gateway, payload: &str) -> String {
     gateway.post("/topics/order.a?ordering_key=k", json!(payload)).await.id()
 }
 
@@ -113,4 +118,76 @@ pub async fn a_handlers_child_process_ends_as_any_other_does(client: &str) {
 
     worker.terminate();
     assert!(worker.rest().await.is_empty());
+}
+
+pub async fn a_handlers_child_can_be_interrupted_when_the_program_has_its_own_stop(client: &str) {
+    let gateway = World::new().await.gateway(PULLED).await;
+    send(&gateway, "interrupt child").await;
+
+    let mut worker = program(client, &gateway.url, &["work", "1", "say when stopping"]).start();
+
+    assert_eq!(worker.line().await, "started interrupt child 1");
+    assert_eq!(worker.line().await, "SIGINT");
+}
+
+pub async fn the_log_has_the_callers_context_and_cannot_hide_a_lost_lease(client: &str) {
+    let gateway = World::new().await.gateway(&format!("{ORDERED}lease = '9s'")).await;
+    let lost = send(&gateway, "await loss").await;
+    let mut worker = program(client, &gateway.url, &["work", "1", "own log"]).start();
+    assert_eq!(worker.line().await, "started await loss 1");
+
+    gateway.post("/discards", json!({"message_ids": [lost], "status": "published"})).await.ok();
+
+    let mut lines = [worker.line().await, worker.line().await];
+    lines.sort();
+    assert_eq!(lines, ["ended await loss 1", "logged for ann"]);
+    let next = send(&gateway, "next").await;
+    gateway.until_status(&next, "consumed").await;
+}
+
+fn pulled(payloads: &[&str]) -> Value {
+    let message = |payload| {
+        json!({
+            "message_id": payload, "routing_key": "order.a", "payload": payload, "attempt": 1,
+            "accepted_at": "2026-01-01T00:00:00Z", "headers": {}, "properties": {}, "priority": 0,
+            "sequence": null,
+        })
+    };
+    json!({"lease_seconds": 3600, "messages": Vec::from_iter(payloads.iter().map(message))})
+}
+
+pub async fn a_report_that_another_server_answers_is_sent_again(client: &str) {
+    let (calls, stopping) = (Arc::<Mutex<Vec<String>>>::default(), Arc::new(Notify::new()));
+    let count = |calls: &Mutex<Vec<String>>, action: &str| {
+        calls.lock().unwrap().iter().filter(|it| *it == action).count()
+    };
+    let (seen, stopped) = (calls.clone(), stopping.clone());
+    let answer = async move |Path(action): Path<String>| {
+        seen.lock().unwrap().push(action.clone());
+        Json(match (action.as_str(), count(&seen, &action)) {
+            ("pull", 1) => pulled(&["fine", "give up"]),
+            ("pull", _) => {
+                stopped.notified().await;
+                pulled(&["too late"])
+            }
+            (_, 1) => json!({"ok": true}),
+            ("ack", _) => json!({"unknown": []}),
+            ("release", _) => json!({"stale": []}),
+            _ => json!({}),
+        })
+    };
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let url = format!("http://{}", listener.local_addr().unwrap());
+    let routes = Router::new().route("/subscriptions/orders/{action}", post(answer));
+    let _server = AbortOnDropHandle::new(tokio::spawn(axum::serve(listener, routes).into_future()));
+    let mut worker = program(client, url, &["work", "3", "say when stopping"]).start();
+    until("it pulls again", async || count(&calls, "pull") == 2).await;
+
+    worker.terminate();
+    // Handlers in threads print at the same time, so their lines may run together.
+    while !worker.line().await.contains("stopping") {}
+    stopping.notify_one();
+    worker.rest().await;
+
+    assert_eq!(["ack", "nack", "release"].map(|action| count(&calls, action)), [2, 2, 2]);
 }

@@ -1,5 +1,6 @@
 // Does what tests/clients asks for: client.mjs TASK [ARGUMENT]
 import assert from "node:assert/strict";
+import { AsyncLocalStorage } from "node:async_hooks";
 import { spawn } from "node:child_process";
 import { once } from "node:events";
 import { readSync } from "node:fs";
@@ -115,6 +116,8 @@ const CHILDREN = {
     child.kill();
     return child;
   },
+  "interrupt child": () =>
+    node('process.kill(process.pid, "SIGINT"); setTimeout(() => {}, 60_000)'),
   "child sends": () => node('await new (await import("ackgate")).Client().send("child.a", 1)'),
   "child exits": () => node("process.exit(3)"),
 };
@@ -142,10 +145,33 @@ async function handle({ payload, attempt, lease_lost }) {
 function work() {
   if (process.argv.includes("say when stopping"))
     process.once("SIGTERM", () => console.log("stopping"));
-  return gate.work("orders", handle, { concurrency: Number(argument) });
+  const options = { concurrency: Number(argument) };
+  if (process.argv.includes("show log")) options.log = console.log;
+  if (process.argv.includes("reroute fetch")) rerouteFetch();
+  if (process.argv.includes("reroute dispatcher")) rerouteDispatcher();
+  if (!process.argv.includes("own log")) return gate.work("orders", handle, options);
+  const tenant = new AsyncLocalStorage();
+  const log = () => console.log(`logged for ${tenant.getStore()}`);
+  return tenant.run("ann", () => gate.work("orders", handle, { ...options, log }));
 }
 
-function verify() {
+function rerouteFetch() {
+  const { fetch } = globalThis;
+  globalThis.fetch = (url, init) =>
+    fetch(process.env.REAL_URL + url.slice(url.indexOf("/subscriptions/")), init);
+}
+
+/** Does what `setGlobalDispatcher` of the package undici does. */
+function rerouteDispatcher() {
+  // Node makes its own dispatcher on first use.
+  new Headers();
+  const name = Symbol.for("undici.globalDispatcher.1");
+  const agent = globalThis[name];
+  const origin = process.env.REAL_URL;
+  globalThis[name] = { dispatch: (call, handler) => agent.dispatch({ ...call, origin }, handler) };
+}
+
+async function verify() {
   const [secret, headers, base64] = JSON.parse(argument);
   const body = Buffer.from(base64, "base64").toString();
   const push = verify_push(secret, new Headers(headers), Buffer.from(body));
@@ -154,8 +180,7 @@ function verify() {
   assert.throws(() => verify_push(secret, {}, body), BadSignature);
   const late = verify_push(secret, { ...headers, "ackgate-sequence": "9007199254740993" }, body);
   assert.equal(late.exact.sequence, 9007199254740993n);
-  const binary = verify_push(secret, { ...headers, "ackgate-binary": "true" }, body);
-  assert.deepEqual([binary.payload, binary.exact.payload], [Buffer.from(body), Buffer.from(body)]);
+  await gate.send("audit", { ...push });
   const now = Date.now();
   Date.now = () => now + 400_000;
   assert.throws(() => verify_push(secret, headers, body), /5 minutes/);

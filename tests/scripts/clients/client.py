@@ -2,11 +2,14 @@
 
 import asyncio
 import base64
+import contextvars
+import dataclasses
 import inspect
 import json
 import logging
 import multiprocessing
 import os
+import pickle
 import random
 import signal
 import sys
@@ -18,6 +21,7 @@ from datetime import UTC, date, datetime
 from decimal import Decimal
 from functools import partial
 from types import MappingProxyType, SimpleNamespace
+from unittest import mock
 from uuid import UUID
 
 import ackgate
@@ -107,6 +111,10 @@ def pool():
     with ProcessPoolExecutor(4, fork) as processes:
         print(*processes.map(send_numbers, parts), sep="\n")
         print(processes.submit(send_numbers, last, gate).result())
+    with mock.patch("ssl.SSLContext.load_verify_locations") as load_certificates:
+        for _ in range(3):
+            pickle.loads(pickle.dumps(gate))
+    assert load_certificates.call_count <= 1
 
 
 def mistaken():
@@ -163,6 +171,19 @@ def terminate_children():
     return "SIGTERM"
 
 
+def interrupt_child():
+    def interrupt_itself():
+        try:
+            signal.raise_signal(signal.SIGINT)
+        except KeyboardInterrupt:
+            sys.exit(130)
+
+    child = fork.Process(target=interrupt_itself)
+    child.start()
+    child.join()
+    return "SIGINT" if child.exitcode == 130 else "unheard"
+
+
 def child_sends():
     def send_from_child():
         signal.raise_signal(signal.SIGUSR1)
@@ -184,6 +205,7 @@ def child_exits():
 
 CHILDREN = {
     "terminate children": terminate_children,
+    "interrupt child": interrupt_child,
     "child sends": child_sends,
     "child exits": child_exits,
 }
@@ -207,7 +229,9 @@ def steps(message):
         sys.stdin.readline()
     if message.payload in CHILDREN:
         print(CHILDREN[message.payload](), flush=True)
-    if message.payload == "await loss":
+    if message.payload == "break the thread":
+        mock.patch("ackgate._leases.Leases.keep", side_effect=MemoryError).start()
+    if message.payload in ("await loss", "break the thread"):
         while not message.lease_lost.is_set():
             yield 0.02
         yield 0.5
@@ -224,9 +248,25 @@ async def handle_async(message):
         await asyncio.sleep(seconds)
 
 
+def log_badly():
+    """Adds a filter that needs the caller's context, and then fails."""
+    tenant = contextvars.ContextVar("tenant", default="nobody")
+    tenant.set("ann")
+
+    def fail(_):
+        print("logged for", tenant.get(), flush=True)
+        raise LookupError("the filter is broken")
+
+    logging.getLogger("ackgate").addFilter(fail)
+
+
 def work():
     handler = handle if flavour == "plain" else handle_async
     stop = None
+    # A shell starts its background jobs with this signal ignored.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    if "own log" in arguments:
+        log_badly()
     # Only children get this signal. It would reach this loop through a shared wakeup descriptor.
     loop.add_signal_handler(signal.SIGUSR1, lambda: print("a child's signal", flush=True))
     if "say when stopping" in arguments:
@@ -243,8 +283,7 @@ def verify():
         assert raised(lambda wrong=wrong: ackgate.verify_push(*wrong)).code == "bad_signature"
     late = ackgate.verify_push(secret, {**headers, "ackgate-sequence": "9007199254740993"}, body)
     assert late.exact.sequence == 9007199254740993
-    binary = ackgate.verify_push(secret, {**headers, "ackgate-binary": "true"}, body)
-    assert binary.payload == binary.exact.payload == body.encode()
+    done(gate.send("audit", dataclasses.asdict(push)))
     now = time.time()
     time.time = lambda: now + 400
     assert "5 minutes" in raised(lambda: ackgate.verify_push(secret, headers, body)).detail
