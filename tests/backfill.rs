@@ -62,7 +62,10 @@ async fn a_backfill_in_steps_keeps_each_keys_order_though_the_ids_disagree_with_
     line.extend(gateway.send_keyed(&["a"]).await);
     world.until_outbox_is_empty().await;
     // As if an instance with a slow clock had accepted the first id after the last.
-    world.sql("UPDATE ackgate.events SET ordering_number = 3 - ordering_number; UPDATE ackgate.keyed_messages SET number = 3 - number").await;
+    for (table, number) in [("events", "ordering_number"), ("keyed_messages", "number")] {
+        let both = format!("SELECT min({number}) + max({number}) FROM ackgate.{table}");
+        world.sql(&format!("UPDATE ackgate.{table} SET {number} = ({both}) - {number}")).await;
+    }
     gateway.reload(&format!("{OLD}{ORDERED}")).await;
 
     let first = gateway.post(&format!("{BACKFILL}?step_seconds=0"), json!({})).await.ok();

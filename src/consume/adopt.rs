@@ -67,13 +67,15 @@ async fn identify_together(
 /// forward the same body by another route.
 fn is_copy_of(original: &Original, event: &Event, subscription: &Subscription) -> bool {
     let Original { exchange, routing_key, .. } = original;
+    let has_delivery = original.subscriptions.contains(&subscription.name);
     let came_our_way = if *event.exchange == *exchange {
         event.routing_key == *routing_key
-    } else {
+    } else if *event.exchange == subscription.work_exchange() {
         // A policy's `dead-letter-routing-key` may have changed the key of such a retry.
-        *event.exchange == subscription.work_exchange()
-            && (original.subscriptions.contains(&subscription.name)
-                || subscription.matches(exchange, routing_key))
+        has_delivery || subscription.matches(exchange, routing_key)
+    } else {
+        // An operator who moves a message back to its queue uses the default exchange.
+        event.exchange.is_empty() && has_delivery
     };
     came_our_way && original.digest == *Sha256::digest(&event.payload)
 }

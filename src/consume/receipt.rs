@@ -109,7 +109,7 @@ impl Receipts {
             Some(_) => {
                 self.show(name, "its routing key is the queue's name, not the subscription's")
             }
-            None => health.refused("refused a receipt: its routing key is no subscription's name"),
+            None => health.refused("dropped a receipt: its routing key is no subscription's name"),
         }
         let error = format!("its routing key {routing_key:?} is no subscription's name");
         refuse(name, "unknown_subscription", &error);
@@ -125,7 +125,7 @@ fn refuse(subscription: &str, reason: &str, error: &str) {
     METRICS.receipts_refused.with_label_values(&[subscription, reason]).inc();
     if REFUSALS_LOGGED.admits() {
         let error = limits::shortened(error, limits::ERROR_BYTES);
-        tracing::warn!(subscription, reason, error, "refused a receipt");
+        tracing::warn!(subscription, reason, error, "dropped a receipt");
     }
 }
 

@@ -189,5 +189,5 @@ pub async fn a_report_that_another_server_answers_is_sent_again(client: &str) {
     stopping.notify_one();
     worker.rest().await;
 
-    assert_eq!(["ack", "nack", "release"].map(|action| count(&calls, action)), [2, 2, 2]);
+    assert_eq!(["ack", "nack", "release"].map(|action| count(&calls, action)), [2, 1, 2]);
 }

@@ -4,7 +4,7 @@ use reqwest::Method;
 use serde_json::json;
 
 use super::{Fault, events::KEY_OF_THE_POLICY, system::System};
-use crate::support::{pause, until};
+use crate::support::{eventually, pause, until};
 
 /// The consumers go away first, so that there is something to lose.
 pub async fn strike(fault: Fault, system: &System, hold: u64) {
@@ -16,6 +16,11 @@ pub async fn strike(fault: Fault, system: &System, hold: u64) {
     for queue in unordered {
         until("messages pile up", async || world.depth(queue).await > Some(10)).await;
     }
+    let count = async |condition: &str| {
+        let deliveries = "ackgate.open_deliveries WHERE subscription = 'pull'";
+        world.try_count(&format!("{deliveries} AND {condition}")).await.ok()
+    };
+    let healed = eventually("Postgres answers", async || count("resends > 0").await).await;
     match fault {
         Fault::Purge => {
             for queue in &queues {
@@ -49,15 +54,16 @@ pub async fn strike(fault: Fault, system: &System, hold: u64) {
         }
         _ => unreachable!("{fault:?} loses nothing"),
     }
-    let awaited =
-        "ackgate.open_deliveries WHERE subscription = 'pull' AND expected_by < now() + '5s'";
     until("the queue lacks some", async || {
         // Any gateway that connects binds these again. The third queue goes on taking the messages, so
         // the broker confirms them.
         for queue in queues[..2].iter().filter(|_| fault == Fault::DeleteBinding) {
             world.unbind("order.all", queue).await;
         }
-        world.try_count(awaited).await.ok() > Some(world.depth("pull").await.unwrap_or(0) + 5)
+        let awaited = count("expected_by < now() + '5s'").await;
+        // On a slow machine, healing may have filled the gap before this look at it.
+        awaited > Some(world.depth("pull").await.unwrap_or(0) + 5)
+            || count("resends > 0").await > Some(healed + 5)
     })
     .await;
     pause(hold).await;

@@ -19,8 +19,8 @@ export interface GatewaySettings extends Address {
 export interface Call {
   path: string;
   /**
-   * A field of the gateway's answer. A 2xx without it is from some other server. Null stands for an
-   * answer that has no fields.
+   * A field of the gateway's answer. A 2xx without it is from some other server. Null is for an
+   * answer that has no fields yet, and may gain some.
    */
   expects: string | null;
   /** Without one, the call is a GET. */
@@ -97,7 +97,7 @@ export class Gateway {
       const { status, ok, headers } = response;
       const text = await response.text();
       const json = objectIn(text);
-      if (ok && json && (call.expects ? call.expects in json : JSON.stringify(json) === "{}"))
+      if (ok && json && (call.expects === null || call.expects in json))
         return { answer: json as Answer, text };
       const detail = `the answer (HTTP ${status}) is not a gateway's`;
       const problem = { code: "unexpected_answer", detail, ...(ok ? {} : json), status };

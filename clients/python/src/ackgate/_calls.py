@@ -21,7 +21,7 @@ LONGEST_PAUSE_SECONDS = 2.0
 class Call:
     path: str
     # A field of the gateway's answer. A 2xx without it is from some other server.
-    # None stands for an answer that has no fields.
+    # None is for an answer that has no fields yet, and may gain some.
     expects: str | None
     # None makes it a GET.
     body: bytes | None = None
@@ -96,7 +96,7 @@ def _read(answer: httpx.Response, expects: str | None, is_in_doubt: bool) -> Doc
     except ValueError:
         document = Document(b"null")
     body = document.value
-    if answer.is_success and isinstance(body, dict) and (expects in body if expects else not body):
+    if answer.is_success and isinstance(body, dict) and (expects is None or expects in body):
         return document
     status = answer.status_code
     problem = body if isinstance(body, dict) and not answer.is_success else {}
