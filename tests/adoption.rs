@@ -199,7 +199,7 @@ async fn messages_that_share_an_id_and_a_body_but_differ_otherwise_all_arrive() 
         ("events", "order.shipped", with_id("42")),
         ("events", "order.shipped", with_id("42").with_type("express".into())),
         ("events", "order.shipped", with_id("42").with_headers(header.into())),
-        ("", "orders", with_id(&own)),
+        ("", "orders", with_id("42")),
     ];
 
     for (exchange, routing_key, properties) in foreign.clone() {
