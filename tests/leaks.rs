@@ -1,6 +1,5 @@
 //! No route and no AMQP input shows a key an id, a payload or an error that it may not read.
 
-use lapin::BasicProperties;
 use reqwest::Method;
 use serde_json::{Value, json};
 
@@ -252,8 +251,7 @@ async fn a_guessed_payload_under_a_known_id_does_not_open_the_rest_of_the_messag
         .id();
 
     for (exchange, routing_key) in [("", "orders"), ("ackgate.work.orders", "user.a")] {
-        let properties = BasicProperties::default().with_message_id(id.as_str().into());
-        world.publish_with(exchange, routing_key, properties, b"{}").await;
+        world.publish(exchange, routing_key, Some(&id), b"{}").await;
     }
 
     assert!(gateway.pull(2).await.iter().all(|each| each["message_id"] != id));

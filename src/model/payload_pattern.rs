@@ -144,13 +144,13 @@ fn holds_word(payload: &[u8], wanted: &str) -> bool {
     let in_a_form = String::from_iter(url::form_urlencoded::byte_serialize(wanted.as_bytes()));
     let mut spellings = vec![wanted, &in_xml, &with_quotes, &in_a_form];
     spellings.dedup();
-    spellings.into_iter().any(|spelling| stands_alone_in(payload, spelling))
-}
-
-/// `42` stands alone in `<id>42</id>`, but not in `420` or `42.50`.
-fn stands_alone_in(payload: &[u8], wanted: &str) -> bool {
     let is_binary = |letter: char| letter.is_control() && !"\t\n\r".contains(letter);
     let text = str::from_utf8(payload).ok().filter(|text| !text.contains(is_binary));
+    spellings.into_iter().any(|spelling| stands_alone_in(payload, text, spelling))
+}
+
+/// `42` stands alone in `<id>42</id>`, but not in `420` or `42.50`. `text` is the payload, unless it is binary.
+fn stands_alone_in(payload: &[u8], text: Option<&str>, wanted: &str) -> bool {
     let shortest = if text.is_some() { 1 } else { SHORTEST_IN_BINARY };
     let stands_alone = |start: usize| {
         let end = start + wanted.len();

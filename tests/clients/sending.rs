@@ -3,14 +3,12 @@
 use std::sync::{Arc, Mutex};
 
 use axum::http::HeaderMap;
-use tokio::net::TcpListener;
-use tokio_util::task::AbortOnDropHandle;
 
 use super::{assert_each_answer_is_its_own, link_to, program};
 use crate::{
     PULLED,
     access::make_key,
-    support::{World, until},
+    support::{Endpoint, World, until},
 };
 
 pub async fn each_event_is_stored_once_and_consumed_through_faults(client: &str) {
@@ -75,7 +73,7 @@ pub async fn threads_and_event_loops_each_get_their_own_answers(client: &str) {
 }
 
 /// The URL of a server that is no gateway and says 200 to everything, and the logins it has seen.
-async fn other_server() -> (String, Arc<Mutex<Vec<String>>>, AbortOnDropHandle<()>) {
+async fn other_server() -> (String, Arc<Mutex<Vec<String>>>, Endpoint) {
     let logins = Arc::<Mutex<Vec<String>>>::default();
     let seen = logins.clone();
     let answer = async move |headers: HeaderMap| {
@@ -83,10 +81,8 @@ async fn other_server() -> (String, Arc<Mutex<Vec<String>>>, AbortOnDropHandle<(
         seen.lock().unwrap().extend(login);
         r#"{"ok": true}"#
     };
-    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
-    let url = format!("http://{}", listener.local_addr().unwrap());
-    let server = axum::serve(listener, axum::Router::new().fallback(answer));
-    (url, logins, AbortOnDropHandle::new(tokio::spawn(async { server.await.unwrap() })))
+    let server = Endpoint::serving(axum::Router::new().fallback(answer)).await;
+    (server.url.origin().ascii_serialization(), logins, server)
 }
 
 pub async fn a_200_from_another_server_is_no_success(client: &str) {

@@ -4,13 +4,12 @@ use std::sync::{Arc, Mutex};
 
 use axum::{Json, Router, extract::Path, routing::post};
 use serde_json::{Value, json};
-use tokio::{net::TcpListener, sync::Notify};
-use tokio_util::task::AbortOnDropHandle;
+use tokio::sync::Notify;
 
 use super::{link_to, program};
 use crate::{
     ORDERED, PULLED,
-    support::{Gateway, World, pause, until},
+    support::{Endpoint, Gateway, World, pause, until},
 };
 
 pub async fn send(gateway: &Gateway, payload: &str) -> String {
@@ -176,10 +175,9 @@ pub async fn a_report_that_another_server_answers_is_sent_again(client: &str) {
             _ => json!({}),
         })
     };
-    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
-    let url = format!("http://{}", listener.local_addr().unwrap());
     let routes = Router::new().route("/subscriptions/orders/{action}", post(answer));
-    let _server = AbortOnDropHandle::new(tokio::spawn(axum::serve(listener, routes).into_future()));
+    let server = Endpoint::serving(routes).await;
+    let url = server.url.origin().ascii_serialization();
     let mut worker = program(client, url, &["work", "3", "say when stopping"]).start();
     until("it pulls again", async || count(&calls, "pull") == 2).await;
 

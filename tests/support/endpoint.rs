@@ -58,7 +58,7 @@ impl Endpoint {
         Self::serving(axum::Router::new().fallback(answer)).await
     }
 
-    async fn serving(router: axum::Router) -> Self {
+    pub async fn serving(router: axum::Router) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let url = format!("http://{}/", listener.local_addr().unwrap()).parse().unwrap();
         let mut server = JoinSet::new();
