@@ -10,11 +10,10 @@ use sqlx::{
     migrate::{MigrateError, Migrator},
 };
 
-use super::Store;
+use super::{LOCK_NOT_AVAILABLE, Store};
 
 /// How often a migration tries to get the table that it changes.
 const TRIES: usize = 30;
-const LOCK_NOT_AVAILABLE: &str = "55P03";
 
 /// Whoever migrates, the new tables must belong to the role that owns the old ones.
 ///

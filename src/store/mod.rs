@@ -42,6 +42,8 @@ use crate::{
     runtime::{batch, hand_over::HandOver},
 };
 
+const LOCK_NOT_AVAILABLE: &str = "55P03";
+
 #[derive(Clone)]
 pub struct Store {
     connections: Arc<connections::Connections>,
@@ -84,9 +86,9 @@ impl Error {
         code.is_some_and(|code| prefixes.iter().any(|prefix| code.starts_with(prefix)))
     }
 
-    /// Another transaction got there first (a unique key or a deadlock), and nothing was written.
+    /// Another transaction got there first (a unique key, a deadlock or a lock), and nothing was written.
     pub fn is_race(&self) -> bool {
-        matches!(self, Self::KeyTaken) || self.has_code(&["23505", "40"])
+        matches!(self, Self::KeyTaken) || self.has_code(&["23505", "40", LOCK_NOT_AVAILABLE])
     }
 
     /// Postgres is well, but refuses the data.

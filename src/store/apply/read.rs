@@ -135,6 +135,9 @@ type Events = HashMap<Uuid, (EventFacts, i32)>;
 
 /// Reads the events, and locks their ordering keys. Keys share 64 locks, because Postgres has room for
 /// only so many in a transaction.
+///
+/// Postgres grants a lock to whoever has waited longest. Without `lock_timeout`, a long queue would give
+/// each transaction its locks just before its deadline, and none would ever commit.
 async fn lock_keys(db: &mut PgConnection, ids: &[Uuid]) -> sqlx::Result<Events> {
     let query = sqlx::query_as(
         "WITH found AS MATERIALIZED (
@@ -143,7 +146,8 @@ async fn lock_keys(db: &mut PgConnection, ids: &[Uuid]) -> sqlx::Result<Events> 
             FROM ackgate.events WHERE id = ANY ($1)
         )
         SELECT * FROM found WHERE 0 <= (
-            SELECT count(pg_advisory_xact_lock(hashtext('ackgate.lines'), stripe)) FROM (
+            SELECT count(pg_advisory_xact_lock(hashtext('ackgate.lines'), stripe))
+            FROM set_config('lock_timeout', '2s', true), (
                 SELECT DISTINCT hashtext(ordering_key) & 63 AS stripe FROM found
                 WHERE ordering_key IS NOT NULL ORDER BY 1) AS stripes)",
     );

@@ -2,6 +2,7 @@
 
 mod connections;
 mod lifecycle;
+mod locks;
 mod migrations;
 #[allow(dead_code)]
 #[path = "../../../tests/support/proxy.rs"]
