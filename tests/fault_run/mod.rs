@@ -25,7 +25,7 @@ pub use storm::Storm;
 use storm::Weather;
 use system::System;
 
-use crate::support::{PATIENCE, World, pause, until};
+use crate::support::{PATIENCE, World, pause};
 
 /// Between storms, the producers wait while more than this is unfinished.
 const MOST_UNFINISHED: usize = 100_000;
@@ -71,8 +71,7 @@ pub async fn run(plan: &Plan) -> (History, Vec<Storm>) {
         faults += storm.faults.len();
         storms.push(storm);
     }
-    // Or the rules about these would pass unused.
-    until("each kind of call has worked", async || operator.has_done_everything()).await;
+    operator.until_every_call_has_worked().await;
     let (since, deleted) = (Instant::now(), "(SELECT FROM deleted_tracker LIMIT 1) AS first");
     while system.world.count(deleted).await == 0 {
         assert!(since.elapsed() < PATIENCE + 2 * plan.retention, "retention has deleted nothing");

@@ -64,8 +64,9 @@ impl Operator {
         };
         let operator = self.clone();
         self.calls.lock().unwrap().spawn(async move {
-            // A replay has nothing to do until the message is consumed.
-            for _ in 0..if events::treatment(serial) == Reprocessed { 20 } else { 1 } {
+            // A discard has nothing to do until the message is published, nor a replay until it is consumed.
+            let awaits_status = matches!(events::treatment(serial), Discarded | Reprocessed);
+            for _ in 0..if awaits_status { 20 } else { 1 } {
                 pause(after).await;
                 let call = operator.change_one(&path, &body).await;
                 if call.answer != Answer::No {
@@ -87,17 +88,18 @@ impl Operator {
         Sent { answer, began, ended: Instant::now() }
     }
 
-    /// Whether each kind of call has worked at least once, so that the rules about it have been put to use.
-    pub fn has_done_everything(&self) -> bool {
+    /// Returns once each kind of call has worked, so that the rules about it have been put to use.
+    pub async fn until_every_call_has_worked(&self) {
         use Treatment::*;
-        let ledger = self.ledger.lock().unwrap();
-        let has_worked = |wanted| {
-            ledger.calls.iter().any(|(serial, call)| {
+        let ledger = || self.ledger.lock().unwrap();
+        for wanted in [CancelledWhileScheduled, Discarded, Erased, Reprocessed] {
+            let has_worked = |(serial, call): (&u64, &Sent<()>)| {
                 events::treatment(*serial) == wanted && call.answer == Answer::Yes(())
-            })
-        };
-        !ledger.pauses.is_empty()
-            && [CancelledWhileScheduled, Discarded, Erased, Reprocessed].into_iter().all(has_worked)
+            };
+            let what = format!("a message has been {wanted:?}");
+            until(&what, async || ledger().calls.iter().any(has_worked)).await;
+        }
+        until("a pause has held", async || !ledger().pauses.is_empty()).await;
     }
 
     /// Returns once the last call on a single message, and a backfill of every archive, have been answered.
