@@ -10,7 +10,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::{
     ORDERS,
-    support::{Gateway, Proxy, Server, World, pause, until},
+    support::{Gateway, Proxy, Server, World, heavy_turn, pause, until},
 };
 
 /// For publishing, the topology, receipts and the one subscription.
@@ -202,6 +202,7 @@ async fn a_backlog_drains_into_a_broker_that_comes_back_empty() {
 
 #[tokio::test]
 async fn a_classic_queue_on_a_dead_node_holds_up_no_other_and_gets_what_a_new_topic_missed() {
+    let _turn = heavy_turn().await;
     let world = World::with_own_broker().await;
     let join = || Server::start_with("rabbitmq", &[("JOIN", world.rabbitmq.url.as_str())]);
     let (home, _third) = (join(), join());
@@ -227,6 +228,11 @@ async fn a_classic_queue_on_a_dead_node_holds_up_no_other_and_gets_what_a_new_to
     home.command("start").await;
 
     until("the queue is back", async || mail_is("ok").await).await;
-    until("it has the message", async || world.drain_ids("mail").await.contains(&missed)).await;
+    until("it has the message", async || {
+        // The copy's back-off has grown for as long as the node took to boot.
+        world.sql("UPDATE ackgate.outbox SET due_at = now() WHERE subscription = 'mail'").await;
+        world.drain_ids("mail").await.contains(&missed)
+    })
+    .await;
     assert!(!gateway.log().contains("gone from the broker"));
 }

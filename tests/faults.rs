@@ -4,7 +4,10 @@ use std::time::Duration;
 
 use clap::ValueEnum;
 
-use crate::fault_run::{self, Fault, Plan, checker::judge};
+use crate::{
+    fault_run::{self, Fault, Plan, checker::judge},
+    support::heavy_turn,
+};
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_short_run_loses_nothing() {
@@ -32,6 +35,7 @@ async fn a_short_run_through_pgbouncer_with_every_table_published_loses_nothing(
 }
 
 async fn short_run(kinds: Vec<Fault>, faults: usize, pool_mode: Option<String>) {
+    let _turn = heavy_turn().await;
     let plan = Plan {
         seed: 1,
         kinds,

@@ -11,7 +11,7 @@ use tokio::{
 use crate::{
     ORDERS, PULLED,
     sending::gzip,
-    support::{Consumer, Gateway, Mode, PATIENCE, Proxy, Reply, World, until},
+    support::{Consumer, Gateway, Mode, PATIENCE, Proxy, Reply, World, heavy_turn, until},
 };
 
 /// For the debug build, whose code alone takes a good part of it.
@@ -113,6 +113,7 @@ async fn slow_and_idle_clients_are_let_go_and_hold_nobody_up() {
 
 #[tokio::test]
 async fn five_hundred_large_events_at_once_are_served_or_told_to_retry() {
+    let _turn = heavy_turn().await;
     let world = World::new().await;
     let gateway = world.gateway(ORDERS).await;
     let payload = mebibyte();
@@ -133,6 +134,7 @@ async fn five_hundred_large_events_at_once_are_served_or_told_to_retry() {
 
 #[tokio::test]
 async fn a_backlog_of_large_messages_is_relayed_pushed_and_read_a_little_at_a_time() {
+    let _turn = heavy_turn().await;
     let world = World::new().await;
     let proxy = Proxy::to(&world.amqp_url).await;
     let push = Consumer::new(Mode::Push, |_| Reply::Succeed).await;

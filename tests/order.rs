@@ -7,7 +7,7 @@ use sqlx::{Connection, PgConnection};
 use crate::{
     ORDERED, ORDERS, PULLED,
     fault_run::checker::order::violations,
-    support::{Attempt, Consumer, MODES, Reply, World, until},
+    support::{Attempt, Consumer, MODES, Reply, World, heavy_turn, until},
 };
 
 async fn enqueue(db: &mut PgConnection, keys: &[String]) -> Vec<String> {
@@ -19,6 +19,7 @@ async fn enqueue(db: &mut PgConnection, keys: &[String]) -> Vec<String> {
 async fn a_thousand_keys_are_handled_in_order_in_each_mode_though_attempts_fail() {
     const KEYS: usize = 1000;
     const EVENTS: usize = 20;
+    let _turn = heavy_turn().await;
     let fails = |attempt: &Attempt| {
         let random = u64::from_str_radix(&attempt.id[30..], 16).unwrap();
         attempt.number < 5 && (random >> attempt.number).is_multiple_of(20)

@@ -3,7 +3,7 @@
 use crate::{
     ORDERS, PULLED,
     access::make_key,
-    support::{Gateway, Program, World, pause},
+    support::{Gateway, Program, World, heavy_turn, pause},
 };
 
 async fn with_a_key_for_everything(world: &World) -> (Gateway, String) {
@@ -52,6 +52,7 @@ async fn a_generated_client_sends_polls_pulls_and_acks() {
 #[tokio::test]
 #[ignore = "needs Python: run scripts/test"]
 async fn schemathesis_finds_no_5xx_and_no_answer_outside_the_spec() {
+    let _turn = heavy_turn().await;
     let world = World::new().await;
     let folder = tempfile::tempdir().unwrap();
     let (gateway, key) = with_a_key_for_everything(&world).await;

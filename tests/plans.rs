@@ -2,12 +2,13 @@
 
 use crate::{
     PULLED,
-    support::{Proxy, World},
+    support::{Proxy, World, heavy_turn},
 };
 
 #[tokio::test]
 async fn tables_that_were_analysed_while_empty_are_never_walked_whole() {
     const MESSAGES: usize = 10_000;
+    let _turn = heavy_turn().await;
     let world = World::new().await;
     let proxy = Proxy::to(&world.amqp_url).await;
     let mut gateway = world

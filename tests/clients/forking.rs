@@ -5,13 +5,14 @@ use std::collections::BTreeSet;
 use futures_util::{StreamExt, stream};
 
 use super::{assert_each_answer_is_its_own, program};
-use crate::support::{Answer, Program, World, client};
+use crate::support::{Answer, Program, World, client, heavy_turn};
 
 const SENDS: usize = 10_000;
 
 #[tokio::test]
 #[ignore = "needs Python: run scripts/test"]
 async fn under_gunicorn_with_preload_each_send_gets_its_own_answer() {
+    let _turn = heavy_turn().await;
     let world = World::new().await;
     let gateway = world.gateway("").await;
     let arguments = ["--preload", "--workers", "4", "--config", "gunicorn_config.py", "shop:app"];
@@ -37,6 +38,7 @@ async fn under_gunicorn_with_preload_each_send_gets_its_own_answer() {
 }
 
 async fn send_from_a_process_pool(client: &str, count: usize) {
+    let _turn = heavy_turn().await;
     let world = World::new().await;
     let gateway = world.gateway("").await;
 

@@ -6,7 +6,7 @@ use serde_json::json;
 use super::launch_first_release;
 use crate::{
     broker_faults::under_load,
-    support::{Attempt, Consumer, MODES, Reply, World, until},
+    support::{Attempt, Consumer, MODES, Reply, World, heavy_turn, until},
 };
 
 /// Of each batch of five, one gives up, and one fails once.
@@ -21,6 +21,7 @@ fn reply(attempt: &Attempt) -> Reply {
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "needs the first release's binary: run scripts/test"]
 async fn both_versions_send_consume_retry_and_replay_under_load() {
+    let _turn = heavy_turn().await;
     let world = World::new().await;
     let mut consumers = join_all(MODES.map(|mode| Consumer::new(mode, reply))).await;
     let settings = String::from_iter(

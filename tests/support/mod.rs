@@ -18,10 +18,18 @@ pub use launch::{Launch, launch_first_release};
 pub use program::{Program, Running};
 pub use proxy::Proxy;
 pub use servers::Server;
+use tokio::sync::{Mutex, MutexGuard};
 pub use world::World;
 
 /// Far beyond what any wait needs, so that a busy machine fails nothing.
 pub const PATIENCE: Duration = Duration::from_secs(90);
+
+/// A test that keeps the cores busy for long holds this while it runs. Several such tests at once
+/// starve the shared servers, until even declaring a queue takes a minute.
+pub async fn heavy_turn() -> MutexGuard<'static, ()> {
+    static TURN: Mutex<()> = Mutex::const_new(());
+    TURN.lock().await
+}
 
 /// Polls until `check` gives a value.
 pub async fn eventually<T>(what: &str, mut check: impl AsyncFnMut() -> Option<T>) -> T {

@@ -161,7 +161,9 @@ impl World {
     /// Deletes a queue and declares it again as it was, but without its bindings.
     pub async fn recreate(&self, queue: &str) {
         let path = format!("queues/VHOST/{queue}");
-        let arguments = self.manage(Method::GET, &path, json!({})).await["arguments"].take();
+        // After an earlier fault, a gateway may have yet to declare it.
+        let find = async || self.try_to_manage(Method::GET, &path, json!({})).await.ok();
+        let arguments = eventually("the queue is there", find).await["arguments"].take();
         self.delete(&path).await;
         // A cluster refuses this while a gateway is declaring the same queue.
         let body = json!({"durable": true, "arguments": arguments});
