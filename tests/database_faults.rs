@@ -203,3 +203,19 @@ async fn a_full_disk_gives_503_loses_nothing_and_ends_unaided() {
     gateway.get("/readyz").await.ok();
     crate::broker_faults::assert_all_arrive(&world, &ids.into_iter().collect()).await;
 }
+
+#[tokio::test]
+async fn a_batch_that_postgres_is_too_slow_to_record_is_recorded_in_parts() {
+    let world = World::new().await;
+    let gateway = world.gateway(ORDERS).await;
+    // The whole batch would take 6 s, and the gateway's deadline is 5 s.
+    let slow_writes = "
+        CREATE FUNCTION dawdle() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN PERFORM pg_sleep(0.06); RETURN NEW; END';
+        CREATE TRIGGER dawdle BEFORE UPDATE ON ackgate.tracker FOR EACH ROW EXECUTE FUNCTION dawdle()";
+    world.sql(slow_writes).await;
+
+    gateway.send_many(&["order.created"], 100).await;
+
+    gateway.until_logged("cannot record what was published").await;
+    world.until_count("ackgate.tracker WHERE status = 'published'", 100).await;
+}

@@ -46,6 +46,11 @@ async fn a_thousand_keys_are_handled_in_order_in_each_mode_though_attempts_fail(
         lines.iter_mut().zip(ids).for_each(|(line, id)| line.push(id));
     }
 
+    // Each wait is for one round's work. The relay's comes first, since it may keep the keys locked.
+    for rounds_left in (0..EVENTS).rev() {
+        let unsent = || world.count("ackgate.outbox WHERE subscription = ''");
+        until("a round is published", async || unsent().await <= rounds_left * KEYS).await;
+    }
     for consumer in &consumers {
         for round in 1..=EVENTS {
             consumer.until_attempts(round * KEYS).await;

@@ -37,6 +37,16 @@ impl Sent {
         self.answers.extend(later.answers);
         None
     }
+
+    /// Takes off the later half, unless only one copy is left.
+    pub fn halve(&mut self) -> Option<Self> {
+        let half = self.copies.len() / 2;
+        (half > 0).then(|| Self {
+            copies: self.copies.split_off(half),
+            answers: self.answers.split_off(half),
+            bindings: self.bindings.clone(),
+        })
+    }
 }
 
 impl Relay {

@@ -228,8 +228,16 @@ fn span(copy: &Outgoing) -> Option<(Uuid, Span)> {
 
 impl Relay {
     async fn settle_all(&self, unsettled: &mut Vec<Sent>, run: &Run) -> store::Result<()> {
-        while let Some(sent) = unsettled.first() {
-            self.settle(sent, &run.health).await?;
+        while let Some(sent) = unsettled.first_mut() {
+            if let Err(error) = self.settle(sent, &run.health).await {
+                // A batch that is too large for a slow database would otherwise fail for ever.
+                if !error.is_race()
+                    && let Some(later_half) = sent.halve()
+                {
+                    unsettled.insert(1, later_half);
+                }
+                return Err(error);
+            }
             unsettled.remove(0);
         }
         Ok(())
