@@ -59,7 +59,8 @@ async fn a_stock_pgbouncer_works_in_both_modes_and_its_other_clients_notice_noth
             let mut db =
                 PgConnection::connect_with(&options.extra_float_digits(None)).await.unwrap();
             let left_behind = "BEGIN; SELECT WHERE current_setting('enable_seqscan') = 'off'
-                OR current_setting('statement_timeout') <> '0' OR EXISTS (SELECT FROM pg_prepared_statements)
+                OR current_setting('statement_timeout') <> '0' OR current_setting('lock_timeout') <> '0'
+                OR EXISTS (SELECT FROM pg_prepared_statements)
                 OR EXISTS (SELECT FROM pg_locks WHERE locktype = 'advisory' AND pid = pg_backend_pid())";
             assert!(
                 sqlx::raw_sql(left_behind).fetch_all(&mut db).await.unwrap().is_empty(),

@@ -2,6 +2,7 @@
 //! calls mends a fault: they concern only messages that were chosen beforehand, and dead letters.
 
 use std::{
+    iter::{once, repeat_n},
     sync::{Arc, Mutex, atomic::Ordering::Relaxed},
     time::Instant,
 };
@@ -66,8 +67,9 @@ impl Operator {
         self.calls.lock().unwrap().spawn(async move {
             // A discard has nothing to do until the message is published, nor a replay until it is consumed.
             let awaits_status = matches!(events::treatment(serial), Discarded | Reprocessed);
-            for _ in 0..if awaits_status { 20 } else { 1 } {
-                pause(after).await;
+            let repeats = repeat_n(after.max(400), if awaits_status { 19 } else { 0 });
+            for wait in once(after).chain(repeats) {
+                pause(wait).await;
                 let call = operator.change_one(&path, &body).await;
                 if call.answer != Answer::No {
                     operator.ledger.lock().unwrap().calls.insert(serial, call);
