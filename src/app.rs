@@ -15,17 +15,14 @@ use crate::{
     broker::Address,
     config::Config,
     consume::{
-        amqp::Readers,
         pull::Puller,
         push::PusherStarter,
+        readers::Readers,
         receipt::Receipts,
         reports::{QueueProgress, Reports},
     },
     http,
-    maintain::{
-        expiry::Expirer, healing::Healer, indexing::Indexer, leases::LeaseExpiry,
-        retention::Retention,
-    },
+    maintain::{clock::Clock, healing::Healer, retention::Retention},
     model::access::OpenAccess,
     observe::{
         history::History,
@@ -34,7 +31,7 @@ use crate::{
         totals::TotalsWriter,
         waiting::Waiters,
     },
-    publish::Relay,
+    publish::{Relay, router::Router},
     runtime::{health::Jobs, stage::Stage},
     store::Store,
     subscriptions::{self, Keeper, Reloader, SettingsFile, Topology},
@@ -56,6 +53,7 @@ pub async fn serve(
     let mut interrupt = signal(SignalKind::interrupt())?;
     let pending = store.pending_migrations().await?;
     ensure!(pending == 0, "the database lacks {pending} migrations; run `ackgate migrate`");
+    store.current_catalog().await?;
     store.catch_up_counters().await?;
     let deployment = store.deployment().await?;
     file.check_start(&config, &deployment)?;
@@ -88,24 +86,22 @@ pub async fn serve(
     let (reports, recorder) = Reports::new(store.clone(), progress.clone());
     writes.run(recorder);
 
-    let (puller, closer) =
-        Puller::new(store.clone(), topology.clone(), reports.clone(), config.clone());
-    requests.run(closer);
+    let puller = Puller::new(store.clone(), reports.clone(), requests.stop.clone());
     let receipts = Arc::new(Receipts::new(store.clone(), config.clone()));
     requests.run(Readers::new(
         store.clone(),
         topology.clone(),
         reports.clone(),
         receipts.clone(),
+        config.clone(),
         jobs.clone(),
     ));
     let (pushers, starter) = PusherStarter::new(puller.clone(), config.clone(), jobs.clone());
     requests.run(starter);
 
-    requests.run(LeaseExpiry::new(store.clone(), reports.clone()));
+    requests.run(Router::new(store.clone()));
+    requests.run(Clock::new(store.clone()));
     requests.run(Healer::new(store.clone(), topology.clone(), progress));
-    requests.run(Expirer::new(store.clone()));
-    requests.run(Indexer(store.clone()));
     requests.run(Retention::new(store.clone(), relay, config.clone()));
     let (waiters, poller) = Waiters::new(store.clone(), requests.stop.clone());
     requests.run(poller);
@@ -124,13 +120,12 @@ pub async fn serve(
         stats: StatsReader::new(store.clone(), topology.clone(), states, jobs),
         history,
         cursors: http::Cursors::new(deployment.secret),
-        store,
+        store: store.clone(),
         intake,
         puller,
         reports,
         waiters,
         draining: draining.clone(),
-        stop: requests.stop.clone(),
     });
     tracing::info!(address = %listener.local_addr()?, version = env!("CARGO_PKG_VERSION"), "listening");
     requests.spawn(http::serve(listener, router, config, requests.stop.clone()));
@@ -147,11 +142,12 @@ pub async fn serve(
         }
     };
     let crash = tokio::select! {
-        () = drained => None,
-        // A gateway that accepts events but no longer relays them must not look healthy.
-        (crash, ..) = any_crash => Some(crash),
-        reason = topology.refusal() => Some(reason.to_owned()),
-    };
+           () = drained => None,
+           // A gateway that accepts events but no longer relays them must not look healthy.
+           (crash, ..) = any_crash => Some(crash),
+           reason = topology.refusal() => Some(reason.to_owned()),
+    reason = store.until_outdated() => Some(reason.to_owned()),
+       };
     tracing::info!("shutting down");
     for stage in stages {
         stage.finish().await;

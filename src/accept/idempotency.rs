@@ -8,7 +8,7 @@ use uuid::Uuid;
 
 use super::{Answer, Submission};
 use crate::{
-    model::{Accepted, Event, Expiry, Fault, Invalid, MaybeNewer, Schedule, Status, json, limits},
+    model::{Accepted, Event, Expiry, Fault, Invalid, Schedule, Status, json, limits},
     store::{
         self, Store,
         events::NewMessage,
@@ -129,11 +129,7 @@ impl<'a> Plan<'a> {
             Schedule::At(time) if time <= Utc::now() => Status::Pending,
             Schedule::At(_) | Schedule::After(_) => Status::Scheduled,
         };
-        let accepted = Accepted {
-            message_id: Uuid::now_v7(),
-            status: MaybeNewer::Known(status),
-            duplicate: false,
-        };
+        let accepted = Accepted { message_id: Uuid::now_v7(), status, duplicate: false };
         self.messages.push(NewMessage {
             id: accepted.message_id,
             source: &submission.source,
@@ -150,7 +146,7 @@ impl<'a> Plan<'a> {
 fn first_use(fingerprint: [u8; 32], accepted: &[Accepted], events: &[Event]) -> FirstUse {
     let message = |(accepted, event): (&Accepted, &Event)| FirstMessage {
         id: accepted.message_id,
-        status: accepted.status.clone(),
+        status: accepted.status,
         routing_key: event.routing_key.clone(),
         ended_unsent: None,
     };
@@ -169,7 +165,7 @@ fn repeat(first: &FirstMessage, event: &Event, field: &str) -> Result<Accepted, 
         );
         return Err(reused(field, &with));
     }
-    Ok(Accepted { message_id: first.id, status: first.status.clone(), duplicate: true })
+    Ok(Accepted { message_id: first.id, status: first.status, duplicate: true })
 }
 
 fn has_times(event: &Event, first: &Times) -> bool {

@@ -16,7 +16,7 @@ use super::{
     schemas::Violations,
 };
 use crate::{
-    model::{Accepted, Event, Fault, Invalid, Outgoing, Schedule, Source, limits::MIB},
+    model::{Accepted, Event, Fault, Invalid, Source, limits::MIB},
     publish::Relay,
     runtime::{
         batch::{self, Batches, Reply, Submitter, Weights},
@@ -210,19 +210,9 @@ impl Writer {
                 store.wait_for_standby().await?;
                 return Ok(answers);
             }
-            let claim = relay.claim_for_hand_over();
-            let start = Start::Outbox { claim };
+            let start = Start::Outbox { claim: relay.claim_for_hand_over() };
             match store.insert_messages(&plan.messages, &mut plan.batch_keys, start).await {
-                Ok(store::events::Inserted { now, catalog_version }) => {
-                    let due = plan.messages.iter().filter(|new| {
-                        new.event.schedule == Schedule::Now && new.event.expiry.is_none()
-                    });
-                    let claimed = due.filter_map(|new| {
-                        Some(Outgoing::first(new.id, new.event, now, now + claim?, catalog_version))
-                    });
-                    let claimed = Vec::from_iter(claimed);
-                    let has_unclaimed = claimed.len() < plan.messages.len();
-                    relay.hand_over(claimed, has_unclaimed);
+                Ok(()) => {
                     METRICS.accepted.inc_by(plan.messages.len() as u64);
                     return Ok(answers);
                 }

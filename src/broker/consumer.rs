@@ -3,15 +3,15 @@
 use std::sync::Arc;
 
 use futures_util::StreamExt;
-use lapin::Channel;
+use lapin::{Channel, Confirmation, options::BasicPublishOptions};
 use tokio::time::{Instant, timeout_at};
 
 use super::{
     Connection, Error, Result,
-    acks::{Acks, PendingAck},
+    acks::{Acks, PendingAck, ack_all},
     in_time, properties, short,
 };
-use crate::model::Event;
+use crate::{model::Event, runtime::health::SET_ASIDE_FOR};
 
 /// Dropping it gives back whatever was prefetched.
 pub struct Consumer {
@@ -29,6 +29,32 @@ pub struct Incoming {
     pub attempt: i32,
     pub death: Option<properties::Death>,
     pub ack: PendingAck,
+    /// As they came, for [`Self::move_to`].
+    properties: lapin::BasicProperties,
+    connection: Arc<Connection>,
+}
+
+impl Incoming {
+    /// Publishes the message to one of our own exchanges in the background, and acks it once that is confirmed.
+    pub fn move_to(self, exchange: String) {
+        let Self { event, ack, properties, connection, .. } = self;
+        let publish = async move {
+            let channel = connection.channel().await?;
+            in_time(channel.confirm_select(Default::default())).await?;
+            let options = BasicPublishOptions { mandatory: true, immediate: false };
+            let (exchange, key) = (short(&exchange)?, short(&event.routing_key)?);
+            let properties = properties::moved(&properties, &event);
+            let confirm =
+                in_time(channel.basic_publish(exchange, key, options, &event.payload, properties));
+            Ok::<_, Error>(in_time(confirm.await?).await? == Confirmation::Ack(None))
+        };
+        tokio::spawn(async move {
+            match publish.await {
+                Ok(true) => ack_all([ack]),
+                _ => ack.put_back_after(SET_ASIDE_FOR),
+            }
+        });
+    }
 }
 
 impl Consumer {
@@ -57,17 +83,9 @@ impl Consumer {
             attempt: properties::attempt(&delivery.properties),
             death: properties::death(&delivery.properties),
             ack: self.acks.pending(delivery.delivery_tag),
+            properties: delivery.properties,
+            connection: self.connection.clone(),
         })
-    }
-
-    /// Stops the broker from sending more, and gives what it has sent.
-    pub async fn stop(mut self) -> Result<Vec<Incoming>> {
-        in_time(self.channel.basic_cancel(self.deliveries.tag(), Default::default())).await?;
-        let mut rest = Vec::new();
-        while let Ok(incoming) = self.next().await {
-            rest.push(incoming);
-        }
-        Ok(rest)
     }
 
     /// Adds what arrives by `until` to a batch, up to `count` messages or just past `bytes`.

@@ -8,7 +8,7 @@ use lapin::{
 
 use super::{
     Address, Connection, Error, Result, in_time, short,
-    topology::{CLAIM, Part, set_text},
+    topology::{self, CLAIM, Destination, Part, set_text},
 };
 
 /// What was found of a part. Both counts are zero for an exchange.
@@ -98,8 +98,7 @@ impl Editor {
 
     /// Fails as [`Self::claim_vhost`] would, but claims nothing.
     pub async fn check_claim(&mut self, deployment: &str) -> Result<()> {
-        let claim = Part::Exchange { name: CLAIM.to_owned(), kind: ExchangeKind::Fanout };
-        match self.find(&claim).await? {
+        match self.find(&topology::fanout(CLAIM)).await? {
             None => Ok(()),
             Some(_) => self.claim_vhost(deployment).await,
         }
@@ -129,14 +128,23 @@ impl Editor {
             Part::Queue { name, .. } => {
                 in_time(channel.queue_delete(short(name)?, Default::default())).await.map(drop)
             }
-            Part::Binding { exchange, topic, queue } => {
-                in_time(channel.queue_unbind(
-                    short(queue)?,
-                    short(exchange)?,
-                    short(topic)?,
-                    Default::default(),
-                ))
-                .await
+            Part::Binding { exchange, topic, to } => {
+                let (from, topic, none) = (short(exchange)?, short(topic)?, FieldTable::default());
+                match to {
+                    Destination::Queue(to) => {
+                        in_time(channel.queue_unbind(short(to)?, from, topic, none)).await
+                    }
+                    Destination::Exchange(to) => {
+                        in_time(channel.exchange_unbind(
+                            short(to)?,
+                            from,
+                            topic,
+                            Default::default(),
+                            none,
+                        ))
+                        .await
+                    }
+                }
             }
         }
     }
@@ -145,10 +153,14 @@ impl Editor {
         let channel = self.channel().await?;
         let none = FieldTable::default();
         match part {
-            Part::Exchange { name, kind } => {
+            Part::Exchange { name, kind, alternate } => {
+                let mut arguments = none;
+                alternate
+                    .iter()
+                    .for_each(|name| set_text(&mut arguments, "alternate-exchange", name));
                 let options =
                     ExchangeDeclareOptions { passive, durable: true, ..Default::default() };
-                in_time(channel.exchange_declare(short(name)?, kind.clone(), options, none))
+                in_time(channel.exchange_declare(short(name)?, kind.clone(), options, arguments))
                     .await?;
             }
             Part::Queue { name, arguments } => {
@@ -161,12 +173,30 @@ impl Editor {
                     consumers: queue.consumer_count(),
                 });
             }
-            Part::Binding { exchange, topic, queue } => {
-                let queue = short(queue)?;
-                let exchange = short(exchange)?;
-                let topic = short(topic)?;
-                in_time(channel.queue_bind(queue, exchange, topic, Default::default(), none))
-                    .await?;
+            Part::Binding { exchange, topic, to } => {
+                let (from, topic) = (short(exchange)?, short(topic)?);
+                match to {
+                    Destination::Queue(to) => {
+                        in_time(channel.queue_bind(
+                            short(to)?,
+                            from,
+                            topic,
+                            Default::default(),
+                            none,
+                        ))
+                        .await?;
+                    }
+                    Destination::Exchange(to) => {
+                        in_time(channel.exchange_bind(
+                            short(to)?,
+                            from,
+                            topic,
+                            Default::default(),
+                            none,
+                        ))
+                        .await?;
+                    }
+                }
             }
         }
         Ok(Found::default())

@@ -7,7 +7,7 @@ use lapin::{
 };
 use serde_json::Value;
 
-use super::{Result, short};
+use super::{Result, short, topology};
 use crate::model::{
     Event, Headers, JSON_TYPE, Outgoing, Properties, headers, json, limits, traceparent,
 };
@@ -15,6 +15,9 @@ use crate::model::{
 const PERSISTENT: u8 = 2;
 /// As JSON. Encoded again they are at most five times that, and must fit one frame of 128 KiB.
 const FOREIGN_HEADERS_BYTES: usize = 24 * limits::KIB;
+
+/// Has the form of `x-death`, which is the broker's to write.
+const MOVED_FROM: &str = "ackgate-moved-from";
 
 /// The gateway's own headers that an adopted message may have to keep.
 const KEPT_HEADERS: [&str; 3] = [headers::ORIGINAL_ID, headers::ORDERING_KEY, headers::SEQUENCE];
@@ -32,6 +35,13 @@ pub fn of(copy: &Outgoing) -> Result<BasicProperties> {
     }
     if let Some(sequence) = copy.sequence {
         table.insert(headers::SEQUENCE.into(), AMQPValue::LongLongInt(sequence));
+    }
+    let mark = copy.needs_no_queue.then(|| topology::own_mark(&copy.exchange, &copy.routing_key));
+    if let Some(key) = mark.flatten() {
+        table.insert(
+            "BCC".into(),
+            AMQPValue::FieldArray(vec![AMQPValue::LongString(key.into())].into()),
+        );
     }
     let properties = BasicProperties::default()
         .with_delivery_mode(PERSISTENT)
@@ -73,6 +83,26 @@ fn restore(mut properties: BasicProperties, own: &Properties) -> Result<BasicPro
         Some(timestamp) => properties.with_timestamp(timestamp),
         None => properties,
     })
+}
+
+/// For a foreign message that the gateway moves to a queue of its own. Its route is noted as the broker would note
+/// a dead letter's. It loses `user_id`, `expiration` and `CC`, on which the broker would act again.
+pub fn moved(given: &BasicProperties, event: &Event) -> BasicProperties {
+    let mut headers = event.headers.clone();
+    let death = serde_json::json!({"reason": "moved", "exchange": event.exchange, "routing-keys": [event.routing_key]});
+    headers.insert(MOVED_FROM.to_owned(), vec![death].into());
+    let mut moved = BasicProperties::default()
+        .with_delivery_mode(PERSISTENT)
+        .with_priority(event.priority)
+        .with_headers(to_table(&headers).unwrap_or_default());
+    if let Some(id) = given.message_id() {
+        moved = moved.with_message_id(id.clone());
+    }
+    if let Some(id) = given.correlation_id() {
+        moved = moved.with_correlation_id(id.clone());
+    }
+    let own = event.properties.as_deref().cloned().unwrap_or_default();
+    restore(moved.clone(), &own).unwrap_or(moved)
 }
 
 fn to_table(headers: &Headers) -> Result<FieldTable> {
@@ -145,7 +175,7 @@ pub struct Death {
 
 /// From the newest `x-death` entry. `x-first-death-reason` would be the wait queue's.
 pub fn death(properties: &BasicProperties) -> Option<Death> {
-    let newest = &from_amqp(header(properties, "x-death")?)[0];
+    let newest = &from_amqp(header(properties, MOVED_FROM).or(header(properties, "x-death"))?)[0];
     let name = |value: &Value| {
         value.as_str().filter(|text| text.len() <= limits::NAME_BYTES).map(str::to_owned)
     };

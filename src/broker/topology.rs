@@ -6,13 +6,25 @@
 //!            ackgate.work.NAME <--expired-- ackgate.wait.DELAY.NAME <-- the relay
 //! ```
 //! Our own exchanges are fanouts, so that a message keeps its routing key all the way round.
+//!
+//! A pull or push subscription gets our events from Postgres, so its queue is only for what others publish:
+//!
+//! ```text
+//! events --topics--> ackgate.inlet.NAME --marked as ours--> ackgate.void
+//!                           '--all else, by its alternate exchange--> ackgate.work.NAME --> QUEUE --> the gateway
+//! ```
+//! The mark is a `BCC` routing key. The broker strips that header, so a copy that a consumer forwards is foreign.
+
+use std::collections::BTreeSet;
 
 use lapin::{
     ExchangeKind,
     types::{AMQPValue, FieldTable},
 };
 
-use crate::model::subscription::{Mode, QueueType, RECEIPTS, Subscription};
+use sha2::{Digest, Sha256};
+
+use crate::model::subscription::{Binding, Mode, QueueType, RECEIPTS, Subscription};
 
 /// RabbitMQ 4 drops a message after 20 deliveries unless told otherwise, and 3 takes -1 to mean
 /// "at once". A huge limit is the only way to say "never" to both.
@@ -21,11 +33,16 @@ const NO_DELIVERY_LIMIT: i64 = i32::MAX as i64;
 /// The exchange that says which deployment a vhost belongs to. Nothing is published to it.
 pub const CLAIM: &str = "ackgate.deployment";
 
+/// A fanout with nothing behind it.
+const VOID: &str = "ackgate.void";
+
 #[derive(Debug, Clone, PartialEq)]
 pub enum Part {
     Exchange {
         name: String,
         kind: ExchangeKind,
+        /// Takes what no binding matches.
+        alternate: Option<String>,
     },
     /// Without arguments, it is someone else's and is only looked for.
     Queue {
@@ -35,29 +52,59 @@ pub enum Part {
     Binding {
         exchange: String,
         topic: String,
-        queue: String,
+        to: Destination,
     },
 }
 
-/// The first release records the parts that it has seen in these words, so they must not change.
+#[derive(Debug, Clone, PartialEq)]
+pub enum Destination {
+    Queue(String),
+    Exchange(String),
+}
+
 impl std::fmt::Display for Part {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         match self {
             Self::Exchange { name, .. } => write!(f, "exchange {name}"),
             Self::Queue { name, .. } => write!(f, "queue {name}"),
-            Self::Binding { exchange, topic, queue } => {
-                write!(f, "binding {topic:?} from {exchange} to {queue}")
+            Self::Binding {
+                exchange,
+                topic,
+                to: Destination::Queue(to) | Destination::Exchange(to),
+            } => {
+                write!(f, "binding {topic:?} from {exchange} to {to}")
             }
         }
     }
 }
 
 pub fn events_exchange(name: &str) -> Part {
-    Part::Exchange { name: name.to_owned(), kind: ExchangeKind::Topic }
+    Part::Exchange { name: name.to_owned(), kind: ExchangeKind::Topic, alternate: None }
 }
 
-pub fn receipts() -> Vec<Part> {
-    behind_fanout(RECEIPTS, RECEIPTS, Some(quorum(NO_DELIVERY_LIMIT))).into()
+pub fn fanout(name: &str) -> Part {
+    Part::Exchange { name: name.to_owned(), kind: ExchangeKind::Fanout, alternate: None }
+}
+
+/// The parts that all subscriptions share.
+pub fn shared() -> impl Iterator<Item = Part> {
+    behind_fanout(RECEIPTS, RECEIPTS, Some(quorum(NO_DELIVERY_LIMIT)))
+        .into_iter()
+        .chain([fanout(VOID)])
+}
+
+/// Each exchange has its own, so that an event that someone's binding carries on to another exchange is not
+/// kept from the inlets there.
+fn mark(exchange: &str) -> String {
+    format!("ackgate-{}", hex::encode(&Sha256::digest(exchange)[..4]))
+}
+
+/// The `BCC` key that keeps an event out of the inlets. It has as many words as the routing key and none that a
+/// binding could name, so it matches no binding that the routing key does not. `None` if there is no such key. The
+/// event then comes through the inlet, and is known there by its id.
+pub fn own_mark(exchange: &str, routing_key: &str) -> Option<String> {
+    let key = mark(exchange) + &".*".repeat(routing_key.matches('.').count());
+    (!exchange.is_empty() && !routing_key.is_empty() && key.len() <= u8::MAX.into()).then_some(key)
 }
 
 /// A subscription's parts, each after those it leads to.
@@ -78,27 +125,56 @@ pub fn of(subscription: &Subscription) -> Vec<Part> {
         let queue = subscription.dead_queue();
         parts.extend(behind_fanout(&exchange, &queue, Some(quorum(NO_DELIVERY_LIMIT))));
     }
-    parts.extend(topics(subscription).filter(|_| !subscription.ordered));
+    if has_inlet_exchange(subscription) {
+        let exchanges =
+            BTreeSet::from_iter(subscription.bindings.iter().map(|binding| &binding.exchange));
+        parts.push(inlet_exchange(subscription));
+        parts.extend(exchanges.into_iter().map(|exchange| Part::Binding {
+            exchange: subscription.inlet_exchange(),
+            topic: format!("{}.#", mark(exchange)),
+            to: Destination::Exchange(VOID.to_owned()),
+        }));
+        parts.extend(topics(subscription, Destination::Exchange(subscription.inlet_exchange())));
+    } else if !subscription.ordered {
+        parts.extend(topics(subscription, Destination::Queue(subscription.queue.clone())));
+    }
     parts
 }
 
-/// The bindings for a subscription's topics. An ordered subscription's queue must have none.
-pub fn topics(subscription: &Subscription) -> impl Iterator<Item = Part> {
-    subscription.bindings.iter().map(|binding| Part::Binding {
-        exchange: binding.exchange.clone(),
-        topic: binding.topic.clone(),
-        queue: subscription.queue.clone(),
-    })
+/// What other settings of the subscription would have had, and these must not.
+pub fn unwanted(subscription: &Subscription) -> Vec<Part> {
+    let mut parts =
+        Vec::from_iter((!has_inlet_exchange(subscription)).then(|| inlet_exchange(subscription)));
+    if has_inlet_exchange(subscription) || subscription.ordered {
+        parts.extend(topics(subscription, Destination::Queue(subscription.queue.clone())));
+    }
+    parts
+}
+
+/// An ordered subscription takes nothing from the exchange. Someone else's queue stays bound directly, so that
+/// it goes on working when we stop using it.
+fn has_inlet_exchange(subscription: &Subscription) -> bool {
+    subscription.is_leased() && !subscription.ordered && !subscription.is_declared_elsewhere()
+}
+
+fn inlet_exchange(subscription: &Subscription) -> Part {
+    let (name, alternate) = (subscription.inlet_exchange(), Some(subscription.work_exchange()));
+    Part::Exchange { name, kind: ExchangeKind::Topic, alternate }
+}
+
+fn topics(subscription: &Subscription, to: Destination) -> impl Iterator<Item = Part> {
+    let bind = move |Binding { exchange, topic }| Part::Binding { exchange, topic, to: to.clone() };
+    subscription.bindings.iter().cloned().map(bind)
 }
 
 fn behind_fanout(exchange: &str, queue: &str, arguments: Option<FieldTable>) -> [Part; 3] {
     [
         Part::Queue { name: queue.to_owned(), arguments },
-        Part::Exchange { name: exchange.to_owned(), kind: ExchangeKind::Fanout },
+        fanout(exchange),
         Part::Binding {
             exchange: exchange.to_owned(),
             topic: String::new(),
-            queue: queue.to_owned(),
+            to: Destination::Queue(queue.to_owned()),
         },
     ]
 }

@@ -196,6 +196,7 @@ impl Command {
             Self::Check(options) => options.run().await,
             Self::Key(options) => options.run(),
             Self::Migrate(database) => {
+                crate::telemetry::logs::start(None);
                 database.store()?.migrate().await.map(|()| println!("The schema is up to date."))
             }
             Self::Prune(options) => options.run().await,

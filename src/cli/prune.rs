@@ -7,7 +7,7 @@ use clap::Args;
 use super::{Setup, connect};
 use crate::{
     config::{Config, Inputs, Secrets},
-    maintain::prune::{discard_deliveries, messages_in, parts_to_remove, remove, without},
+    maintain::prune::{messages_in, parts_to_remove, remove, without},
     subscriptions::unused::{self, UnusedPart},
 };
 
@@ -49,7 +49,7 @@ impl Options {
             let messages = messages_in(&mut editor, &parts).await?;
             let what = match unused.part {
                 UnusedPart::Whole => {
-                    let deliveries = discard_deliveries(&store, &before, None).await?;
+                    let deliveries = store.change_open_deliveries(&before.name, None, None).await?;
                     format!(
                         "{unused} (messages in its queues: {messages}; open and dead deliveries to discard: {deliveries})"
                     )
@@ -58,6 +58,7 @@ impl Options {
             };
             if let UnusedPart::Delay(delay) = unused.part
                 && before.retry.contains(&delay)
+                && !before.is_leased()
             {
                 println!("Keeping {unused}: start a gateway with these settings first.");
             } else if let UnusedPart::Delay(delay) = unused.part

@@ -92,7 +92,10 @@ impl Section {
             ordered: self.ordered,
             on_dead: self.on_dead.unwrap_or_default(),
             bindings: self.bindings(rules)?.collect(),
-            delays: retry.iter().copied().filter(|delay| !delay.is_zero()).collect(),
+            // Pull and push retry in Postgres, and need no wait queues.
+            delays: (retry.iter().copied())
+                .filter(|delay| !delay.is_zero() && self.mode == ModeName::Amqp)
+                .collect(),
             retry,
         };
         check_queue(&subscription, earlier)?;

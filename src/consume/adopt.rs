@@ -7,11 +7,12 @@ use uuid::Uuid;
 
 use crate::{
     broker::Incoming,
-    model::{Event, Matched, Source, headers, subscription::Subscription},
+    model::{Event, Source, headers, subscription::Subscription},
     store::{
         self, Store,
-        events::{NewMessage, Original, Start},
+        events::{NewMessage, Start},
         idempotency::IdempotencyKey,
+        messages::Original,
     },
 };
 
@@ -42,19 +43,13 @@ async fn identify_together(
     batch: &mut [Incoming],
 ) -> store::Result<Vec<Uuid>> {
     let claimed_id = |incoming: &Incoming| incoming.message_id.as_ref()?.parse::<Uuid>().ok();
-    let originals = store.originals(&Vec::from_iter(batch.iter().filter_map(claimed_id))).await?;
-    let own_id = |incoming: &mut Incoming| {
+    let claimed = Vec::from_iter(batch.iter().filter_map(claimed_id));
+    let originals = store.originals(&claimed, &subscription.name).await?;
+    let own_id = |incoming: &Incoming| {
         let original = originals.get(&claimed_id(incoming)?)?;
-        let event = &mut incoming.event;
-        is_copy_of(original, event, subscription).then(|| {
-            event.routing_key.clone_from(&original.routing_key);
-            // AMQP carries only some of the stored properties.
-            event.properties =
-                original.properties.clone().map(Box::new).or(event.properties.take());
-            original.id
-        })
+        is_copy_of(original, &incoming.event, subscription).then_some(original.id)
     };
-    let own_ids: Vec<Option<Uuid>> = batch.iter_mut().map(own_id).collect();
+    let own_ids: Vec<Option<Uuid>> = batch.iter().map(own_id).collect();
     let foreign = batch
         .iter_mut()
         .zip(&own_ids)
@@ -66,8 +61,10 @@ async fn identify_together(
 /// The id alone proves nothing. Consumers publish new bodies under the id that they received, and
 /// forward the same body by another route.
 fn is_copy_of(original: &Original, event: &Event, subscription: &Subscription) -> bool {
-    let Original { exchange, routing_key, .. } = original;
-    let has_delivery = original.subscriptions.contains(&subscription.name);
+    let Original { exchange, routing_key, has_delivery, .. } = original;
+    // An operator has ended the delivery, and retention has since left nothing to compare.
+    let Some(digest) = original.digest else { return true };
+    let has_delivery = *has_delivery;
     let came_our_way = if *event.exchange == *exchange {
         event.routing_key == *routing_key
     } else if *event.exchange == subscription.work_exchange() {
@@ -77,7 +74,7 @@ fn is_copy_of(original: &Original, event: &Event, subscription: &Subscription) -
         // An operator who moves a message back to its queue uses the default exchange.
         event.exchange.is_empty() && has_delivery
     };
-    came_our_way && original.digest == *Sha256::digest(&event.payload)
+    came_our_way && digest == *Sha256::digest(&event.payload)
 }
 
 /// The same for a redelivery, and for no message that differs in anything that a consumer can see.
@@ -135,13 +132,10 @@ async fn adopt(
             None => add(),
         });
     }
-    let mut matched = Matched::default();
-    matched.add(&subscription.name, subscription.is_tracked());
-    store.insert_messages(&new, &mut [], Start::Queued(&matched)).await?;
+    store.insert_messages(&new, &mut [], Start::Adopted(subscription)).await?;
     // Should the caller have to try again, they are now the gateway's own.
-    foreign
-        .iter_mut()
-        .zip(&ids)
-        .for_each(|(incoming, id)| incoming.message_id = Some(id.to_string()));
+    for (incoming, id) in foreign.iter_mut().zip(&ids) {
+        incoming.message_id = Some(id.to_string());
+    }
     Ok(ids)
 }

@@ -2,20 +2,9 @@
 //! the state machine.
 
 mod adopt;
-pub mod amqp;
-mod prefetch;
+pub mod leased;
 pub mod pull;
 pub mod push;
+pub mod readers;
 pub mod receipt;
 pub mod reports;
-
-use crate::{broker, store};
-
-/// An error of work that needs both servers.
-#[derive(Debug, thiserror::Error)]
-pub enum Error {
-    #[error(transparent)]
-    Broker(#[from] broker::Error),
-    #[error(transparent)]
-    Store(#[from] store::Error),
-}

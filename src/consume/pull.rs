@@ -1,224 +1,278 @@
 //! Handing messages out under a lease.
 //!
-//! The lease is recorded in Postgres before the broker is acked. From then on Postgres alone
-//! answers for the message, which is why any instance can take the consumer's ack.
+//! A pull or push subscription's queue is the table `deliveries`, so any instance can lease, and any can take
+//! the consumer's ack. While pulls wait on a subscription, one task on this instance serves them in the order
+//! of their arrival, several in one statement.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    collections::{HashMap, VecDeque},
+    sync::Arc,
+    time::Duration,
+};
 
-use chrono::{DateTime, Utc};
 use parking_lot::Mutex;
 use tokio::{
-    sync::OwnedSemaphorePermit,
-    time::{Instant, sleep_until},
+    sync::{Notify, Semaphore, mpsc, oneshot},
+    time::{Instant, timeout_at},
 };
 use tokio_util::sync::CancellationToken;
 use uuid::Uuid;
 
-use super::{
-    Error, adopt,
-    prefetch::{IdleCloser, Prefetches, Take, Taken, Window},
-    reports::Reports,
-};
+use super::{leased::Leased, reports::Reports};
 use crate::{
-    broker::{self, Incoming},
-    config::LiveConfig,
     model::{
-        Event, headers,
-        lifecycle::{Applied, DeliveryChange, Outcome, Report},
-        limits::MIB,
-        subscription::Subscription,
-        traceparent,
+        lifecycle::{DeliveryChange, Report},
+        limits::{self, MIB},
     },
-    runtime::health::SET_ASIDE_FOR,
-    store::{self, Store},
-    subscriptions::Topology,
-    telemetry::traces::{Span, Step},
+    store::{
+        self, Store,
+        bookmark::Bookmark,
+        leases::{Lease, LeaseBookmark, LeasedRow},
+    },
 };
 
 /// An answer ends with the message that takes it past this.
 const PULL_BYTES: usize = 4 * MIB;
-/// How long the broker takes to top up a prefetch window once it is acked.
-const TOP_UP: Duration = Duration::from_millis(50);
-const PAUSE_CHECK: Duration = Duration::from_millis(200);
+/// What a subscription may have on its way to consumers, in pushes and in pulls' answers.
+const HANDED_OUT_BYTES: usize = 4 * PULL_BYTES;
+/// A subscription's task outlasts the gaps between a worker's pulls, and so keeps its bookmark.
+const IDLE: Duration = Duration::from_secs(60);
 
+#[derive(Clone, Copy)]
 pub struct Pull {
     pub max: usize,
+    /// For the first message.
     pub wait: Duration,
-    /// How long to wait for more, once there is one.
-    pub linger: Duration,
     pub lease: Duration,
-}
-
-pub struct Leased {
-    pub message_id: Uuid,
-    pub event: Event,
-    pub attempt: i32,
-    pub sequence: Option<i64>,
-    pub accepted_at: DateTime<Utc>,
-    pub lease_expires_at: DateTime<Utc>,
-    /// `expires_at`, and the same moment by this instance's clock.
-    pub expiry: Option<(DateTime<Utc>, Instant)>,
-    pub span: Option<Span>,
-    /// To be kept for as long as the payload is.
-    pub memory: Option<OwnedSemaphorePermit>,
+    /// How many successive messages of one ordering key it takes.
+    pub per_key: usize,
 }
 
 /// Serves the pulls of all subscriptions, whether a consumer or a pusher makes them.
 pub struct Puller {
     pub(super) store: Store,
-    pub(super) topology: Arc<Topology>,
     pub(super) reports: Arc<Reports>,
-    pub(super) config: LiveConfig,
-    pub(super) prefetches: Prefetches,
-    /// Windows whose messages have yet to be handed back.
-    pub(super) retired: Mutex<Vec<Window>>,
+    /// The way to each subscription's task.
+    servers: Mutex<HashMap<String, mpsc::UnboundedSender<Waiting>>>,
+    stop: CancellationToken,
+}
+
+/// A pull that has not been answered.
+struct Waiting {
+    pull: Pull,
+    deadline: Instant,
+    stop: CancellationToken,
+    leased: Vec<Leased>,
+    bytes: usize,
+    answer: oneshot::Sender<store::Result<Vec<Leased>>>,
 }
 
 impl Puller {
-    pub fn new(
-        store: Store,
-        topology: Arc<Topology>,
-        reports: Arc<Reports>,
-        config: LiveConfig,
-    ) -> (Arc<Self>, IdleCloser) {
-        let (prefetches, retired) = Default::default();
-        let puller = Arc::new(Self { store, topology, reports, config, prefetches, retired });
-        (puller.clone(), IdleCloser(puller))
+    pub fn new(store: Store, reports: Arc<Reports>, stop: CancellationToken) -> Arc<Self> {
+        Arc::new(Self { store, reports, servers: Mutex::default(), stop })
     }
 
-    /// `stop` ends the waiting, but never drops a message that is being leased.
+    /// The gateway's stop ends the waiting, but never drops a message that is being leased.
     pub async fn pull(
-        &self,
-        subscription: &Arc<Subscription>,
-        pull: &Pull,
-        stop: &CancellationToken,
-    ) -> Result<Vec<Leased>, Error> {
-        let mut take = Take {
-            count: pull.max,
-            bytes: PULL_BYTES,
-            deadline: Instant::now() + pull.wait,
-            linger: pull.linger,
-        };
-        let mut leased: Vec<Leased> = Vec::new();
-        loop {
-            // The state machine is what enforces a pause. This only spares it the work.
-            if self.store.catalog().get(&subscription.name).is_some_and(|now| now.pause().is_some())
-            {
-                if !leased.is_empty() || Instant::now() >= take.deadline || stop.is_cancelled() {
-                    return Ok(leased);
-                }
-                sleep_until(take.deadline.min(Instant::now() + PAUSE_CHECK)).await;
-                continue;
-            }
-            let round = async {
-                let Some(taken) =
-                    stop.run_until_cancelled(self.take(subscription, &take)).await.transpose()?
-                else {
-                    return Ok(None);
-                };
-                if taken.batch.is_empty() {
-                    return Ok(None);
-                }
-                let filled_window = taken.filled_window;
-                let granted = self.lease(subscription, taken, pull.lease).await;
-                Ok(Some((granted.inspect_err(|_| self.close_window(subscription))?, filled_window)))
-            };
-            let (granted, filled_window) = match round.await {
-                Ok(Some(round)) => round,
-                Err(error) if leased.is_empty() => return Err(error),
-                _ => return Ok(leased),
-            };
-            take.count -= granted.len();
-            take.bytes = take
-                .bytes
-                .saturating_sub(granted.iter().map(|each| each.event.payload.len()).sum());
-            leased.extend(granted);
-            if leased.is_empty() {
-                // All were duplicates, which says nothing of what is behind them.
-                take.deadline = take.deadline.max(Instant::now() + TOP_UP);
-            } else if filled_window && take.count > 0 && take.bytes > 0 && !pull.linger.is_zero() {
-                take.deadline = Instant::now() + TOP_UP;
-            } else {
-                return Ok(leased);
-            }
-        }
-    }
-
-    /// Leases the messages that are awaited, and drops the duplicates.
-    async fn lease(
-        &self,
-        subscription: &Arc<Subscription>,
-        Taken { mut batch, mut memory, .. }: Taken,
-        lease: Duration,
+        self: &Arc<Self>,
+        subscription: &str,
+        pull: Pull,
     ) -> store::Result<Vec<Leased>> {
-        let ids = adopt::identify(&self.store, subscription, &mut batch).await?;
-        let arrival = |(id, incoming): (&store::Result<Uuid>, &Incoming)| {
-            let change = DeliveryChange::Arrived { attempt: incoming.attempt, lease };
-            Some((*id.as_ref().ok()?, Report::from_queue(&subscription.name, change)))
-        };
-        let arrivals = ids.iter().zip(&batch).filter_map(arrival).collect();
-        let mut outcomes = self.reports.record(arrivals).await?.into_iter();
-        let (mut leased, mut acks) = (Vec::new(), Vec::new());
-        for (id, Incoming { mut event, attempt, ack, .. }) in ids.into_iter().zip(batch) {
-            let outcome =
-                id.and_then(|id| Ok((id, outcomes.next().expect("one for each report")?)));
-            match outcome {
-                Ok((
-                    message_id,
-                    Outcome::Applied(Applied {
-                        lease_expires_at: Some(end),
-                        accepted_at,
-                        ordering_key,
-                        sequence,
-                        expiry,
-                        ..
-                    }),
-                )) => {
-                    // An adopted message has these only in its headers.
-                    let [key, number] = [headers::ORDERING_KEY, headers::SEQUENCE]
-                        .map(|name| event.headers.remove(name).unwrap_or_default());
-                    event.ordering_key = ordering_key.or(key.as_str().map(str::to_owned));
-                    let sequence = sequence.or(number.as_i64());
-                    let span = trace(message_id, subscription, &mut event);
-                    let memory = memory
-                        .as_mut()
-                        .and_then(|all| all.split(event.payload.len().min(all.num_permits())));
-                    leased.push(Leased {
-                        message_id,
-                        event,
-                        attempt,
-                        sequence,
-                        accepted_at,
-                        lease_expires_at: end,
-                        expiry: expiry.map(|(at, left)| (at, Instant::now() + left)),
-                        span,
-                        memory,
-                    });
-                    acks.push(ack);
-                }
-                Ok((_, Outcome::Applied(_) | Outcome::Ignored)) => acks.push(ack),
-                // Retention has just taken it. It goes back to its queue, and is adopted next time.
-                Ok((_, Outcome::NotFound)) => drop(ack),
-                // The next pull opens a new window, so that such messages cannot fill this one.
-                Ok((_, Outcome::Unreadable)) | Err(_) => {
-                    if let Err(error) = outcome {
-                        tracing::warn!(subscription = subscription.name, %error, "cannot lease a message");
-                    }
-                    ack.put_back_after(SET_ASIDE_FOR);
-                    self.close_window(subscription);
-                }
+        let (answer, answered) = oneshot::channel();
+        let (deadline, stop) = (Instant::now() + pull.wait, self.stop.clone());
+        let waiting = Waiting { pull, deadline, stop, leased: Vec::new(), bytes: 0, answer };
+        {
+            let mut servers = self.servers.lock();
+            // Only a panic ends a task that is still listed.
+            if servers.get(subscription).is_some_and(|server| server.is_closed()) {
+                servers.remove(subscription);
             }
+            let server = servers.entry(subscription.to_owned());
+            let _ =
+                server.or_insert_with(|| Server::start(self.clone(), subscription)).send(waiting);
         }
-        broker::ack_all(acks);
-        Ok(leased)
+        answered.await.unwrap_or(Ok(Vec::new()))
     }
 }
 
-/// Starts the attempt's span, and makes it the parent of whatever the consumer does.
-fn trace(message_id: Uuid, subscription: &Subscription, event: &mut Event) -> Option<Span> {
-    let span = Span::start(Step::Deliver, || {
-        Some(event.headers.get(traceparent::HEADER)?.as_str()?.to_owned())
-    })?;
-    event.headers.insert(traceparent::HEADER.to_owned(), span.traceparent().into());
-    Some(span.about(message_id, &subscription.queue, &event.routing_key))
+/// The task that serves one subscription's pulls.
+struct Server {
+    puller: Arc<Puller>,
+    subscription: String,
+    arrivals: mpsc::UnboundedReceiver<Waiting>,
+    waiting: VecDeque<Waiting>,
+    bookmark: LeaseBookmark,
+    /// When the catalog changes, as it does at the end of a pause, older deliveries may have become available.
+    catalog_version: Uuid,
+    /// A permit for each byte.
+    room: Arc<Semaphore>,
+}
+
+impl Server {
+    fn start(puller: Arc<Puller>, subscription: &str) -> mpsc::UnboundedSender<Waiting> {
+        let (sender, arrivals) = mpsc::unbounded_channel();
+        let (subscription, room) =
+            (subscription.to_owned(), Semaphore::new(HANDED_OUT_BYTES).into());
+        let (waiting, bookmark, catalog_version) = Default::default();
+        tokio::spawn(
+            Self { puller, subscription, arrivals, waiting, bookmark, catalog_version, room }.run(),
+        );
+        sender
+    }
+
+    async fn run(mut self) {
+        loop {
+            if let Ok(Some(first)) = tokio::time::timeout(IDLE, self.arrivals.recv()).await {
+                self.waiting.push_back(first);
+                self.serve_all().await;
+                continue;
+            }
+            // Pulls are sent under this lock, so none can be lost between the look and the end.
+            let mut servers = self.puller.servers.lock();
+            if self.arrivals.is_empty() {
+                servers.remove(&self.subscription);
+                return;
+            }
+        }
+    }
+
+    async fn serve_all(&mut self) {
+        let ready = self.puller.store.signals.when_ready(&self.subscription);
+        while !self.waiting.is_empty() {
+            self.waiting.extend(std::iter::from_fn(|| self.arrivals.try_recv().ok()));
+            self.waiting.retain(|each| !each.answer.is_closed() || !each.leased.is_empty());
+            match self.lease_for_the_first().await {
+                Ok(true) => self.answer(|each| each.is_full() || each.stop.is_cancelled()),
+                Ok(false) => {
+                    self.answer(|each| each.is_over() || !each.leased.is_empty());
+                    self.wait(&ready).await;
+                }
+                Err(error) => {
+                    self.answer(|each| !each.leased.is_empty());
+                    self.waiting
+                        .drain(..)
+                        .for_each(|each| drop(each.answer.send(Err(error.clone()))));
+                }
+            }
+        }
+    }
+
+    /// Returns when there is a reason to look again, or nobody is left to look for.
+    async fn wait(&mut self, ready: &Notify) {
+        while let Some(deadline) = self.waiting.iter().map(|each| each.deadline).min() {
+            tokio::select! {
+                () = ready.notified() => return,
+                Some(arrival) = self.arrivals.recv() => return self.waiting.push_back(arrival),
+                _ = timeout_at(deadline, self.puller.stop.cancelled()) => self.answer(Waiting::is_over),
+            }
+        }
+    }
+
+    /// Leases for the pulls at the front that ask for the same. True if more may be waiting.
+    async fn lease_for_the_first(&mut self) -> store::Result<bool> {
+        let Some(Waiting { pull: first, .. }) = self.waiting.front() else { return Ok(false) };
+        let (duration, per_key) = (first.lease, first.per_key);
+        // A line must not be split between two pulls, so one with `per_key` goes alone.
+        let alike = self
+            .waiting
+            .iter()
+            .take_while(|each| (each.pull.lease, each.pull.per_key) == (duration, 1));
+        let served = if per_key == 1 { alike.count() } else { 1 };
+        let wanted = self.waiting.iter().take(served).map(|each| each.pull.max - each.leased.len());
+        let count = wanted.sum::<usize>().min(limits::PULL_MESSAGES);
+        let deadline =
+            self.waiting.iter().map(|each| each.deadline).min().unwrap_or_else(Instant::now);
+        let room = timeout_at(deadline, self.room.clone().acquire_many_owned(PULL_BYTES as u32));
+        let Some(Ok(Ok(mut memory))) = self.puller.stop.run_until_cancelled(room).await else {
+            self.answer(Waiting::is_over);
+            return Ok(true);
+        };
+        let version = self.puller.store.catalog().version;
+        if std::mem::replace(&mut self.catalog_version, version) != version {
+            self.bookmark = Bookmark::default();
+        }
+        let lease = Lease { subscription: &self.subscription, count, bytes: PULL_BYTES, duration };
+        let (mut rows, is_full) = self.puller.store.lease(&lease, &mut self.bookmark).await?;
+        let has_more = is_full || !rows.is_empty() && served < self.waiting.len();
+        if per_key > 1 && !is_full {
+            rows = with_those_behind(&self.puller.store, rows, per_key, lease).await;
+        }
+        // The last message may have taken the round past its share.
+        let excess =
+            rows.iter().map(|row| row.payload.len()).sum::<usize>().saturating_sub(PULL_BYTES);
+        if let Ok(more) = self
+            .room
+            .clone()
+            .try_acquire_many_owned(excess.min(self.room.available_permits()) as u32)
+        {
+            memory.merge(more);
+        }
+        let mut rows = rows.into_iter();
+        for waiting in self.waiting.iter_mut().take(served) {
+            while !waiting.is_full()
+                && let Some(row) = rows.next()
+            {
+                waiting.bytes += row.payload.len();
+                let share = memory.split(row.payload.len().min(memory.num_permits()));
+                waiting.leased.push(Leased::new(row, &self.subscription, share));
+            }
+        }
+        self.release(rows.map(|row| Leased::new(row, &self.subscription, None)).collect());
+        if !is_full {
+            self.answer(|each| !each.leased.is_empty());
+        }
+        Ok(has_more)
+    }
+
+    fn answer(&mut self, is_done: impl Fn(&Waiting) -> bool) {
+        let (done, rest): (VecDeque<_>, _) = self.waiting.drain(..).partition(is_done);
+        self.waiting = rest;
+        for Waiting { answer, leased, .. } in done {
+            if let Err(Ok(unwanted)) = answer.send(Ok(leased)) {
+                self.release(unwanted);
+            }
+        }
+    }
+
+    /// Gives back what was leased for a caller that has gone, so that it uses no attempt.
+    fn release(&self, unwanted: Vec<Leased>) {
+        if !unwanted.is_empty() {
+            let release = |message: Leased| {
+                let change =
+                    DeliveryChange::Released { holder: message.holder(), after: Duration::ZERO };
+                (message.message_id, Report::new(&self.subscription, change))
+            };
+            let (reports, releases) =
+                (self.puller.reports.clone(), unwanted.into_iter().map(release).collect());
+            tokio::spawn(async move { reports.record(releases).await });
+        }
+    }
+}
+
+/// The first in each line is leased already, so it is handed out even if this fails.
+async fn with_those_behind(
+    store: &Store,
+    mut rows: Vec<LeasedRow>,
+    per_key: usize,
+    lease: Lease<'_>,
+) -> Vec<LeasedRow> {
+    let bytes = lease.bytes - rows.iter().map(|row| row.payload.len()).sum::<usize>();
+    let rest = Lease { count: lease.count - rows.len(), bytes, ..lease };
+    match store.lease_behind(&rows, per_key - 1, &rest).await {
+        Ok(behind) => rows.extend(behind),
+        Err(error) => {
+            tracing::warn!(subscription = lease.subscription, %error, "cannot lease more of a key")
+        }
+    }
+    rows
+}
+
+impl Waiting {
+    fn is_full(&self) -> bool {
+        self.leased.len() >= self.pull.max || self.bytes >= PULL_BYTES
+    }
+
+    fn is_over(&self) -> bool {
+        self.deadline <= Instant::now() || self.stop.is_cancelled()
+    }
 }

@@ -13,7 +13,7 @@ use crate::{
     config::LiveConfig,
     model::{
         Event, Invalid, json, lenient,
-        lifecycle::{DeliveryChange, Report},
+        lifecycle::{DeliveryChange, Holder, Report},
         limits,
         subscription::Subscription,
     },
@@ -52,15 +52,13 @@ impl Receipts {
         health: &Health,
     ) -> store::Result<Option<(Uuid, Report)>> {
         let name = &receipt.routing_key;
-        let subscription = self.store.subscription(name).await?;
-        if subscription.is_none() && !self.store.catalog().is_unreadable(name) {
+        let Some(subscription) = self.store.subscription(name).await? else {
             self.refuse_routing_key(name, health);
             return Ok(None);
-        }
+        };
         match read(&receipt.payload) {
             Ok((Some(id), change)) => {
-                let joins_subscription =
-                    subscription.is_some_and(|each| self.may_join(&each, &change));
+                let joins_subscription = self.may_join(&subscription, &change);
                 return Ok(Some((id, Report { joins_subscription, ..Report::new(name, change) })));
             }
             Ok((None, _)) => refuse(name, "unknown_message", "its id is not one of the gateway's"),
@@ -155,7 +153,9 @@ fn read(body: &[u8]) -> Result<(Option<Uuid>, DeliveryChange), Invalid> {
     let attempt = receipt.attempt.filter(|attempt| (1..=limits::ATTEMPT).contains(attempt));
     let error = receipt.error.unwrap_or_else(|| "the consumer gave up".to_owned());
     let change = match receipt.outcome {
-        ReceiptOutcome::Consumed => DeliveryChange::Consumed { attempt },
+        ReceiptOutcome::Consumed => {
+            DeliveryChange::Consumed { holder: attempt.map_or(Holder::Unnamed, Holder::Attempt) }
+        }
         ReceiptOutcome::Dead => DeliveryChange::Rejected { attempt, error, retry: false },
     };
     Ok((receipt.message_id.and_then(|id| id.trim().parse().ok()), change))
@@ -171,11 +171,10 @@ mod tests {
         crate::model::fuzz::mutations_of(&[sample], |input| match read(input) {
             Ok((
                 _,
-                DeliveryChange::Consumed { attempt } | DeliveryChange::Rejected { attempt, .. },
-            )) => {
-                assert!(attempt.is_none_or(|attempt| (1..=limits::ATTEMPT).contains(&attempt)));
-            }
-            other => assert!(other.is_err() && input != sample),
+                DeliveryChange::Consumed { holder: Holder::Attempt(attempt) }
+                | DeliveryChange::Rejected { attempt: Some(attempt), .. },
+            )) => assert!((1..=limits::ATTEMPT).contains(&attempt)),
+            other => assert!(input != sample, "{other:?}"),
         });
     }
 }

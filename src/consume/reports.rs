@@ -13,6 +13,7 @@ use crate::{
     },
     runtime::{
         batch::{self, Batches, Submitter, Weights},
+        health::Health,
         job::{Job, Run},
     },
     store::{self, Store},
@@ -85,14 +86,16 @@ impl Recorder {
         let counts: Vec<usize> = submissions.iter().map(Vec::len).collect();
         let reports = submissions.into_iter().flatten();
         let changes: Vec<_> = reports.map(|(id, report)| (id, Change::Delivery(report))).collect();
-        let outcomes = self.store.apply(&changes).await;
-        for ((id, change), outcome) in changes.iter().zip(outcomes.iter().flatten()) {
-            match (change, outcome) {
-                (Change::Delivery(report), Ok(Outcome::Applied(applied))) => {
-                    self.follow_up(report, applied);
+        let outcomes = self.record(&changes).await;
+        if let Ok(outcomes) = &outcomes {
+            observe(&changes, outcomes, &run.health);
+            for ((_, change), outcome) in changes.iter().zip(outcomes) {
+                if let (Change::Delivery(report), Ok(Outcome::Applied(applied))) = (change, outcome)
+                    && let Some(hand_out) = applied.hand_out
+                    && let Some(progress) = self.progress.lock().get_mut(&report.subscription)
+                {
+                    progress.note(hand_out);
                 }
-                (_, Err(error)) => run.health.set_aside(*id, error),
-                _ => {}
             }
         }
         let for_each_caller = |outcomes: Outcomes| {
@@ -102,28 +105,62 @@ impl Recorder {
         batch::answer(replies, outcomes.map(for_each_caller))
     }
 
-    fn follow_up(&self, report: &Report, applied: &Applied) {
-        let name = &*report.subscription;
-        if let Some(hand_out) = applied.hand_out
-            && let Some(progress) = self.progress.lock().get_mut(name)
-        {
-            progress.note(hand_out);
-        }
-        METRICS.consumed.inc_by(applied.is_now_consumed.into());
-        let outcome = match report.change {
-            DeliveryChange::Consumed { .. } => {
-                let seconds = applied.since_due.as_secs_f64();
-                METRICS.consume_latency.with_label_values(&[name]).observe(seconds);
-                "consumed"
-            }
-            _ if applied.is_recovery => return METRICS.recovered.with_label_values(&[name]).inc(),
-            _ if applied.delivery_status == Some(DeliveryStatus::Dead) => "dead",
-            DeliveryChange::Nacked { .. }
-            | DeliveryChange::Rejected { .. }
-            | DeliveryChange::Dropped { .. }
-            | DeliveryChange::LeaseRanOut { is_excused: false } => "retried",
-            _ => return,
+    /// Records the plain acks in one statement, and leaves the rest to the state machine.
+    async fn record(&self, changes: &[(Uuid, Change)]) -> store::Result<Outcomes> {
+        let catalog = self.store.catalog();
+        let (places, acks): (Vec<_>, Vec<_>) = (changes.iter().enumerate())
+            .filter_map(|(place, (id, change))| match change {
+                Change::Delivery(Report {
+                    subscription,
+                    change: DeliveryChange::Consumed { holder },
+                    ..
+                }) if catalog.get(subscription).is_some_and(|it| it.is_leased() && !it.ordered) => {
+                    Some((place, (*id, subscription.as_str(), *holder)))
+                }
+                _ => None,
+            })
+            .unzip();
+        let mut outcomes = vec![None; changes.len()];
+        let ages = match self.store.ack_plainly(&acks).await {
+            // The state machine's way finds the ack that is at fault.
+            Err(error) if error.may_be_one_rows_fault() || error.is_race() => Vec::new(),
+            ages => ages?,
         };
-        METRICS.attempts.with_label_values(&[name, outcome]).inc();
+        for (place, age) in places.into_iter().zip(ages) {
+            let delivery_status = Some(DeliveryStatus::Consumed);
+            let applied = |since_due| Applied { delivery_status, since_due, ..Applied::default() };
+            outcomes[place] = age.map(applied).map(Outcome::Applied).map(Ok);
+        }
+        let rest = changes.iter().zip(&outcomes).filter(|(_, outcome)| outcome.is_none());
+        let rest = Vec::from_iter(rest.map(|(change, _)| change.clone()));
+        let mut of_rest = self.store.apply(&rest).await?.into_iter();
+        Ok(outcomes.into_iter().filter_map(|outcome| outcome.or_else(|| of_rest.next())).collect())
     }
+}
+
+/// Counts the outcomes in the metrics, and sets aside the messages that Postgres has refused.
+pub fn observe(changes: &[(Uuid, Change)], outcomes: &[store::Result<Outcome>], health: &Health) {
+    for ((id, change), outcome) in changes.iter().zip(outcomes) {
+        match (change, outcome) {
+            (_, Err(error)) => health.set_aside(*id, error),
+            (Change::Delivery(report), Ok(Outcome::Applied(applied))) => count(report, applied),
+            _ => {}
+        }
+    }
+}
+
+fn count(report: &Report, applied: &Applied) {
+    let name = &*report.subscription;
+    let outcome = match report.change {
+        DeliveryChange::Consumed { .. } => {
+            let seconds = applied.since_due.as_secs_f64();
+            METRICS.consume_latency.with_label_values(&[name]).observe(seconds);
+            "consumed"
+        }
+        _ if applied.is_recovery => return METRICS.recovered.with_label_values(&[name]).inc(),
+        _ if applied.delivery_status == Some(DeliveryStatus::Dead) => "dead",
+        _ if applied.is_failure => "retried",
+        _ => return,
+    };
+    METRICS.attempts.with_label_values(&[name, outcome]).inc();
 }

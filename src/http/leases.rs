@@ -17,7 +17,7 @@ use super::{
 };
 use crate::model::{
     Invalid, lenient,
-    lifecycle::{Applied, DeliveryChange, Outcome, Report, Retry},
+    lifecycle::{Applied, DeliveryChange, Holder, LeaseId, Outcome, Report, Retry},
     limits,
 };
 
@@ -47,44 +47,70 @@ fn check_count(field: &str, count: usize) -> Result<(), Invalid> {
     }
 }
 
+/// A lease, by its `lease_id` or else by its `attempt`.
 #[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
-struct Lease {
+pub struct Lease {
     message_id: Uuid,
-    #[serde(deserialize_with = "lenient::required_whole")]
-    attempt: i32,
+    #[schema(value_type = Option<String>, nullable = false)]
+    lease_id: Option<LeaseId>,
+    /// After a release, the next holder has the same attempt. So prefer `lease_id`.
+    #[schema(nullable = false)]
+    #[serde(default, deserialize_with = "lenient::whole")]
+    attempt: Option<i32>,
+}
+
+impl Lease {
+    fn holder(&self, subscription: &str) -> Result<Holder, Invalid> {
+        let by_id = self.lease_id.map(|id| id.holder(self.message_id, subscription));
+        let missing = || Invalid::field("attempt", "is needed, unless `lease_id` is given");
+        by_id.or(self.attempt.map(Holder::Attempt)).ok_or_else(missing)
+    }
+}
+
+/// One report for each lease of the list `field`.
+fn reports(
+    subscription: &str,
+    field: &str,
+    leases: &[Lease],
+    change: impl Fn(Holder) -> DeliveryChange,
+) -> Result<Vec<(Uuid, Report)>, Invalid> {
+    check_count(field, leases.len())?;
+    let report = |(index, lease): (usize, &Lease)| {
+        let holder = lease
+            .holder(subscription)
+            .map_err(|it| it.in_field(&format!("{field}[{index}].attempt")))?;
+        Ok((lease.message_id, Report::new(subscription, change(holder))))
+    };
+    leases.iter().enumerate().map(report).collect()
 }
 
 impl Named {
-    /// Fails unless the attempt holds the lease.
+    /// Fails unless the lease is still held.
     async fn report_on_lease(
         &self,
         api: &Api,
-        message_id: Uuid,
-        change: DeliveryChange,
+        lease: Lease,
+        change: impl FnOnce(Holder) -> DeliveryChange,
     ) -> Result<Applied, Problem> {
-        match record(api, vec![(message_id, Report::new(&self.0.name, change))]).await?.remove(0) {
+        let report = Report::new(&self.0.name, change(lease.holder(&self.0.name)?));
+        match record(api, vec![(lease.message_id, report)]).await?.remove(0) {
             Outcome::Applied(applied) => Ok(applied),
-            Outcome::Ignored => {
-                Err(Problem::conflict("stale_attempt", "this attempt does not hold the lease"))
+            Outcome::Ignored | Outcome::Stale => {
+                Err(Problem::conflict("stale_attempt", "this lease is no longer held"))
             }
-            Outcome::NotFound | Outcome::Unreadable => {
-                Err(Problem::not_found("this subscription has no such message"))
-            }
+            Outcome::NotFound => Err(Problem::not_found("this subscription has no such message")),
         }
     }
 
-    /// Gives the earliest new end of a lease, and the messages whose attempt holds none.
+    /// Gives the earliest new end of a lease, and the messages whose lease is no longer held.
     async fn report_on_leases(
         &self,
         api: &Api,
         leases: &[Lease],
-        change: impl Fn(i32) -> DeliveryChange,
+        change: impl Fn(Holder) -> DeliveryChange,
     ) -> Result<(Option<DateTime<Utc>>, Vec<Uuid>), Problem> {
-        check_count("leases", leases.len())?;
-        let report =
-            |lease: &Lease| (lease.message_id, Report::new(&self.0.name, change(lease.attempt)));
-        let outcomes = record(api, leases.iter().map(report).collect()).await?;
+        let outcomes = record(api, reports(&self.0.name, "leases", leases, change)?).await?;
         let end = outcomes.iter().filter_map(|outcome| outcome.applied()?.lease_expires_at).min();
         let stale = leases.iter().zip(&outcomes).filter(|(_, outcome)| outcome.applied().is_none());
         Ok((end, stale.map(|(lease, _)| lease.message_id).collect()))
@@ -94,20 +120,44 @@ impl Named {
 #[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 struct Ack {
-    #[schema(max_items = 1000)]
-    message_ids: Vec<Uuid>,
+    /// Acks these leases and no others.
+    #[schema(max_items = 1000, nullable = false)]
+    leases: Option<Vec<Lease>>,
+    /// Acks these messages, whoever holds them.
+    #[schema(max_items = 1000, nullable = false)]
+    message_ids: Option<Vec<Uuid>>,
 }
 
 #[derive(Serialize, ToSchema)]
-struct Acked {
+pub struct Acked {
     /// The ids that are not this subscription's messages.
-    unknown: Vec<Uuid>,
+    pub unknown: Vec<Uuid>,
+    /// With `leases`, the messages whose ack did not count: another lease is live, or they have been replayed.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub stale: Option<Vec<Uuid>>,
+}
+
+pub fn acks(
+    subscription: &str,
+    field: &str,
+    leases: &[Lease],
+) -> Result<Vec<(Uuid, Report)>, Invalid> {
+    reports(subscription, field, leases, |holder| DeliveryChange::Consumed { holder })
+}
+
+pub async fn record_acks(api: &Api, acks: Vec<(Uuid, Report)>) -> Result<Acked, Problem> {
+    let ids = Vec::from_iter(acks.iter().map(|(id, _)| *id));
+    let outcomes = record(api, acks).await?;
+    let with = |wanted| {
+        ids.iter().zip(&outcomes).filter(|(_, it)| **it == wanted).map(|(id, _)| *id).collect()
+    };
+    Ok(Acked { unknown: with(Outcome::NotFound), stale: Some(with(Outcome::Stale)) })
 }
 
 /// Mark messages as consumed
 ///
-/// Late and repeated acks succeed. After a replay of a consumed message, an ack counts only once the new
-/// copy has been leased. For an AMQP consumer this does what a `consumed` receipt does.
+/// A repeated ack succeeds. So does a late one, unless another lease is live or the message has been replayed
+/// since. For an AMQP consumer this does what a `consumed` receipt does.
 #[utoipa::path(post, path = "/subscriptions/{name}/ack", tag = "subscriptions",
     params(("name" = String, Path, example = "billing")), request_body = Ack,
     responses((status = 200, body = Acked, description = "Recorded")),
@@ -116,31 +166,33 @@ async fn ack(
     State(api): State<Api>,
     Caller(rights): Caller,
     Named(subscription): Named,
-    Body(ack): Body<Ack>,
+    Body(Ack { leases, message_ids }): Body<Ack>,
 ) -> Result<Json<Acked>, Problem> {
-    check_count("message_ids", ack.message_ids.len())?;
+    if leases.is_none() && message_ids.is_none() {
+        return Err(Invalid::field("message_ids", "is needed, unless `leases` is given").into());
+    }
+    let (name, ids) = (&subscription.name, message_ids.unwrap_or_default());
+    check_count("message_ids", ids.len())?;
+    let mut all = acks(name, "leases", leases.as_deref().unwrap_or_default())?;
+    let by_id = Report::new(name, DeliveryChange::Consumed { holder: Holder::Unnamed });
+    all.extend(ids.into_iter().map(|id| (id, by_id.clone())));
     // Joining a message gives the right to read it, which the key must therefore have already.
     let joins_subscription = rights.is_operator && subscription.is_bound_elsewhere();
-    let consumed = Report {
-        joins_subscription,
-        ..Report::new(&subscription.name, DeliveryChange::Consumed { attempt: None })
-    };
-    let outcomes =
-        record(&api, ack.message_ids.iter().map(|id| (*id, consumed.clone())).collect()).await?;
-    let unknown = ack
-        .message_ids
-        .into_iter()
-        .zip(outcomes)
-        .filter(|(_, outcome)| matches!(outcome, Outcome::NotFound | Outcome::Unreadable));
-    Ok(Json(Acked { unknown: unknown.map(|(id, _)| id).collect() }))
+    all.iter_mut().for_each(|(_, report)| report.joins_subscription = joins_subscription);
+    let acked = record_acks(&api, all).await?;
+    Ok(Json(Acked { stale: leases.and(acked.stale), ..acked }))
 }
 
 #[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 struct Nack {
     message_id: Uuid,
-    #[serde(deserialize_with = "lenient::required_whole")]
-    attempt: i32,
+    #[schema(value_type = Option<String>, nullable = false)]
+    lease_id: Option<LeaseId>,
+    /// In place of `lease_id`.
+    #[schema(nullable = false)]
+    #[serde(default, deserialize_with = "lenient::whole")]
+    attempt: Option<i32>,
     /// Cut to 2 KiB.
     #[schema(examples("card declined"))]
     error: Option<String>,
@@ -182,21 +234,27 @@ async fn nack(
             (_, Some(delay)) => Retry::After(delay),
             (retry, None) => Retry::by_ladder_if(retry.unwrap_or(true)),
         };
-    let change = DeliveryChange::Nacked { attempt: nack.attempt, error, retry };
-    named.report_on_lease(&api, nack.message_id, change).await?;
+    let lease =
+        Lease { message_id: nack.message_id, lease_id: nack.lease_id, attempt: nack.attempt };
+    named
+        .report_on_lease(&api, lease, |holder| DeliveryChange::Nacked { holder, error, retry })
+        .await?;
     Ok(Json(Nacked {}))
 }
 
 #[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 struct Extend {
-    /// With `attempt`, for one lease.
+    /// With `lease_id`, for one lease.
     #[schema(nullable = false)]
     message_id: Option<Uuid>,
+    #[schema(value_type = Option<String>, nullable = false)]
+    lease_id: Option<LeaseId>,
+    /// In place of `lease_id`.
     #[schema(nullable = false)]
     #[serde(default, deserialize_with = "lenient::whole")]
     attempt: Option<i32>,
-    /// In place of those two, for several.
+    /// In place of `message_id`, for several.
     #[schema(max_items = 1000)]
     leases: Option<Vec<Lease>>,
     /// Counted from now; the subscription's `lease` if absent.
@@ -223,19 +281,26 @@ async fn extend(
     named: Named,
     Body(extend): Body<Extend>,
 ) -> Result<Json<Extended>, Problem> {
-    let lease = named.lease(extend.lease_seconds)?;
-    let change = |attempt| DeliveryChange::Extended { attempt, lease };
-    let (lease_expires_at, stale) = match (extend.message_id, extend.attempt, extend.leases) {
-        (Some(id), Some(attempt), None) => {
-            (named.report_on_lease(&api, id, change(attempt)).await?.lease_expires_at, Vec::new())
+    let duration = named.lease(extend.lease_seconds)?;
+    let change = |holder| DeliveryChange::Extended { holder, duration };
+    let Extend { message_id, lease_id, attempt, leases, .. } = extend;
+    let (lease_expires_at, stale) = match (message_id, leases) {
+        (Some(message_id), None) => {
+            let lease = Lease { message_id, lease_id, attempt };
+            (named.report_on_lease(&api, lease, change).await?.lease_expires_at, Vec::new())
         }
-        (None, None, Some(leases)) => named.report_on_leases(&api, &leases, change).await?,
-        (_, _, Some(_)) => {
-            return Err(Invalid::field("leases", "cannot go with `message_id` or `attempt`").into());
+        (None, Some(leases)) if lease_id.is_none() && attempt.is_none() => {
+            named.report_on_leases(&api, &leases, change).await?
         }
-        (id, _, None) => {
-            let missing = if id.is_none() { "message_id" } else { "attempt" };
-            return Err(Invalid::field(missing, "is needed, unless `leases` is given").into());
+        (_, Some(_)) => {
+            return Err(Invalid::field(
+                "leases",
+                "cannot go with `message_id`, `lease_id` or `attempt`",
+            )
+            .into());
+        }
+        (None, None) => {
+            return Err(Invalid::field("message_id", "is needed, unless `leases` is given").into());
         }
     };
     Ok(Json(Extended { lease_expires_at, stale }))
@@ -267,7 +332,7 @@ async fn release(
     Body(release): Body<Release>,
 ) -> Result<Json<Released>, Problem> {
     named.lease(None)?;
-    let change = |attempt| DeliveryChange::Released { attempt, after: Duration::ZERO };
+    let change = |holder| DeliveryChange::Released { holder, after: Duration::ZERO };
     let (_, stale) = named.report_on_leases(&api, &release.leases, change).await?;
     Ok(Json(Released { stale }))
 }

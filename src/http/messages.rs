@@ -120,7 +120,7 @@ async fn get_payload(
 
 /// Cancel a message
 ///
-/// Succeeds only if the message cannot have reached a queue, and then it never will.
+/// Succeeds only if the message cannot have reached a queue or a consumer, and then it never will.
 #[utoipa::path(post, path = "/messages/{id}/cancel", tag = "messages",
     params(("id" = Uuid, Path)),
     responses((status = 200, body = Message, description = "Cancelled, now or before")),
@@ -139,10 +139,10 @@ async fn cancel_message(
     let cancel = [(id, Change::Publish(PublishChange::Cancelled))];
     api.store.apply_audited(&cancel, Some(&mut audit)).await?.remove(0)?;
     let message = read(&api, &caller, id).await?;
-    if message.status.known() != Some(Status::Cancelled) {
+    if message.status != Status::Cancelled {
         return Err(Problem::conflict(
             "not_cancellable",
-            "the message may have reached a queue, is in its ordering key's line, or has already ended",
+            "the message may have reached a queue or a consumer, or has already ended",
         ));
     }
     Ok(Json(message))

@@ -95,9 +95,11 @@ impl Gauges<'_> {
                 subscriptions.iter().filter_map(|each| Some((vec![&*each.name], value(each)?))),
             )
         };
-        of_each("queue_depth", "Messages ready in a subscription's queue.", |each| {
-            each.depth.map(f64::from)
-        })?;
+        of_each(
+            "queue_depth",
+            "Messages that wait for one of a subscription's consumers.",
+            |each| each.depth.map(f64::from),
+        )?;
         of_each(
             "oldest_open_seconds",
             "The age of a subscription's oldest open delivery.",

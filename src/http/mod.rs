@@ -64,8 +64,6 @@ pub struct Services {
     pub reports: Arc<Reports>,
     /// Cancelled at SIGTERM, after which the gateway may serve on for a while.
     pub draining: CancellationToken,
-    /// Ends long polls when the gateway begins to stop.
-    pub stop: CancellationToken,
 }
 
 impl Services {

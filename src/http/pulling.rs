@@ -14,21 +14,15 @@ use uuid::Uuid;
 use super::{
     Api, Problem, Routes, answer,
     extract::{Body, seconds},
+    leases::{self, Lease},
     subscriptions::Named,
 };
 use crate::{
-    consume::{
-        self,
-        pull::{Leased, Pull},
-    },
-    model::{AmqpProperties, Headers, Invalid, json, lenient, limits},
+    consume::{leased::Leased, pull::Pull},
+    model::{AmqpProperties, Headers, Invalid, json, lenient, lifecycle::LeaseId, limits},
 };
 
 const DEFAULT_WAIT: Duration = Duration::from_secs(20);
-/// Lets a burst that the broker is still sending come in one answer.
-const LINGER: Duration = Duration::from_millis(10);
-/// A key's next message waits for this one to be handled, so lingering would slow the whole line.
-const LINGER_IN_ORDER: Duration = Duration::from_micros(1);
 
 pub fn routes() -> Routes {
     Routes::new().routes(routes!(pull))
@@ -50,6 +44,14 @@ struct PullRequest {
     #[schema(exclusive_minimum = 0, maximum = 43200)]
     #[serde(default, deserialize_with = "lenient::number")]
     lease_seconds: Option<f64>,
+    /// In an ordered subscription, up to so many successive messages of one ordering key, in order; 1 if absent.
+    /// A failure or a release of one gives back those behind it, and they use no attempt.
+    #[schema(minimum = 1, maximum = 1000)]
+    #[serde(default, deserialize_with = "lenient::whole")]
+    per_key: Option<usize>,
+    /// Leases to ack before any more are leased.
+    #[schema(max_items = 1000)]
+    ack: Option<Vec<Lease>>,
 }
 
 #[derive(Serialize, ToSchema)]
@@ -57,6 +59,9 @@ struct Pulled {
     messages: Vec<PulledMessage>,
     /// The length of their leases, so that a consumer need not trust its own clock.
     lease_seconds: f64,
+    /// With `ack`, the messages whose ack did not count, as `/ack` has them in `stale` and `unknown`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    stale: Option<Vec<Uuid>>,
 }
 
 #[derive(Serialize, ToSchema)]
@@ -79,18 +84,28 @@ struct PulledMessage {
     priority: u8,
     /// From 1.
     attempt: i32,
+    /// Names this lease, and is never given again.
+    #[schema(value_type = String)]
+    lease_id: LeaseId,
     accepted_at: DateTime<Utc>,
     lease_expires_at: DateTime<Utc>,
     expires_at: Option<DateTime<Utc>>,
     properties: AmqpProperties,
 }
 
-impl From<Leased> for PulledMessage {
-    fn from(
-        Leased {
-            message_id, event, attempt, sequence, accepted_at, lease_expires_at, expiry, ..
-        }: Leased,
-    ) -> Self {
+impl PulledMessage {
+    fn new(leased: Leased, subscription: &str) -> Self {
+        let Leased {
+            message_id,
+            event,
+            attempt,
+            sequence,
+            accepted_at,
+            leased_at,
+            lease_expires_at,
+            expiry,
+            ..
+        } = leased;
         // One body that a consumer's parser gives up on would cost it the whole answer.
         let json = (!event.is_binary()).then(|| event.payload_or_null());
         let payload = json.and_then(|json| serde_json::from_slice::<Box<RawValue>>(json).ok());
@@ -106,6 +121,7 @@ impl From<Leased> for PulledMessage {
             sequence,
             priority: event.priority,
             attempt,
+            lease_id: LeaseId::new(message_id, subscription, leased_at),
             accepted_at,
             lease_expires_at,
             expires_at: expiry.map(|(at, _)| at),
@@ -130,24 +146,24 @@ async fn pull(
     let pull = Pull {
         max: request.max.unwrap_or(1),
         wait: seconds("wait_seconds", request.wait_seconds, limits::WAIT)?.unwrap_or(DEFAULT_WAIT),
-        linger: if named.0.ordered { LINGER_IN_ORDER } else { LINGER },
         lease: named.lease(request.lease_seconds)?,
+        per_key: request.per_key.unwrap_or(1),
     };
-    if !(1..=limits::PULL_MESSAGES).contains(&pull.max) {
-        return Err(Invalid::field("max", format!("must be 1 to {}", limits::PULL_MESSAGES)).into());
-    }
-    match api.puller.pull(&named.0, &pull, &api.stop).await {
-        Ok(mut leased) => {
-            let memory: Vec<_> = leased.iter_mut().map(|message| message.memory.take()).collect();
-            let pulled = Pulled {
-                messages: leased.into_iter().map(Into::into).collect(),
-                lease_seconds: pull.lease.as_secs_f64(),
-            };
-            Ok(answer::holding(answer::to_json(&pulled), memory))
-        }
-        Err(consume::Error::Store(error)) => Err(error.into()),
-        Err(consume::Error::Broker(error)) => {
-            Err(Problem::unavailable("broker_unavailable", error))
+    for (field, count) in [("max", pull.max), ("per_key", pull.per_key)] {
+        if !(1..=limits::PULL_MESSAGES).contains(&count) {
+            return Err(
+                Invalid::field(field, format!("must be 1 to {}", limits::PULL_MESSAGES)).into()
+            );
         }
     }
+    let mut stale = None;
+    if let Some(acks) = &request.ack {
+        let acked = leases::record_acks(&api, leases::acks(&named.0.name, "ack", acks)?).await?;
+        stale = Some([acked.stale.unwrap_or_default(), acked.unknown].concat());
+    }
+    let mut leased = api.puller.pull(&named.0.name, pull).await?;
+    let memory: Vec<_> = leased.iter_mut().map(|message| message.memory.take()).collect();
+    let messages = leased.into_iter().map(|each| PulledMessage::new(each, &named.0.name)).collect();
+    let pulled = Pulled { messages, lease_seconds: pull.lease.as_secs_f64(), stale };
+    Ok(answer::holding(answer::to_json(&pulled), memory))
 }

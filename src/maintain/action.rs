@@ -8,7 +8,7 @@ use uuid::Uuid;
 use crate::{
     model::{
         DeliveryStatus, Filter, Invalid, Status,
-        lifecycle::{Backfill, Change, DeliveryChange, PublishChange, Report},
+        lifecycle::{Change, DeliveryChange, PublishChange, Report},
     },
     store::{self, Store, search::Direction},
 };
@@ -114,17 +114,25 @@ impl Action {
                 Self::Replay => Change::Publish(PublishChange::Replayed { after: next_delay() }),
                 Self::Discard => Change::Publish(PublishChange::Discarded),
                 Self::Erase => Change::Erased,
-                Self::Backfill => Change::Backfill(Backfill {
-                    subscription: subscription.to_owned(),
-                    after: next_delay(),
-                }),
+                Self::Backfill => {
+                    let change = DeliveryChange::Backfilled { after: next_delay() };
+                    Change::Delivery(Report::new(subscription, change))
+                }
             };
             return Ok(ids.iter().map(|id| (*id, change())).collect());
         }
         let mut deliveries = store.deliveries_among(ids, of_deliveries, filter).await?;
-        // A pruned subscription has no queue to replay into.
+        // A subscription that is being pruned loses its deliveries anyway.
         let catalog = store.catalog();
-        deliveries.retain(|(_, name)| self == Self::Discard || catalog.get(name).is_some());
+        deliveries.retain(|(_, name)| catalog.get(name).is_some());
+        // A discard that names no subscription, and leaves nothing open, is of the whole message. So it also
+        // stops a publish that is still to come.
+        let mut unsent = Vec::new();
+        if self == Self::Discard && filter.subscription.is_none() {
+            let counts = deliveries.chunk_by(|a, b| a.0 == b.0).map(|same| (same[0].0, same.len()));
+            unsent = store.unsent_with_only(&Vec::from_iter(counts)).await?;
+            deliveries.retain(|(id, _)| !unsent.contains(id));
+        }
         let change = |(id, name): (Uuid, String)| {
             let change = match of_deliveries {
                 _ if self == Self::Discard => DeliveryChange::Discarded,
@@ -136,6 +144,8 @@ impl Action {
             };
             (id, Change::Delivery(Report::new(&name, change)))
         };
-        Ok(deliveries.into_iter().map(change).collect())
+        let of_publishes =
+            unsent.into_iter().map(|id| (id, Change::Publish(PublishChange::Discarded)));
+        Ok(deliveries.into_iter().map(change).chain(of_publishes).collect())
     }
 }

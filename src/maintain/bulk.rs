@@ -153,7 +153,6 @@ impl BulkCall<'_> {
             changed.retain(|message_id| {
                 let error = match outcomes.next() {
                     Some(Err(error)) => error.to_string(),
-                    Some(Ok(Outcome::Unreadable)) => Outcome::UNREADABLE.to_owned(),
                     outcome => return matches!(outcome, Some(Ok(Outcome::Applied(_)))),
                 };
                 tracing::error!(%message_id, error, action = self.action.name(), "cannot change a message");
@@ -172,7 +171,7 @@ impl BulkCall<'_> {
 
     async fn let_resends_catch_up(&self, count: usize) -> store::Result<()> {
         let until = Instant::now() + LONGEST_WAIT;
-        self.store.new_copies().keep_pace(count).await;
+        self.store.signals.copies.keep_pace(count).await;
         while self.sends_the_past()
             && Instant::now() < until
             && self.store.are_resends_behind_by(RESENDS_BEHIND).await?

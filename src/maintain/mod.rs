@@ -3,9 +3,7 @@
 
 pub mod action;
 pub mod bulk;
-pub mod expiry;
+pub mod clock;
 pub mod healing;
-pub mod indexing;
-pub mod leases;
 pub mod prune;
 pub mod retention;

@@ -2,47 +2,18 @@
 
 use serde_json::json;
 
-use super::{action::Action, bulk::BulkCall};
 use crate::{
     broker::{
         Editor,
-        topology::{self, Part},
+        topology::{self, Destination, Part},
     },
-    model::{Filter, Source, Status, subscription::Subscription},
+    model::{Source, lifecycle::DeliveryChange, subscription::Subscription},
     store::{Store, audit::Audit},
     subscriptions::{
         self,
         unused::{Unused, UnusedPart},
     },
 };
-
-/// Gives the number of messages whose open or dead delivery was discarded. Without an audit entry it
-/// only counts them.
-pub async fn discard_deliveries(
-    store: &Store,
-    of: &Subscription,
-    mut audit: Option<&mut Audit>,
-) -> anyhow::Result<u64> {
-    let mut count = 0;
-    for status in [Status::Published, Status::Dead] {
-        let filter = Filter {
-            status: Some(status),
-            subscription: Some(of.name.clone()),
-            ..Filter::default()
-        };
-        let call = BulkCall {
-            store,
-            action: Action::Discard,
-            filter,
-            dry_run: audit.is_none(),
-            per_second: None,
-            as_of: None,
-            audit: audit.as_deref_mut(),
-        };
-        count += call.run(None, None).await?.matched;
-    }
-    Ok(count)
-}
 
 /// What is left of a subscription without one part.
 pub fn without(subscription: &Subscription, part: &UnusedPart) -> Option<Subscription> {
@@ -61,10 +32,10 @@ pub fn parts_to_remove(before: &Subscription, after: Option<&Subscription>) -> V
     // Someone else's queue is left working, with its bindings, when we stop using it.
     let is_foreign = |part: &Part| match part {
         Part::Queue { arguments, .. } => arguments.is_none(),
-        Part::Binding { queue, .. } => {
-            after.is_none() && before.queue_type.is_none() && *queue == before.queue
+        Part::Binding { to: Destination::Queue(queue), .. } => {
+            after.is_none() && before.is_declared_elsewhere() && *queue == before.queue
         }
-        Part::Exchange { .. } => false,
+        Part::Binding { .. } | Part::Exchange { .. } => false,
     };
     topology::of(before)
         .into_iter()
@@ -93,10 +64,7 @@ pub async fn remove(
     // The record changes first, and running gateways get time to see that, or they would put the
     // parts back.
     match &after {
-        Some(after) => {
-            let forgotten = Vec::from_iter(parts.iter().map(Part::to_string));
-            store.trim_subscription(after, &forgotten, &mut audit).await?
-        }
+        Some(after) => store.trim_subscription(after, &mut audit).await?,
         None => store.mark_pruned(name, &mut audit).await?,
     }
     tokio::time::sleep(subscriptions::CHECK_EVERY.mul_f32(1.5)).await;
@@ -116,12 +84,9 @@ pub async fn remove(
         editor.remove(part).await?;
     }
     if after.is_none() {
-        discard_deliveries(store, &unused.of, Some(&mut audit)).await?;
+        store.change_open_deliveries(name, Some(DeliveryChange::Removed), Some(&mut audit)).await?;
         store.drop_copies_of(name).await?;
         store.remove_subscription(name).await?;
-    } else {
-        // A line may be waiting for a message with the topic that has gone.
-        store.review_lines(name).await?;
     }
     Ok(())
 }

@@ -29,10 +29,6 @@ pub fn whole<'a, D: Deserializer<'a>, T: TryFrom<i64>>(input: D) -> Result<Optio
     })
 }
 
-pub fn required_whole<'a, D: Deserializer<'a>, T: TryFrom<i64>>(input: D) -> Result<T, D::Error> {
-    whole(input)?.ok_or_else(|| D::Error::custom("must be a whole number"))
-}
-
 /// `1.5` or `"1.5"`.
 pub fn number<'a, D: Deserializer<'a>>(input: D) -> Result<Option<f64>, D::Error> {
     optional(input, "a number", |value| value.as_f64())

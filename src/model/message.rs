@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 use uuid::Uuid;
 
-use super::{AmqpProperties, Headers, MaybeNewer};
+use super::{AmqpProperties, Headers};
 
 /// Where a message is. Later versions may add statuses.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema, sqlx::Type)]
@@ -24,6 +24,11 @@ pub enum Status {
     Expired,
 }
 
+impl Status {
+    /// The statuses of a first publish that is still in the outbox.
+    pub const UNSENT: [Self; 4] = [Self::Scheduled, Self::Pending, Self::Unroutable, Self::Failed];
+}
+
 /// The event is committed to Postgres and will not be lost.
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 #[schema(examples(json!({
@@ -31,8 +36,7 @@ pub enum Status {
 })))]
 pub struct Accepted {
     pub message_id: Uuid,
-    #[schema(value_type = Status)]
-    pub status: MaybeNewer<Status>,
+    pub status: Status,
     /// The idempotency key was used before, and this is the message stored then.
     pub duplicate: bool,
 }
@@ -42,8 +46,7 @@ pub struct Accepted {
 pub struct Message {
     #[sqlx(rename = "id")]
     pub message_id: Uuid,
-    #[schema(value_type = Status)]
-    pub status: MaybeNewer<Status>,
+    pub status: Status,
     /// Who sent it: `key:NAME`, `webhook:NAME`, `sql`, `adopted:SUBSCRIPTION` or `anonymous`.
     #[schema(examples("key:checkout"))]
     pub source: String,
@@ -67,10 +70,12 @@ pub struct Message {
     pub published_at: Option<DateTime<Utc>>,
     /// When its payload, headers, keys and failure texts were removed.
     pub erased_at: Option<DateTime<Utc>>,
+    /// How the publish to the exchange stands, whatever the deliveries have done. Never `consumed` or `dead`.
+    pub publish_status: Status,
     pub publish_attempts: i32,
     /// Why the last try to publish did not succeed.
     pub last_error: Option<String>,
-    /// One for each subscription that the message was published to.
+    /// One for each subscription that the message is for. A scheduled message has none yet.
     #[sqlx(json)]
     pub deliveries: Vec<DeliveryState>,
     /// The latest 50 replays, discards and cancels, oldest first.
@@ -92,8 +97,7 @@ pub struct Operation {
 pub struct DeliveryState {
     #[schema(examples("billing"))]
     pub subscription: String,
-    #[schema(value_type = DeliveryStatus)]
-    pub status: MaybeNewer<DeliveryStatus>,
+    pub status: DeliveryStatus,
     /// The message with the same ordering key that a `held` delivery waits for, if the key may read it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub held_by: Option<Uuid>,

@@ -10,7 +10,6 @@ pub mod healing;
 pub mod lenient;
 pub mod lifecycle;
 pub mod limits;
-mod maybe_newer;
 mod message;
 mod outgoing;
 mod payload_pattern;
@@ -21,14 +20,13 @@ pub mod subscription;
 pub mod topic;
 pub mod webhook;
 
-pub use catalog::{Catalog, Matched, UnreadableSubscription};
+pub use catalog::Catalog;
 pub use event::{
     AmqpProperties, BINARY_TYPE, Event, EventRules, Expiry, Fault, Headers, Invalid, JSON_TYPE,
     Payload, Properties, Schedule, Source, as_key, batch, check_name, cloud_event, envelope,
     headers, json, time, traceparent,
 };
 pub use filter::{Filter, Reader};
-pub use maybe_newer::MaybeNewer;
 pub use message::{Accepted, DeliveryStatus, Failure, Message, Operation, Status};
 pub use outgoing::Outgoing;
 pub use payload_pattern::PayloadPattern;

@@ -5,9 +5,7 @@ use std::time::Duration;
 use chrono::{DateTime, Utc};
 use uuid::Uuid;
 
-use super::{
-    Event, Headers, Properties, lifecycle::CLAIM_FOR, subscription::DEAD_PREFIX, traceparent,
-};
+use super::{Event, Headers, Properties, lifecycle::CLAIM_FOR, traceparent};
 
 #[derive(Debug, sqlx::FromRow)]
 pub struct Outgoing {
@@ -29,8 +27,6 @@ pub struct Outgoing {
     /// Only a copy for the head of a line has one.
     pub sequence: Option<i64>,
     pub accepted_at: DateTime<Utc>,
-    /// When it was accepted or, if that is later, its `deliver_at`.
-    pub due_at: DateTime<Utc>,
     pub expires_at: Option<DateTime<Utc>>,
     /// How often sending it has gone wrong.
     pub setbacks: i32,
@@ -40,8 +36,7 @@ pub struct Outgoing {
     pub claimed_until: DateTime<Utc>,
     /// The version of the catalog when the copy was claimed.
     pub catalog_version: Uuid,
-    /// Only ordered subscriptions want this first publish, so it need reach no queue.
-    #[sqlx(skip)]
+    /// A subscription gets this event from Postgres, so the first publish need reach no queue.
     pub needs_no_queue: bool,
 }
 
@@ -53,6 +48,7 @@ impl Outgoing {
         accepted_at: DateTime<Utc>,
         claimed_until: DateTime<Utc>,
         catalog_version: Uuid,
+        needs_no_queue: bool,
     ) -> Self {
         Self {
             message_id,
@@ -69,9 +65,8 @@ impl Outgoing {
             traceparent: event.traceparent.clone(),
             ordering_key: event.ordering_key.clone(),
             sequence: None,
-            needs_no_queue: false,
+            needs_no_queue,
             accepted_at,
-            due_at: accepted_at,
             setbacks: 0,
             was_nacked: false,
             claimed_until,
@@ -79,22 +74,16 @@ impl Outgoing {
         }
     }
 
-    /// How long the copy may still be handed out, counted from its claim. A dead letter's copy is a
-    /// record, and never expires.
+    /// How long the copy may still be handed out, counted from its claim.
     pub fn time_to_live(&self) -> Option<Duration> {
-        let is_dead_letter = !self.is_first_publish() && self.exchange.starts_with(DEAD_PREFIX);
-        let expires_at = self.expires_at.filter(|_| !is_dead_letter)?;
-        Some((expires_at - (self.claimed_until - CLAIM_FOR)).to_std().unwrap_or_default())
+        Some((self.expires_at? - (self.claimed_until - CLAIM_FOR)).to_std().unwrap_or_default())
     }
 
     pub fn is_first_publish(&self) -> bool {
         self.subscription.is_empty()
     }
 
-    /// The event's own header comes before that of the request that brought it.
     pub fn traceparent(&self) -> Option<&str> {
-        let own =
-            self.headers.as_ref().and_then(|headers| headers.get(traceparent::HEADER)?.as_str());
-        own.filter(|own| traceparent::is_valid(own)).or(self.traceparent.as_deref())
+        traceparent::of_event(self.headers.as_ref(), self.traceparent.as_deref())
     }
 }

@@ -4,11 +4,10 @@ use std::{collections::BTreeSet, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
-use crate::model::topic;
+use crate::model::{DeliveryStatus, topic};
 
 /// Both an exchange and the queue behind it.
 pub const RECEIPTS: &str = "ackgate.receipts";
-pub const DEAD_PREFIX: &str = "ackgate.dead.";
 const WAIT_PREFIX: &str = "ackgate.wait.";
 
 /// RabbitMQ's own default for how long a consumer may hold a message.
@@ -27,8 +26,7 @@ pub fn delay_behind(exchange: &str) -> Duration {
     Duration::from_millis(milliseconds().unwrap_or(0))
 }
 
-/// Stored as JSON, which older and newer versions read. A new field needs `#[serde(default)]`, and
-/// belongs at this level, where an older version's start leaves it in place.
+/// Stored as JSON, so a new field needs `#[serde(default)]`.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Subscription {
     pub name: String,
@@ -41,7 +39,7 @@ pub struct Subscription {
     /// How long an AMQP consumer may hold a message before it is taken for lost.
     #[serde(default = "default_receipt_timeout")]
     pub receipt_timeout: Duration,
-    /// Keyed messages go through lines. Its queue is then fed by its own exchange alone.
+    /// Keyed messages go through lines. Its queue is then not bound to the exchange.
     #[serde(default)]
     pub ordered: bool,
     #[serde(default)]
@@ -115,17 +113,42 @@ impl Subscription {
         !matches!(self.mode, Mode::Amqp { receipts: false, .. })
     }
 
+    /// Whether its consumers lease from Postgres, as in pull and push. Its queue is then only an inlet
+    /// for what others publish.
+    pub fn is_leased(&self) -> bool {
+        !matches!(self.mode, Mode::Amqp { .. })
+    }
+
+    /// Whether its consumers get an event by the broker's own routing, rather than from Postgres or in a
+    /// copy of their own.
+    pub fn is_bound_to_exchange(&self) -> bool {
+        !self.is_leased() && !self.ordered
+    }
+
+    /// The same for one event. The default exchange needs no binding.
+    pub fn gets_first_publish(&self, exchange: &str) -> bool {
+        self.is_bound_to_exchange() || !self.is_leased() && exchange.is_empty()
+    }
+
+    /// The status of a delivery that waits for a consumer.
+    pub fn waiting_status(&self) -> DeliveryStatus {
+        if self.is_tracked() { DeliveryStatus::Queued } else { DeliveryStatus::Untracked }
+    }
+
+    /// Whether the queue is someone else's, by `declare = false`.
+    pub fn is_declared_elsewhere(&self) -> bool {
+        self.queue_type.is_none()
+    }
+
     /// Whether only someone else's bindings decide what its AMQP consumers get, so that the gateway has
     /// just their word for it.
     pub fn is_bound_elsewhere(&self) -> bool {
-        matches!(self.mode, Mode::Amqp { .. })
-            && self.queue_type.is_none()
-            && self.bindings.is_empty()
+        !self.is_leased() && self.is_declared_elsewhere() && self.bindings.is_empty()
     }
 
     /// The pause, if it has any effect. AMQP consumers read their queue whatever we say.
     pub fn pause(&self) -> Option<&Pause> {
-        self.pause.as_ref().filter(|_| !matches!(self.mode, Mode::Amqp { .. }))
+        self.pause.as_ref().filter(|_| self.is_leased())
     }
 
     pub fn matches(&self, exchange: &str, routing_key: &str) -> bool {
@@ -152,6 +175,11 @@ impl Subscription {
         work_exchange(&self.name)
     }
 
+    /// The exchange that lets only others' messages through to the queue of a pull or push subscription.
+    pub fn inlet_exchange(&self) -> String {
+        format!("ackgate.inlet.{}", self.name)
+    }
+
     /// The exchange, and the queue behind it, where a retry waits out `delay`.
     pub fn wait_queue(&self, delay: Duration) -> String {
         format!("{WAIT_PREFIX}{}ms.{}", delay.as_millis(), self.name)
@@ -163,7 +191,7 @@ impl Subscription {
     }
 
     pub fn dead_exchange(&self) -> String {
-        format!("{DEAD_PREFIX}{}", self.name)
+        format!("ackgate.dead.{}", self.name)
     }
 
     pub fn dead_queue(&self) -> String {

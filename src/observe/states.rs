@@ -74,9 +74,7 @@ impl States {
             let queue = declared.as_ref().and_then(|all| all.queues.get(&each.name));
             (&each.name, self.state(each, queue))
         });
-        let unreadable = (catalog.unreadable.iter())
-            .map(|newer| (&newer.name, (SubscriptionState::Unknown, Some(newer.reason.clone()))));
-        let conditions = known.chain(unreadable).map(|(name, (state, detail))| {
+        let conditions = known.map(|(name, (state, detail))| {
             let unchanged = last_seen.get(name).filter(|before| before.state == state);
             let since = unchanged.map_or_else(Utc::now, |before| before.since);
             (name.clone(), Condition { state, detail, since })
@@ -94,9 +92,13 @@ impl States {
             let reason = pause.reason.as_deref().unwrap_or("paused by an operator");
             return (SubscriptionState::Paused, Some(reason.to_owned()));
         }
-        let Some(queue) = queue else { return (SubscriptionState::Unknown, None) };
+        // Pull and push go on while the broker is away.
+        if queue.is_none() && !subscription.is_leased() {
+            return (SubscriptionState::Unknown, None);
+        }
         let pusher = self.pushers.get(&subscription.name);
-        let is_read = queue.found.is_some_and(|found| found.consumers > 0);
+        let is_read =
+            queue.is_none_or(|queue| queue.found.is_some_and(|found| found.consumers > 0));
         let unserved = match (subscription.mode, &pusher) {
             (Mode::Push, None) if !is_read => Some(
                 "its mode is push, but this instance's settings have no URL for it, and no other instance is pushing"
@@ -109,7 +111,7 @@ impl States {
             )),
         };
         let problem = unserved
-            .or(queue.problem.clone())
+            .or(queue.and_then(|queue| queue.problem.clone()))
             .or_else(|| self.receipts.mistake(&subscription.name));
         match (problem, pusher.and_then(|pusher| pusher.pause())) {
             (Some(problem), _) => (SubscriptionState::Misconfigured, Some(problem)),

@@ -20,7 +20,7 @@ use crate::{
 
 const FRESH_FOR: Duration = Duration::from_secs(1);
 /// Counts are kept this many times as long as they took, so that watching costs Postgres little.
-const THRIFT: u32 = 20;
+const KEPT_FOR_TIMES_THEIR_COST: u32 = 20;
 
 pub struct StatsReader {
     store: Store,
@@ -74,15 +74,15 @@ pub struct SubscriptionStats {
     pub paused_by: Option<String>,
     /// When this instance saw the state change, or else when it started.
     pub state_since: DateTime<Utc>,
-    /// Messages ready in the queue a few seconds ago. Null while the broker is down.
+    /// Messages that were waiting for a consumer a few seconds ago. In mode `amqp` those are the ready ones in
+    /// the queue, and this is null while the broker is down.
     pub depth: Option<u32>,
     /// AMQP consumers. In pull and push these are gateways.
     pub consumers: Option<u32>,
     /// How long ago the oldest open delivery was due or replayed. Null if there is none, or if the
     /// subscription is untracked.
     pub oldest_open_seconds: Option<f64>,
-    /// Deliveries that have failed and await their next attempt. If the subscription is untracked,
-    /// the messages in its wait queues.
+    /// Deliveries that have failed and await their next attempt.
     pub retrying: i64,
     pub dead: i64,
     pub ordered: bool,
@@ -156,7 +156,7 @@ impl StatsReader {
         let started = Instant::now();
         let counts = self.store.counts().await;
         let keep_for = if counts.is_ok() {
-            (started.elapsed() * THRIFT).min(30 * FRESH_FOR)
+            (started.elapsed() * KEPT_FOR_TIMES_THEIR_COST).min(30 * FRESH_FOR)
         } else {
             Duration::ZERO
         };
@@ -167,36 +167,35 @@ impl StatsReader {
     fn subscriptions(&self, counts: &Counts) -> Vec<SubscriptionStats> {
         let (catalog, declared) = (self.store.catalog(), self.topology.declared().ok());
         let mut conditions = self.states.now();
-        let known = catalog.subscriptions.iter().map(|each| (&each.name, Some(each)));
-        let unreadable = catalog.unreadable.iter().map(|newer| (&newer.name, None));
-        let stats = |(name, subscription): (&String, Option<&Arc<Subscription>>)| {
+        let stats = |subscription: &Arc<Subscription>| {
+            let name = &subscription.name;
             let Condition { state, detail, since } = conditions.remove(name)?;
             let counts = counts.subscriptions.get(name).copied().unwrap_or_default();
             let queue = declared.as_ref().and_then(|all| all.queues.get(name));
             let found = queue.and_then(|queue| queue.found);
-            let is_tracked = subscription.is_none_or(|each| each.is_tracked());
+            let is_tracked = subscription.is_tracked();
             Some(SubscriptionStats {
                 name: name.clone(),
-                mode: subscription.map_or("unknown", |each| each.mode.name()),
-                queue: subscription.map(|each| each.queue.clone()).unwrap_or_default(),
+                mode: subscription.mode.name(),
+                queue: subscription.queue.clone(),
                 url: None,
                 state,
                 detail,
-                paused_by: subscription.and_then(|each| Some(each.pause()?.by.clone())),
+                paused_by: subscription.pause().map(|pause| pause.by.clone()),
                 state_since: since,
-                depth: found.map(|found| found.messages),
+                depth: match subscription.is_leased() {
+                    true => Some(counts.ready as u32),
+                    false => found.map(|found| found.messages),
+                },
                 consumers: found.map(|found| found.consumers),
                 oldest_open_seconds: counts.oldest_open_seconds.filter(|_| is_tracked),
-                retrying: match is_tracked {
-                    true => counts.retrying,
-                    false => queue.map_or(0, |queue| queue.waiting.into()),
-                },
+                retrying: counts.retrying,
                 dead: counts.dead,
-                ordered: subscription.is_some_and(|each| each.ordered),
+                ordered: subscription.ordered,
                 blocked_keys: counts.blocked_keys,
                 is_tracked,
             })
         };
-        known.chain(unreadable).filter_map(stats).collect()
+        catalog.subscriptions.iter().filter_map(stats).collect()
     }
 }

@@ -13,7 +13,7 @@ use tokio_util::sync::CancellationToken;
 use uuid::Uuid;
 
 use crate::{
-    model::{MaybeNewer, Status, limits},
+    model::{Status, limits},
     runtime::{
         batch::{self, Batches, Submitter, Weights},
         job::{Job, Run},
@@ -37,17 +37,14 @@ pub enum Goal {
 
 impl Goal {
     /// Whether a message has got there, or has ended without.
-    fn is_settled_by(self, status: &MaybeNewer<Status>) -> bool {
-        match status.known() {
-            None | Some(Status::Scheduled | Status::Pending | Status::Unroutable) => false,
-            Some(Status::Published) => self == Self::Published,
-            Some(_) => true,
-        }
+    fn is_settled_by(self, status: Status) -> bool {
+        !matches!(status, Status::Scheduled | Status::Pending | Status::Unroutable)
+            && (status != Status::Published || self == Self::Published)
     }
 }
 
 /// `None` if the message is gone.
-type Polled = store::Result<Option<MaybeNewer<Status>>>;
+type Polled = store::Result<Option<Status>>;
 
 pub struct Waiters {
     places: Semaphore,
@@ -77,10 +74,10 @@ impl Waiters {
 
 impl Waiter<'_> {
     /// The last status seen. Neither a timeout, nor a stop, nor an outage is an error.
-    pub async fn follow(self, id: Uuid, mut status: MaybeNewer<Status>) -> MaybeNewer<Status> {
+    pub async fn follow(self, id: Uuid, mut status: Status) -> Status {
         let started = Instant::now();
         let polling = async {
-            while !self.goal.is_settled_by(&status) {
+            while !self.goal.is_settled_by(status) {
                 // Whole steps, so that old waiters wake together and share their polls.
                 let gap = (started.elapsed() / 4).clamp(POLL_GAP, LONGEST_GAP).as_millis() as u64;
                 let step = gap.next_power_of_two();

@@ -3,6 +3,7 @@
 //! Any number of workers on any number of instances may do this at once. No transaction is open
 //! while the broker is awaited, and nothing is claimed while it is away.
 
+pub mod router;
 mod routes;
 mod send;
 mod settle;
@@ -20,9 +21,9 @@ use tokio::time::Instant;
 use worker::{POLL_EVERY, Worker};
 
 use crate::{
-    model::{Outgoing, lifecycle::CLAIM_FOR},
+    model::lifecycle::{CLAIM_FOR, Lane},
     runtime::{hand_over::HandOver, job::Job},
-    store::{Store, outbox::Lane},
+    store::Store,
     subscriptions::Topology,
 };
 
@@ -40,7 +41,6 @@ pub struct Relay {
     topology: Arc<Topology>,
     /// The exchange that the gateway declares, and so can put back.
     exchange: Arc<str>,
-    fresh: HandOver,
     routes: routes::Routes,
     published: AtomicU64,
     /// After a stop, the time at which all workers give up waiting for the broker.
@@ -53,7 +53,6 @@ impl Relay {
             store,
             topology,
             exchange,
-            fresh: HandOver::default(),
             routes: Default::default(),
             published: AtomicU64::new(0),
             finish_by: OnceLock::new(),
@@ -68,18 +67,13 @@ impl Relay {
 
     /// For how long intake should claim new messages, if it may hand them over in memory.
     pub fn claim_for_hand_over(&self) -> Option<Duration> {
-        (self.topology.can_publish() && self.fresh.is_open()).then_some(CLAIM_FOR)
-    }
-
-    /// Takes the messages that intake has stored as claimed, and looks for any that it has not.
-    pub fn hand_over(&self, copies: Vec<Outgoing>, has_unclaimed: bool) {
-        self.fresh.put(copies, has_unclaimed);
+        (self.topology.can_publish() && self.store.signals.fresh.is_open()).then_some(CLAIM_FOR)
     }
 
     /// Waits a little if the relay is working, but falling behind.
     pub async fn keep_pace(&self, events: usize) {
         if events > 0 && self.topology.can_publish() {
-            self.fresh.keep_pace(events).await;
+            self.store.signals.fresh.keep_pace(events).await;
         }
     }
 
@@ -90,8 +84,8 @@ impl Relay {
 
     fn way_in(&self, lane: Lane) -> &HandOver {
         match lane {
-            Lane::Fresh => &self.fresh,
-            Lane::Resend => self.store.new_copies(),
+            Lane::Resend => &self.store.signals.copies,
+            _ => &self.store.signals.fresh,
         }
     }
 }

@@ -16,7 +16,7 @@ use parking_lot::Mutex;
 
 use crate::{
     broker::Reply,
-    model::{Matched, Outgoing, lifecycle::SetbackCause, subscription},
+    model::{Outgoing, lifecycle::SetbackCause, subscription},
     subscriptions::Bindings,
 };
 
@@ -29,7 +29,7 @@ const MOST_REMEMBERED: usize = 10_000;
 pub enum Route {
     Subscriptions {
         exchange: String,
-        names: Matched,
+        names: Vec<String>,
     },
     /// It leads only to queues that no subscription names, if to any.
     Key {
@@ -47,7 +47,7 @@ impl Route {
         let exchange = copy.exchange.clone();
         match bindings.bound(&exchange, &copy.routing_key) {
             _ if !copy.is_first_publish() => Self::Direct { exchange },
-            names if names != Matched::default() => Self::Subscriptions { exchange, names },
+            names if !names.is_empty() => Self::Subscriptions { exchange, names },
             _ => Self::Key { exchange, routing_key: copy.routing_key.clone() },
         }
     }
@@ -144,7 +144,7 @@ impl Routes {
             tracing::warn!(?route, "a queue confirms nothing; its messages wait");
             // Each subscription is about to get copies of its own, and one of them may be the cause.
             if let Route::Subscriptions { names, .. } = &route {
-                for exchange in names.iter().map(|(name, _)| subscription::work_exchange(name)) {
+                for exchange in names.iter().map(|name| subscription::work_exchange(name)) {
                     silent.entry(Route::Direct { exchange }).or_insert(Silence::new(false));
                 }
             }

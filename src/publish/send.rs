@@ -31,9 +31,6 @@ impl Sender {
     pub async fn send(&mut self, relay: &Arc<Relay>, declared: &Arc<Declared>, sent: &mut Sent) {
         let started = Instant::now();
         let (bindings, connection) = (&declared.bindings, &declared.session.publishing);
-        for copy in sent.copies.iter_mut().filter(|copy| copy.is_first_publish()) {
-            copy.needs_no_queue = bindings.are_all_ordered_for(&copy.exchange, &copy.routing_key);
-        }
         // Publishing to a new subscription's exchange before it is declared would close the channel.
         let catalog = relay.store.catalog();
         let is_early = |copy: &mut Outgoing| {

@@ -7,7 +7,7 @@ use crate::{
     broker::{Answer, Reply},
     model::{
         Outgoing,
-        lifecycle::{Change, Outcome, PublishChange, Setback, SetbackCause},
+        lifecycle::{Change, DeliveryChange, PublishChange, Report, Setback, SetbackCause},
     },
     runtime::health::{Health, SET_ASIDE_FOR},
     store,
@@ -74,8 +74,19 @@ impl Relay {
                     }
                     if copy.is_first_publish() {
                         let claim = copy.claimed_until;
-                        changes.push((copy, PublishChange::NotConfirmed { claim, setback }));
+                        changes.push((
+                            copy,
+                            Change::Publish(PublishChange::NotConfirmed { claim, setback }),
+                        ));
                     } else {
+                        // No later try would fare better, and the delivery may be holding up its key.
+                        if setback.cause == SetbackCause::Refused {
+                            let change = DeliveryChange::CopyRefused { error: setback.error };
+                            changes.push((
+                                copy,
+                                Change::Delivery(Report::new(&copy.subscription, change)),
+                            ));
+                        }
                         postponed.push((copy, setback.cause.retry_after(copy.setbacks)));
                     }
                 }
@@ -86,7 +97,7 @@ impl Relay {
             tracing::warn!(count, %message_id, error, "messages were not published");
         }
         changes.extend(self.confirm_plain_cases(confirmed, &sent.bindings).await?);
-        for copy in self.change_publishes(changes, health).await? {
+        for copy in self.apply(changes, health).await? {
             postponed.push((copy, SET_ASIDE_FOR));
         }
         self.store.confirm_copies(&confirmed_copies, self.topology.redeclared_at()).await?;
@@ -99,49 +110,38 @@ impl Relay {
         &self,
         confirmed: Vec<&'a Outgoing>,
         bindings: &Bindings,
-    ) -> store::Result<Vec<(&'a Outgoing, PublishChange)>> {
-        let with_bound =
-            |copy: &'a Outgoing| (copy, bindings.bound(&copy.exchange, &copy.routing_key));
+    ) -> store::Result<Vec<(&'a Outgoing, Change)>> {
         let (plain, mut rest): (Vec<_>, Vec<_>) = confirmed
             .into_iter()
-            .map(with_bound)
-            .partition(|(copy, _)| bindings.are_complete_for(&copy.exchange, &copy.routing_key));
+            .partition(|copy| bindings.are_complete_for(&copy.exchange, &copy.routing_key));
         match self.store.confirm_plainly(&plain, bindings.catalog_version).await {
             Ok(left) => {
-                rest.extend(plain.into_iter().filter(|(copy, _)| left.contains(&copy.message_id)))
+                rest.extend(plain.into_iter().filter(|copy| left.contains(&copy.message_id)))
             }
             // The state machine's way finds the message that is at fault.
             Err(error) if error.may_be_one_rows_fault() => rest.extend(plain),
             Err(error) => return Err(error),
         }
-        let change = |(copy, bound): (&'a Outgoing, _)| {
-            (copy, PublishChange::Confirmed { claim: copy.claimed_until, bound })
+        let change = |copy: &'a Outgoing| {
+            let bound = bindings.bound(&copy.exchange, &copy.routing_key);
+            (copy, Change::Publish(PublishChange::Confirmed { claim: copy.claimed_until, bound }))
         };
         Ok(rest.into_iter().map(change).collect())
     }
 
     /// Gives the copies whose change could not be made.
-    async fn change_publishes<'a>(
+    async fn apply<'a>(
         &self,
-        changes: Vec<(&'a Outgoing, PublishChange)>,
+        changes: Vec<(&'a Outgoing, Change)>,
         health: &Health,
     ) -> store::Result<Vec<&'a Outgoing>> {
-        let (copies, changes): (Vec<_>, Vec<_>) = changes
-            .into_iter()
-            .map(|(copy, change)| (copy, (copy.message_id, Change::Publish(change))))
-            .unzip();
+        let (copies, changes): (Vec<_>, Vec<_>) =
+            changes.into_iter().map(|(copy, change)| (copy, (copy.message_id, change))).unzip();
         let mut refused = Vec::new();
         for (copy, outcome) in copies.into_iter().zip(self.store.apply(&changes).await?) {
-            match outcome {
-                Ok(Outcome::Unreadable) => {
-                    health.set_aside(copy.message_id, Outcome::UNREADABLE);
-                    refused.push(copy);
-                }
-                Ok(_) => {}
-                Err(error) => {
-                    health.set_aside(copy.message_id, error);
-                    refused.push(copy);
-                }
+            if let Err(error) = outcome {
+                health.set_aside(copy.message_id, error);
+                refused.push(copy);
             }
         }
         Ok(refused)
@@ -151,7 +151,7 @@ impl Relay {
     fn doubt_bindings(&self, copy: &Outgoing, bindings: &Bindings) {
         if copy.is_first_publish() {
             let bound = bindings.bound(&copy.exchange, &copy.routing_key);
-            bound.iter().for_each(|(name, _)| self.topology.doubt_bindings(name));
+            bound.iter().for_each(|name| self.topology.doubt_bindings(name));
         } else {
             self.topology.doubt_bindings(&copy.subscription);
         }
@@ -165,7 +165,10 @@ impl Relay {
             Reply::Returned if is_first => {
                 (SetbackCause::Unroutable, "no queue is bound for this routing key")
             }
-            Reply::Refused(reason) if is_first => (SetbackCause::Refused, reason.as_str()),
+            // A missing permission is the route's fault, and may be mended.
+            Reply::Refused(reason) if is_first || !reason.contains("ACCESS_REFUSED") => {
+                (SetbackCause::Refused, reason.as_str())
+            }
             Reply::NoExchange(reason) if is_first && copy.exchange != *self.exchange => {
                 (SetbackCause::Refused, reason.as_str())
             }

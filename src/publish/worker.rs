@@ -12,7 +12,10 @@ use uuid::Uuid;
 use super::{CLAIM_FOR, Relay, send::Sender, settle::Sent};
 use crate::{
     broker::{Answer, Reply},
-    model::{Outgoing, lifecycle::Change},
+    model::{
+        Outgoing,
+        lifecycle::{Change, DeliveryChange, Lane, PublishChange, Report},
+    },
     runtime::{
         hand_over::{BATCH_BYTES, BATCH_ROWS},
         job::{Job, Run},
@@ -20,7 +23,7 @@ use crate::{
     store::{
         self,
         bookmark::Bookmark,
-        outbox::{Claim, Claimed, Lane},
+        outbox::{Claim, Claimed},
     },
     telemetry::{
         metrics::METRICS,
@@ -31,7 +34,7 @@ use crate::{
 /// Recording two answers costs Postgres nearly as much as recording twenty, and no consumer waits
 /// for it. So a worker publishes at once, but records no more often than this.
 const SETTLE_EVERY: Duration = Duration::from_millis(10);
-/// Finds what nobody woke us for: schedules, back-offs, SQL enqueues and other instances' rows.
+/// Finds what nobody woke us for: back-offs, SQL enqueues and other instances' rows.
 pub const POLL_EVERY: Duration = Duration::from_millis(200);
 /// After a stop, how long the relay keeps sending before it hands its rows back.
 const FINISH_WITHIN: Duration = Duration::from_secs(2);
@@ -58,8 +61,8 @@ impl Job for Worker {
 
     fn name(&self) -> &'static str {
         match self.lane {
-            Lane::Fresh => "publish",
             Lane::Resend => "resend",
+            _ => "publish",
         }
     }
 
@@ -159,8 +162,15 @@ impl Worker {
     /// Gives the copies that may still be sent.
     async fn end_expired(&self, mut copies: Vec<Outgoing>) -> store::Result<Vec<Outgoing>> {
         let expired = copies.extract_if(.., |copy| copy.time_to_live() == Some(Duration::ZERO));
-        let change =
-            |copy: Outgoing| (copy.message_id, Change::Expired { claim: Some(copy.claimed_until) });
+        let change = |copy: Outgoing| {
+            let change = match copy.is_first_publish() {
+                true => Change::Publish(PublishChange::Expired { claim: Some(copy.claimed_until) }),
+                false => {
+                    Change::Delivery(Report::new(&copy.subscription, DeliveryChange::CopyExpired))
+                }
+            };
+            (copy.message_id, change)
+        };
         self.relay.store.apply(&Vec::from_iter(expired.map(change))).await?;
         Ok(copies)
     }

@@ -15,38 +15,43 @@ const OVERLAP: Duration = Duration::from_secs(1);
 const REST: u32 = 50;
 const LONGEST_REST: Duration = Duration::from_secs(30);
 
-/// It counts in ages rather than times, so the database's clock need not agree with ours.
-pub struct Bookmark {
-    placed_at: Instant,
-    /// How far back it lay then.
-    age: Duration,
+/// It counts in ages rather than times, so the database's clock need not agree with ours. A scan may go
+/// through several lanes of an index one after another, and then has a place in each.
+pub struct Bookmark<const LANES: usize = 1> {
+    /// When each was placed, and how far back it lay then.
+    places: [(Instant, Duration); LANES],
     next_from_start: Instant,
     last_cost: Duration,
 }
 
-impl Default for Bookmark {
+/// Where a scan stopped short of the present.
+pub(super) struct Resume {
+    pub lane: usize,
+    /// In seconds.
+    pub age: f64,
+}
+
+impl<const LANES: usize> Default for Bookmark<LANES> {
     fn default() -> Self {
         let now = Instant::now();
-        Self {
-            placed_at: now,
-            age: Duration::ZERO,
-            next_from_start: now,
-            last_cost: Duration::ZERO,
-        }
+        let places = [(now, Duration::MAX); LANES];
+        Self { places, next_from_start: now, last_cost: Duration::ZERO }
     }
 }
 
-impl Bookmark {
-    /// `scan` is told how many seconds to look back, or `None` for all the way. If it stops short of
-    /// the present, it gives the age in seconds of its last row.
-    pub(super) async fn scan<T>(
+impl<const LANES: usize> Bookmark<LANES> {
+    /// `scan` is told how many seconds to look back in each lane, or `None` for all the way.
+    pub(super) async fn scan_lanes<T>(
         &mut self,
-        scan: impl AsyncFnOnce(Option<f64>) -> Result<(T, Option<f64>)>,
+        scan: impl AsyncFnOnce([Option<f64>; LANES]) -> Result<(T, Option<Resume>)>,
     ) -> Result<T> {
         let started = Instant::now();
         let is_from_start = started >= self.next_from_start;
-        let look_back = self.age + (started - self.placed_at) + OVERLAP;
-        let result = scan((!is_from_start).then_some(look_back.as_secs_f64())).await;
+        let look_back = self.places.map(|(placed_at, age)| {
+            let look_back = age.checked_add(started - placed_at + OVERLAP)?;
+            (!is_from_start).then_some(look_back.as_secs_f64())
+        });
+        let result = scan(look_back).await;
         if is_from_start {
             // One slow scan may be Postgres's own trouble, and so may any that fails.
             let cost =
@@ -54,9 +59,26 @@ impl Bookmark {
             let rest = if result.is_ok() { cost * REST } else { cost };
             self.next_from_start = Instant::now() + rest.min(LONGEST_REST);
         }
-        let (found, age) = result?;
-        let age = Duration::try_from_secs_f64(age.unwrap_or_default()).unwrap_or_default();
-        (self.placed_at, self.age) = (started, age);
+        let (found, resume) = result?;
+        let finished = resume.as_ref().map_or(LANES, |resume| resume.lane);
+        self.places[..finished].fill((started, Duration::ZERO));
+        if let Some(Resume { lane, age }) = resume {
+            self.places[lane] = (started, Duration::try_from_secs_f64(age).unwrap_or_default());
+        }
         Ok(found)
+    }
+}
+
+impl Bookmark {
+    /// If `scan` stops short of the present, it gives the age in seconds at which the next must begin.
+    pub(super) async fn scan<T>(
+        &mut self,
+        scan: impl AsyncFnOnce(Option<f64>) -> Result<(T, Option<f64>)>,
+    ) -> Result<T> {
+        self.scan_lanes(async |[look_back]| {
+            let (found, age) = scan(look_back).await?;
+            Ok((found, age.map(|age| Resume { lane: 0, age })))
+        })
+        .await
     }
 }

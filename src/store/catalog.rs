@@ -2,20 +2,19 @@
 
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
-use serde_json::Value;
 use sqlx::{PgConnection, types::Json};
 use uuid::Uuid;
 
 use super::{Result, Store, audit::Audit, column};
 use crate::model::{
-    Catalog, EventRules, UnreadableSubscription,
+    Catalog, EventRules,
+    lifecycle::{Change, DeliveryChange, Report},
     subscription::{Binding, Pause, Subscription},
 };
 
 #[derive(serde::Deserialize)]
 struct Row {
-    name: String,
-    settings: Value,
+    settings: Subscription,
     bindings: BTreeSet<Binding>,
     delays_ms: Vec<u64>,
     pause: Option<Pause>,
@@ -25,32 +24,47 @@ fn delays_ms(subscription: &Subscription) -> Vec<i64> {
     subscription.delays.iter().map(|delay| delay.as_millis() as i64).collect()
 }
 
-/// One statement, so that the version is that of the rows.
-async fn read(db: &mut PgConnection, with_half_pruned: bool) -> sqlx::Result<Catalog> {
-    let query = sqlx::query_as(
-        "SELECT version, (
-            SELECT coalesce(jsonb_agg(row ORDER BY name COLLATE \"C\"), '[]') FROM (
-                SELECT name, settings, bindings, delays_ms, pause FROM ackgate.subscriptions WHERE $1 OR NOT is_pruned) AS row)
-        FROM ackgate.catalog_version",
-    );
-    let (version, Json::<Vec<Row>>(rows)) = query.bind(with_half_pruned).fetch_one(db).await?;
-    let mut catalog = Catalog { version, ..Catalog::default() };
-    for Row { name, settings, bindings, delays_ms, pause } in rows {
-        let delays = delays_ms.into_iter().map(Duration::from_millis).collect();
-        match serde_json::from_value(settings) {
-            Ok(known) => {
-                catalog.subscriptions.push(Subscription { bindings, delays, pause, ..known }.into())
-            }
-            Err(error) => {
-                let reason = format!("only a newer version can read its settings: {error}");
-                catalog.unreadable.push(UnreadableSubscription { name, bindings, reason });
-            }
-        }
-    }
-    Ok(catalog)
-}
-
 impl Store {
+    /// One statement, so that the version is that of the rows. This is also the gate that turns away a
+    /// version that is too old for the database.
+    async fn read_catalog(
+        &self,
+        db: &mut PgConnection,
+        with_half_pruned: bool,
+    ) -> sqlx::Result<Catalog> {
+        let query = sqlx::query_as(
+            "SELECT catalog_version, array_to_string(oldest_version, '.'), CASE WHEN oldest_version <= $2 THEN (
+                SELECT coalesce(jsonb_agg(row ORDER BY name COLLATE \"C\"), '[]') FROM (
+                    SELECT name, settings, bindings, delays_ms, pause FROM ackgate.subscriptions WHERE $1 OR NOT is_pruned) AS row)
+            END FROM ackgate.deployment",
+        );
+        let version = env!("CARGO_PKG_VERSION");
+        let numbers =
+            Vec::from_iter(version.split(['.', '-']).map_while(|part| part.parse::<i32>().ok()));
+        let query = query.bind(with_half_pruned).bind(numbers);
+        let (catalog_version, oldest, rows): (_, String, Option<Json<Vec<Row>>>) =
+            query.fetch_one(db).await?;
+        let Some(Json(rows)) = rows else {
+            let reason =
+                format!("the database needs Ackgate {oldest} or later, and this is {version}");
+            let _ = self.outdated.set(reason.clone());
+            return Err(sqlx::Error::InvalidArgument(reason));
+        };
+        let subscription = |Row { settings, bindings, delays_ms, pause }| {
+            let delays = delays_ms.into_iter().map(Duration::from_millis).collect();
+            Arc::new(Subscription { bindings, delays, pause, ..settings })
+        };
+        Ok(Catalog {
+            version: catalog_version,
+            subscriptions: rows.into_iter().map(subscription).collect(),
+        })
+    }
+
+    /// Returns, with the reason, once a migration has made this version too old for the database.
+    pub async fn until_outdated(&self) -> &str {
+        self.outdated.wait().await
+    }
+
     /// The catalog as this instance last read it, which may be a few seconds ago.
     pub fn catalog(&self) -> Arc<Catalog> {
         self.catalog.lock().clone()
@@ -58,7 +72,7 @@ impl Store {
 
     pub async fn current_catalog(&self) -> Result<Arc<Catalog>> {
         self.run(async |db| {
-            let query = sqlx::query_scalar("SELECT version FROM ackgate.catalog_version");
+            let query = sqlx::query_scalar("SELECT catalog_version FROM ackgate.deployment");
             let version = query.fetch_one(&mut *db).await?;
             self.catalog_at(db, version).await
         })
@@ -73,7 +87,7 @@ impl Store {
     ) -> sqlx::Result<Arc<Catalog>> {
         let mut catalog = self.catalog();
         if catalog.version != version {
-            catalog = Arc::new(read(db, false).await?);
+            catalog = Arc::new(self.read_catalog(db, false).await?);
             *self.catalog.lock() = catalog.clone();
         }
         Ok(catalog)
@@ -89,7 +103,7 @@ impl Store {
 
     /// Includes the subscriptions whose pruning was interrupted.
     pub async fn catalog_with_half_pruned(&self) -> Result<Catalog> {
-        self.run(async |db| read(db, true).await).await
+        self.run(async |db| self.read_catalog(db, true).await).await
     }
 
     /// Tells `ackgate.enqueue` the settings.
@@ -104,8 +118,7 @@ impl Store {
         self.run(async |db| query.execute(db).await.map(drop)).await
     }
 
-    /// Adds or updates a subscription. It keeps the bindings and delays that it had, and the
-    /// settings that only a newer version knows.
+    /// Adds or updates a subscription. It keeps the bindings and delays that it had.
     pub async fn record_subscription(
         &self,
         subscription: &Subscription,
@@ -114,7 +127,7 @@ impl Store {
         let query = sqlx::query(
             "INSERT INTO ackgate.subscriptions AS old (name, settings, bindings, delays_ms)
             VALUES ($1, $2, $3, $4)
-            ON CONFLICT (name) DO UPDATE SET settings = old.settings || $2, is_pruned = false,
+            ON CONFLICT (name) DO UPDATE SET settings = $2, is_pruned = false,
                 bindings = (SELECT coalesce(jsonb_agg(DISTINCT value), '[]')
                     FROM jsonb_array_elements(old.bindings || $3)),
                 delays_ms = ARRAY(SELECT DISTINCT unnest(old.delays_ms || $4))",
@@ -126,23 +139,18 @@ impl Store {
         self.run_audited(audit, async |db| query.execute(db).await.map(|_| ((), Some(1)))).await
     }
 
-    /// Leaves a subscription only the bindings and delays that it has here. The first release would
-    /// take the `forgotten` parts for lost, unless they leave its list of those that it has seen.
+    /// Leaves a subscription only the bindings and delays that it has here.
     pub async fn trim_subscription(
         &self,
         subscription: &Subscription,
-        forgotten: &[String],
         audit: &mut Audit,
     ) -> Result<()> {
         let query = sqlx::query(
-            "UPDATE ackgate.subscriptions
-            SET bindings = $2, delays_ms = $3, seen = ARRAY(SELECT unnest(seen) EXCEPT SELECT unnest($4::text[]))
-            WHERE name = $1",
+            "UPDATE ackgate.subscriptions SET bindings = $2, delays_ms = $3 WHERE name = $1",
         )
         .bind(&subscription.name)
         .bind(Json(&subscription.bindings))
-        .bind(delays_ms(subscription))
-        .bind(forgotten);
+        .bind(delays_ms(subscription));
         self.run_audited(Some(audit), async |db| query.execute(db).await.map(|_| ((), Some(0))))
             .await
     }
@@ -170,6 +178,37 @@ impl Store {
                 .bind(name);
         self.run_audited(Some(audit), async |db| query.execute(db).await.map(|_| ((), Some(0))))
             .await
+    }
+
+    /// Counts a subscription's open deliveries a page at a time, and makes the change to each if there is one.
+    pub async fn change_open_deliveries(
+        &self,
+        subscription: &str,
+        change: Option<DeliveryChange>,
+        mut audit: Option<&mut Audit>,
+    ) -> Result<u64> {
+        let change = change.map(|change| Change::Delivery(Report::new(subscription, change)));
+        let (mut next, mut count) = (Some(Uuid::nil()), 0);
+        while let Some(after) = next {
+            // A page is of all subscriptions' rows, so that its cost is bounded.
+            let query = sqlx::query_as(
+                "SELECT ARRAY(SELECT message_id FROM ackgate.deliveries
+                    WHERE message_id > $2 AND message_id <= coalesce(last, $3) AND subscription IS NOT DISTINCT FROM $1), last
+                FROM (SELECT (SELECT message_id FROM ackgate.deliveries
+                    WHERE message_id > $2 ORDER BY message_id OFFSET 1000 LIMIT 1) OFFSET 0) AS page (last)",
+            );
+            let query = query.bind(subscription).bind(after).bind(Uuid::max());
+            let ids: Vec<Uuid>;
+            (ids, next) = self.run(async |db| query.fetch_one(db).await).await?;
+            count += ids.len() as u64;
+            let changes =
+                Vec::from_iter(ids.into_iter().filter_map(|id| Some((id, change.clone()?))));
+            self.apply_audited(&changes, audit.as_deref_mut())
+                .await?
+                .into_iter()
+                .try_for_each(|it| it.map(drop))?;
+        }
+        Ok(count)
     }
 
     pub async fn remove_subscription(&self, name: &str) -> Result<()> {

@@ -38,6 +38,8 @@ pub struct Counts {
 
 #[derive(Clone, Copy, Default, Deserialize)]
 pub struct SubscriptionCounts {
+    /// Deliveries that are due, and wait for a consumer.
+    pub ready: i64,
     pub dead: i64,
     pub retrying: i64,
     pub blocked_keys: i64,
@@ -72,38 +74,55 @@ pub struct DeadLetterGroup {
 impl Store {
     pub async fn counts(&self) -> Result<Counts> {
         let query = sqlx::query_as(
-            "WITH fresh AS (
-                SELECT count(*), min(due_at) AS since FROM (
-                    SELECT due_at FROM ackgate.outbox WHERE NOT resend AND due_at <= now() ORDER BY due_at LIMIT $1) AS due
-            ), again AS (
-                SELECT count(*) FILTER (WHERE subscription <> '') AS resends, count(*) FILTER (WHERE is_pending),
-                    min(message_id::text) FILTER (WHERE is_pending)::uuid AS oldest
-                FROM (
-                    SELECT message_id, subscription, subscription = '' AND unroutable_since IS NULL AS is_pending
-                    FROM ackgate.outbox WHERE resend AND due_at < 'infinity' LIMIT $1) AS due
+            "WITH unsent AS MATERIALIZED (
+                SELECT subscription = '' AS is_first, status, count(*), min(message_id::text)::uuid AS oldest,
+                    min(due_at) FILTER (WHERE setbacks = 0 AND due_at <= now()) AS due_since
+                FROM unnest('{fresh,resend,routing}'::text[]) AS wanted, LATERAL (
+                    SELECT message_id, subscription, status, setbacks, due_at FROM ackgate.outbox
+                    WHERE lane = wanted ORDER BY due_at LIMIT $1) AS rows
+                GROUP BY 1, 2
+            ), share AS MATERIALIZED (
+                -- Subscriptions with long queues share the limit, so that many of them cannot make this late.
+                SELECT least($1, 4 * $1 / greatest(count(*), 1)) AS most FROM ackgate.subscriptions WHERE EXISTS (
+                    SELECT FROM ackgate.deliveries WHERE subscription = name AND status IN ('queued', 'retrying') OFFSET 10000)
+            ), leased AS MATERIALIZED (
+                SELECT subscription, min(open_since) AS since FROM ackgate.deliveries WHERE status = 'processing' GROUP BY 1
             )
-            SELECT least(fresh.count + again.count, $1) AS backlog, resends, now() AS counted_at,
-                extract(epoch FROM now() - least(since, (
-                    SELECT greatest(accepted_at, deliver_at) FROM ackgate.events WHERE id = oldest)))::float8
-                    AS oldest_pending_seconds,
-                (SELECT count(*) FROM (SELECT FROM ackgate.outbox WHERE NOT resend AND due_at > now() LIMIT $1) AS r) AS scheduled,
-                (SELECT count(*) FROM (SELECT FROM ackgate.tracker WHERE rare_status = 'unroutable' LIMIT $1) AS r) AS unroutable,
-                (SELECT count(*) FROM (SELECT FROM ackgate.tracker WHERE rare_status = 'failed' LIMIT $1) AS r) AS failed,
+            SELECT now() AS counted_at,
+                least($1, coalesce((SELECT count FROM unsent WHERE is_first AND status = 'pending'), 0)) AS backlog,
+                coalesce((SELECT count FROM unsent WHERE status = 'scheduled'), 0) AS scheduled,
+                coalesce((SELECT count FROM unsent WHERE NOT is_first), 0) AS resends,
+                (SELECT extract(epoch FROM now() - least(due_since, (
+                        SELECT greatest(accepted_at, deliver_at) FROM ackgate.events WHERE id = oldest)))::float8
+                    FROM unsent WHERE is_first AND status = 'pending') AS oldest_pending_seconds,
+                (SELECT count(*) FROM (SELECT FROM ackgate.outbox WHERE status = 'unroutable' LIMIT $1) AS r) AS unroutable,
+                (SELECT count(*) FROM (SELECT FROM ackgate.outbox WHERE status = 'failed' LIMIT $1) AS r) AS failed,
                 (SELECT coalesce(jsonb_object_agg(name, jsonb_build_object(
+                    'ready', ready, 'retrying', retrying, 'blocked_keys', blocked_keys,
                     'dead', (SELECT count(*) FROM (
                         SELECT FROM ackgate.deliveries WHERE status = 'dead' AND subscription = name LIMIT $1) AS r),
-                    'retrying', (SELECT count(*) FROM (
-                        SELECT FROM ackgate.deliveries WHERE status = 'retrying' AND subscription = name LIMIT $1) AS r),
-                    'blocked_keys', (SELECT count(*) FROM (
-                        SELECT FROM ackgate.open_deliveries WHERE stopped_at IS NOT NULL AND subscription = name LIMIT $1) AS r),
-                    'oldest_open_seconds', (
-                        SELECT greatest(extract(epoch FROM now() - open_since), 0) FROM ackgate.open_deliveries
-                        WHERE subscription = name AND open_since < 'infinity' AND stopped_at IS NULL
-                        ORDER BY open_since LIMIT 1)
-                    )), '{}') FROM ackgate.subscriptions) AS subscriptions,
+                    'oldest_open_seconds', CASE WHEN since IS NOT NULL THEN greatest(extract(epoch FROM now() - since), 0) END
+                    )), '{}')
+                    FROM ackgate.subscriptions, LATERAL (
+                        SELECT count(*) FILTER (WHERE due_at <= now()) AS ready, count(*) FILTER (WHERE status = 'retrying') AS retrying,
+                            min(open_since) AS waiting_since
+                        FROM (
+                            SELECT status, due_at, open_since FROM ackgate.deliveries
+                            WHERE subscription = name AND status IN ('queued', 'retrying')
+                            ORDER BY rank, due_at LIMIT (SELECT most FROM share)) AS r
+                    ) AS waiting, LATERAL (
+                        SELECT count(*) AS blocked_keys, min((
+                            SELECT open_since FROM ackgate.deliveries WHERE subscription = name AND ordering_key = key AND status = 'held'
+                            ORDER BY sequence, place LIMIT 1)) AS held_since
+                        FROM (
+                            SELECT DISTINCT ordering_key AS key FROM ackgate.deliveries
+                            WHERE subscription = name AND status = 'dead' AND ordering_key IS NOT NULL LIMIT $1 / 10) AS r
+                    ) AS blocked, LATERAL (
+                        SELECT least(waiting_since, held_since, (SELECT since FROM leased WHERE subscription = name)) AS since
+                    ) AS oldest) AS subscriptions,
                 accepted + (SELECT last_value - (NOT is_called)::integer FROM ackgate.enqueued) AS accepted,
                 published, consumed
-            FROM fresh, again, ackgate.totals",
+            FROM ackgate.totals",
         );
         self.run(async |db| query.bind(COUNT_LIMIT).fetch_one(db).await).await
     }
@@ -122,9 +141,9 @@ impl Store {
             "SELECT subscription, min(error) AS error, sum(count)::bigint AS count,
                 min(first_at) AS first_at, max(last_at) AS last_at
             FROM (
-                SELECT name AS subscription, error, count(*), min(changed_at) AS first_at, max(changed_at) AS last_at
+                SELECT name AS subscription, error, count(*), min(due_at) AS first_at, max(due_at) AS last_at
                 FROM ackgate.subscriptions, LATERAL (
-                    SELECT failures -> -1 ->> 'error' AS error, changed_at FROM ackgate.deliveries
+                    SELECT history -> 'failures' -> -1 ->> 'error' AS error, due_at FROM ackgate.deliveries
                     WHERE status = 'dead' AND subscription = name ORDER BY message_id DESC LIMIT $1) AS dead
                 GROUP BY name, error
             ) AS exact

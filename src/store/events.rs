@@ -1,6 +1,10 @@
 //! Storing events.
 
-use std::{collections::HashMap, time::Duration};
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+    time::Duration,
+};
 
 use chrono::{DateTime, Utc};
 use serde_json::json;
@@ -8,10 +12,15 @@ use sqlx::{Connection, PgConnection, types::Json};
 use uuid::Uuid;
 
 use super::{
-    Error, Result, Store, column,
+    Error, Result, Store,
+    apply::News,
+    column,
     idempotency::{FirstUse, IdempotencyKey},
 };
-use crate::model::{Event, Expiry, Matched, Properties, Schedule, Source, lifecycle::SLACK};
+use crate::model::{
+    Catalog, Event, Expiry, Outgoing, Properties, Schedule, Source, lifecycle::EventFacts,
+    subscription::Subscription,
+};
 
 pub struct NewMessage<'a> {
     pub id: Uuid,
@@ -24,29 +33,8 @@ pub struct NewMessage<'a> {
 pub enum Start<'a> {
     /// Those that are neither scheduled nor expire are stored with a claim of this length, if there is one.
     Outbox { claim: Option<Duration> },
-    /// They are in these subscriptions' queues already.
-    Queued(&'a Matched),
-}
-
-/// A stored message, for comparing a copy with.
-#[derive(sqlx::FromRow)]
-pub struct Original {
-    pub id: Uuid,
-    pub exchange: String,
-    pub routing_key: String,
-    /// The payload's SHA-256.
-    pub digest: [u8; 32],
-    #[sqlx(json(nullable))]
-    pub properties: Option<Properties>,
-    /// Those that have a delivery of it.
-    pub subscriptions: Vec<String>,
-}
-
-/// The database's state at the insert.
-#[derive(sqlx::FromRow)]
-pub struct Inserted {
-    pub now: DateTime<Utc>,
-    pub catalog_version: Uuid,
+    /// Someone else has published them into this subscription's queue.
+    Adopted(&'a Subscription),
 }
 
 /// The fields that most events lack. They travel as one value, so those events pay for one NULL.
@@ -87,156 +75,332 @@ impl<'a> Rare<'a> {
     }
 }
 
-/// Gives `None`, and stores nothing, if any idempotency key has been used.
+/// What the insert found in the database, and what it gave the events.
+#[derive(sqlx::FromRow)]
+pub(super) struct Inserted {
+    pub now: DateTime<Utc>,
+    catalog_version: Uuid,
+    are_keys_new: bool,
+    /// The number of the first keyed event, of the second, and so on.
+    ordering_numbers: Vec<i64>,
+    /// The ordering keys that have an earlier event still to be routed. These events were left to follow it.
+    keys_behind: Vec<String>,
+}
+
+/// Where the events of one statement go.
+struct Routes<'a> {
+    /// One for each distinct exchange and routing key.
+    subscriptions: Vec<Vec<&'a Subscription>>,
+    /// For each message, its place in `subscriptions`. A scheduled message is routed when it is due.
+    of_message: Vec<Option<usize>>,
+}
+
+impl<'a> Routes<'a> {
+    fn new(messages: &[NewMessage<'_>], catalog: &'a Catalog, start: Start<'a>) -> Self {
+        if let Start::Adopted(subscription) = start {
+            return Self {
+                subscriptions: vec![vec![subscription]],
+                of_message: vec![Some(0); messages.len()],
+            };
+        }
+        let (mut subscriptions, mut known) = (Vec::new(), HashMap::new());
+        let of_message = column(messages, |NewMessage { event, .. }| {
+            (event.schedule == Schedule::Now).then(|| {
+                *known.entry((&event.exchange, &event.routing_key)).or_insert_with(|| {
+                    subscriptions
+                        .push(catalog.matching(&event.exchange, &event.routing_key).collect());
+                    subscriptions.len() - 1
+                })
+            })
+        });
+        Self { subscriptions, of_message }
+    }
+
+    fn has_ordered(&self, route: usize) -> bool {
+        self.subscriptions[route].iter().any(|each| each.ordered)
+    }
+
+    fn needs_no_queue(&self, route: usize) -> bool {
+        self.subscriptions[route].iter().any(|each| !each.is_bound_to_exchange())
+    }
+}
+
+/// Stores nothing if an idempotency key has been used, or if the catalog has changed. It writes the
+/// deliveries that `Delivery::routed` would, apart from those in ordered subscriptions.
 async fn insert(
     db: &mut PgConnection,
     messages: &[NewMessage<'_>],
     batch_keys: &mut [(IdempotencyKey<'_>, FirstUse)],
+    (routes, catalog_version): (&Routes<'_>, Uuid),
     start: Start<'_>,
-) -> sqlx::Result<Option<Inserted>> {
-    let (claim, already_queued) = match start {
-        Start::Outbox { claim } => (claim, None),
-        Start::Queued(matched) => (None, Some(matched)),
-    };
+) -> sqlx::Result<Inserted> {
     let mut keyed = 0;
+    let rows = messages.iter().zip(&routes.of_message);
     let mut rows =
-        Vec::from_iter(messages.iter().map(|new| (new, Rare::of(new.event, &mut keyed))));
+        Vec::from_iter(rows.map(|(new, route)| (new, Rare::of(new.event, &mut keyed), *route)));
     // Instances that take the same keys in the same order cannot deadlock.
-    rows.sort_by_key(|(new, _)| (&new.event.idempotency_key, new.source));
+    rows.sort_by_key(|(new, ..)| (&new.event.idempotency_key, new.source));
     batch_keys.sort_by_key(|(key, _)| *key);
-    let events = column(&rows, |(new, _)| new.event);
+    let events = column(&rows, |(new, ..)| new.event);
+    let (claim, is_adopted) = match start {
+        Start::Outbox { claim } => (claim, false),
+        Start::Adopted(_) => (None, true),
+    };
+    let in_lines = rows.iter().filter(|(.., route)| route.is_some_and(|it| routes.has_ordered(it)));
+    let keys_in_lines =
+        HashSet::<_>::from_iter(in_lines.filter_map(|(new, ..)| new.event.ordering_key.as_ref()));
+    // Postgres has no arrays of arrays of differing lengths, so each route is a slice of one flat list.
+    let (mut targets, mut ends) = (Vec::new(), vec![0]);
+    for all in &routes.subscriptions {
+        targets.extend(all.iter().filter(|each| is_adopted || !each.ordered));
+        ends.push(targets.len());
+    }
+    let plan = json!({
+        "catalog_version": catalog_version, "claim": claim.map(|time| time.as_secs_f64()), "is_adopted": is_adopted,
+        "keyed": keyed, "keys_in_lines": keys_in_lines, "ends": ends,
+        "names": column(&targets, |each: &&Subscription| &each.name),
+        "statuses": column(&targets, |each| each.waiting_status()),
+        "have_copies": column(&targets, |each| !each.is_leased()),
+        "has_deliveries": column(&routes.subscriptions, |all| !all.is_empty()),
+        "needs_no_queue": Vec::from_iter((0..routes.subscriptions.len()).map(|it| routes.needs_no_queue(it))),
+    });
     let query = sqlx::query_as(
-            "WITH given AS (
+        "WITH given AS (
             SELECT unnest($1::uuid[]) AS id, unnest($2::text[]) AS source,
                 unnest($3::text[]) AS exchange, unnest($4::text[]) AS routing_key,
                 unnest($5::bytea[]) AS payload, unnest($6::smallint[]) AS priority,
                 unnest($7::text[]) AS idempotency_key, unnest($8::text[]) AS correlation_id,
                 unnest($9::text[]) AS traceparent, unnest($10::jsonb[]) AS headers,
-                unnest($11::timestamptz[]) AS deliver_at, unnest($12::jsonb[]) AS rare
-        ), keys AS MATERIALIZED (
-            SELECT NOT EXISTS (
-                SELECT FROM unnest($7, $2) AS given (key, sender)
-                WHERE key IS NOT NULL AND (
-                    EXISTS (SELECT FROM ackgate.events WHERE idempotency_key = key AND source = sender OFFSET 0)
-                    OR (SELECT true FROM ackgate.erased_keys ORDER BY message_id LIMIT 1) AND EXISTS (
-                        SELECT FROM ackgate.erased_keys WHERE key_digest = ackgate.digest(sender, key, '') OFFSET 0))
-            ) AND NOT EXISTS (
-                SELECT FROM jsonb_to_recordset($14) AS given (key text, source text) WHERE EXISTS (
-                    SELECT FROM ackgate.batches WHERE idempotency_key = key AND source = given.source OFFSET 0)
-            ) AS are_new
-        ), stored AS (
-            INSERT INTO ackgate.events (id, source, exchange, routing_key, payload, priority,
-                idempotency_key, correlation_id, traceparent, headers, properties, deliver_at,
-                expires_at, ordering_key, ordering_number)
-            SELECT id, source, exchange, routing_key, payload, priority,
-                idempotency_key, correlation_id, traceparent, headers, nullif(rare -> 'properties', 'null'),
-                coalesce(deliver_at, now() + make_interval(secs => (rare ->> 'delay')::float8)),
-                coalesce(to_timestamp((rare ->> 'expires_at')::float8), now() + make_interval(secs => (rare ->> 'ttl')::float8)),
-                rare ->> 'ordering_key',
-                (ARRAY(SELECT nextval('ackgate.ordering_numbers') FROM generate_series(1, $13::integer)))
-                    [(rare ->> 'rank')::integer]
-            FROM given WHERE (SELECT are_new FROM keys)
-            RETURNING id, deliver_at, expires_at, length(payload) AS payload_bytes, ordering_key, ordering_number
-        ), expiring AS (
-            INSERT INTO ackgate.expiries (expires_at, message_id) SELECT expires_at, id FROM stored WHERE expires_at IS NOT NULL
-        ), keyed AS (
-            INSERT INTO ackgate.keyed_messages (ordering_key, message_id, number)
-            SELECT ordering_key, id, ordering_number FROM stored WHERE ordering_key IS NOT NULL
-        ), tracked AS (
-            INSERT INTO ackgate.tracker (id, status, published_at, tracked, untracked)
-            SELECT id, CASE WHEN $15::text[] IS NULL THEN 'pending' ELSE 'published' END,
-                CASE WHEN $15 IS NOT NULL THEN now() END, $15, $16::text[]
-            FROM stored
+                unnest($11::timestamptz[]) AS deliver_at, unnest($12::jsonb[]) AS rare, unnest($13::integer[]) AS route
+        ), plan AS MATERIALIZED (
+            SELECT plan.*, deployment.catalog_version AS current_version,
+                ARRAY(SELECT nextval('ackgate.ordering_numbers') FROM generate_series(1, keyed)) AS ordering_numbers,
+                ARRAY(SELECT key FROM unnest(keys_in_lines) AS key WHERE EXISTS (
+                    SELECT FROM ackgate.outbox
+                    WHERE ordering_key = key AND status <> 'failed' AND routed_under IS DISTINCT FROM plan.catalog_version OFFSET 0)
+                ) AS keys_behind,
+                NOT EXISTS (
+                    SELECT FROM unnest($7, $2) AS given (key, sender)
+                    WHERE key IS NOT NULL AND (
+                        EXISTS (SELECT FROM ackgate.events WHERE idempotency_key = key AND source = sender OFFSET 0)
+                        OR (SELECT true FROM ackgate.erased_keys ORDER BY message_id LIMIT 1) AND EXISTS (
+                            SELECT FROM ackgate.erased_keys WHERE key_digest = ackgate.digest(sender, key, '') OFFSET 0))
+                ) AND NOT EXISTS (
+                    SELECT FROM jsonb_to_recordset($14) AS given (key text, source text) WHERE EXISTS (
+                        SELECT FROM ackgate.batches WHERE idempotency_key = key AND source = given.source OFFSET 0)
+                ) AS are_keys_new
+            FROM ackgate.deployment, jsonb_to_record($15) AS plan (catalog_version uuid, claim float8, is_adopted boolean,
+                keyed integer, keys_in_lines text[], ends integer[], names text[], statuses text[], have_copies boolean[],
+                has_deliveries boolean[], needs_no_queue boolean[])
+        ), new AS MATERIALIZED (
+            SELECT id, priority, length(payload) AS payload_bytes, rare ->> 'ordering_key' AS ordering_key,
+                ordering_numbers[(rare ->> 'rank')::integer] AS ordering_number,
+                coalesce(deliver_at, now() + make_interval(secs => (rare ->> 'delay')::float8)) AS deliver_at,
+                coalesce(to_timestamp((rare ->> 'expires_at')::float8), now() + make_interval(secs => (rare ->> 'ttl')::float8)) AS expires_at,
+                CASE WHEN (rare ->> 'ordering_key' = ANY (keys_behind)) IS NOT TRUE THEN route END AS route,
+                source, exchange, routing_key, payload, idempotency_key, correlation_id, traceparent, headers,
+                nullif(rare -> 'properties', 'null') AS properties
+            FROM plan, given WHERE are_keys_new AND catalog_version = current_version
+        ), events AS (
+            INSERT INTO ackgate.events (id, source, exchange, routing_key, payload, priority, idempotency_key, correlation_id,
+                traceparent, headers, properties, deliver_at, expires_at, ordering_key, ordering_number)
+            SELECT id, source, exchange, routing_key, payload, priority, idempotency_key, correlation_id,
+                traceparent, headers, properties, deliver_at, expires_at, ordering_key, ordering_number
+            FROM new
         ), batches AS (
             INSERT INTO ackgate.batches (idempotency_key, source, fingerprint, message_ids)
             SELECT key, source, decode(fingerprint, 'hex'), ids
-            FROM jsonb_to_recordset($14) AS given (key text, source text, fingerprint text, ids uuid[])
-            WHERE (SELECT are_new FROM keys)
+            FROM plan, jsonb_to_recordset($14) AS given (key text, source text, fingerprint text, ids uuid[])
+            WHERE are_keys_new AND catalog_version = current_version
         ), outbox AS (
-            INSERT INTO ackgate.outbox (message_id, due_at, payload_bytes, ordering_key, ordering_number, claimed_until)
-            SELECT id, greatest(deliver_at, now()), payload_bytes, ordering_key, ordering_number,
-                CASE WHEN deliver_at IS NULL AND expires_at IS NULL THEN now() + make_interval(secs => $17) END
-            FROM stored WHERE $15 IS NULL
+            INSERT INTO ackgate.outbox (message_id, lane, status, due_at, expires_at, payload_bytes, routed_under, needs_no_queue,
+                ordering_key, ordering_number, claimed_until)
+            SELECT id, CASE WHEN route IS NULL THEN 'routing' ELSE 'fresh' END,
+                CASE WHEN deliver_at > now() THEN 'scheduled' ELSE 'pending' END, greatest(deliver_at, now()), expires_at,
+                payload_bytes, CASE WHEN route IS NOT NULL THEN catalog_version END, needs_no_queue[route] IS TRUE,
+                CASE WHEN has_deliveries[route] IS NOT TRUE THEN ordering_key END, ordering_number,
+                CASE WHEN route IS NOT NULL AND expires_at IS NULL THEN now() + make_interval(secs => claim) END
+            FROM plan, new WHERE NOT is_adopted
+        ), routed AS MATERIALIZED (
+            SELECT id, priority, payload_bytes, expires_at, names[target] AS name, statuses[target] AS status, have_copies[target] AS has_copy
+            FROM plan, LATERAL (
+                SELECT id, priority, payload_bytes, expires_at, generate_series(ends[route] + 1, ends[route + 1]) AS target FROM new) AS targets
+        ), deliveries AS (
+            INSERT INTO ackgate.deliveries (message_id, subscription, status, due_at, open_since, sent_after, expires_at, rank, payload_bytes)
+            SELECT id, name, status, now(), now(), CASE WHEN has_copy THEN now() END, expires_at, least(priority, 10), payload_bytes
+            FROM routed WHERE status <> 'untracked'
+        ), tracker AS (
+            INSERT INTO ackgate.tracker (message_id, subscription, status, attempts, ended_at)
+            SELECT id, name, status, 0, now() FROM routed WHERE status = 'untracked'
+            UNION ALL
+            SELECT id, '', 'published', 0, now() FROM plan, new WHERE is_adopted
         )
-        SELECT now(), version AS catalog_version FROM ackgate.catalog_version WHERE (SELECT are_new FROM keys)",
-        )
-        .bind(column(&rows, |(new, _)| new.id))
-        .bind(column(&rows, |(new, _)| new.source.as_str()))
-        .bind(column(&events, |event| &*event.exchange))
-        .bind(column(&events, |event| event.routing_key.as_str()))
-        .bind(column(&events, |event| &event.payload[..]))
-        .bind(column(&events, |event| i16::from(event.priority)))
-        .bind(column(&events, |event| event.idempotency_key.as_deref()))
-        .bind(column(&events, |event| event.correlation_id.as_deref()))
-        .bind(column(&events, |event| event.traceparent.as_deref()))
-        .bind(column(&events, |event| (!event.headers.is_empty()).then_some(Json(&event.headers))))
-        .bind(column(&events, |event| match event.schedule {
-            Schedule::At(time) => Some(time),
-            _ => None,
-        }))
-        .bind(column(&rows, |(_, rare)| rare.as_ref().map(Json)))
-        .bind(keyed)
-        .bind(Json(column(batch_keys, |(key, first)| {
-            let (source, fingerprint) = (key.source.as_str(), hex::encode(first.fingerprint));
-            let ids = column(&first.messages, |message| message.id);
-            json!({"key": key.as_stored(), "source": source, "fingerprint": fingerprint, "ids": ids})
-        })))
-        .bind(already_queued.map(|matched| &matched.tracked))
-        .bind(already_queued.map(|matched| &matched.untracked))
-        .bind(claim.map(|duration| duration.as_secs_f64()));
-    query.fetch_optional(db).await
+        SELECT now(), current_version AS catalog_version, are_keys_new, ordering_numbers, keys_behind FROM plan",
+    )
+    .bind(column(&rows, |(new, ..)| new.id))
+    .bind(column(&rows, |(new, ..)| new.source.as_str()))
+    .bind(column(&events, |event| &*event.exchange))
+    .bind(column(&events, |event| event.routing_key.as_str()))
+    .bind(column(&events, |event| &event.payload[..]))
+    .bind(column(&events, |event| i16::from(event.priority)))
+    .bind(column(&events, |event| event.idempotency_key.as_deref()))
+    .bind(column(&events, |event| event.correlation_id.as_deref()))
+    .bind(column(&events, |event| event.traceparent.as_deref()))
+    .bind(column(&events, |event| (!event.headers.is_empty()).then_some(Json(&event.headers))))
+    .bind(column(&events, |event| match event.schedule {
+        Schedule::At(time) => Some(time),
+        _ => None,
+    }))
+    .bind(column(&rows, |(_, rare, _)| rare.as_ref().map(Json)))
+    .bind(column(&rows, |(.., route)| route.map(|place| place as i32 + 1)))
+    .bind(Json(column(batch_keys, |(key, first)| {
+        let (source, fingerprint) = (key.source.as_str(), hex::encode(first.fingerprint));
+        let ids = column(&first.messages, |message| message.id);
+        json!({"key": key.as_stored(), "source": source, "fingerprint": fingerprint, "ids": ids})
+    })))
+    .bind(Json(plan));
+    query.fetch_one(db).await
+}
+
+impl Inserted {
+    fn has_stored(&self, catalog: &Catalog) -> bool {
+        self.are_keys_new && self.catalog_version == catalog.version
+    }
+
+    /// The messages that have been routed, each with its route and its ordering number.
+    fn routed<'a>(
+        &'a self,
+        messages: &'a [NewMessage<'a>],
+        routes: &'a Routes<'_>,
+    ) -> impl Iterator<Item = (&'a NewMessage<'a>, usize, Option<i64>)> {
+        let mut numbers = self.ordering_numbers.iter().copied();
+        messages.iter().zip(&routes.of_message).filter_map(move |(new, route)| {
+            let key = new.event.ordering_key.as_ref();
+            let number = key.and_then(|_| numbers.next());
+            Some((new, (*route)?, number))
+                .filter(|_| key.is_none_or(|key| !self.keys_behind.contains(key)))
+        })
+    }
+}
+
+fn facts(event: &Event, ordering_number: Option<i64>, now: DateTime<Utc>) -> EventFacts {
+    EventFacts {
+        exchange: event.exchange.to_string(),
+        routing_key: event.routing_key.clone(),
+        priority: event.priority.into(),
+        payload_bytes: event.payload.len() as i32,
+        due_at: now,
+        expires_at: event.expiry.map(|expiry| match expiry {
+            Expiry::At(time) => time,
+            Expiry::After(ttl) => now + ttl,
+        }),
+        ordering_key: event.ordering_key.clone(),
+        ordering_number,
+    }
 }
 
 impl Store {
-    /// Stores every message with its tracker and outbox rows, or none. Fails as a race if an
-    /// idempotency key is taken.
+    /// Stores every message with its outbox row and its deliveries, or none, and tells the relay and the
+    /// waiting pulls. Fails as a race if an idempotency key is taken.
     pub async fn insert_messages(
         &self,
         messages: &[NewMessage<'_>],
         batch_keys: &mut [(IdempotencyKey<'_>, FirstUse)],
         start: Start<'_>,
-    ) -> Result<Inserted> {
-        let Start::Queued(Matched { tracked, .. }) = start else {
-            return self
-                .run(async |db| insert(db, messages, batch_keys, start).await)
-                .await?
-                .ok_or(Error::KeyTaken);
+    ) -> Result<()> {
+        let mut catalog = self.catalog();
+        loop {
+            let routes = Routes::new(messages, &catalog, start);
+            let (inserted, news) =
+                self.insert_routed(messages, batch_keys, (&routes, &catalog), start).await?;
+            if inserted.has_stored(&catalog) {
+                self.announce_insert(messages, &routes, &inserted, start, news);
+                return Ok(());
+            } else if !inserted.are_keys_new {
+                return Err(Error::KeyTaken);
+            }
+            catalog = self.current_catalog().await?;
+        }
+    }
+
+    /// One statement, unless an ordered subscription wants some of the messages.
+    async fn insert_routed(
+        &self,
+        messages: &[NewMessage<'_>],
+        batch_keys: &mut [(IdempotencyKey<'_>, FirstUse)],
+        (routes, catalog): (&Routes<'_>, &Arc<Catalog>),
+        start: Start<'_>,
+    ) -> Result<(Inserted, News)> {
+        let joins_lines = matches!(start, Start::Outbox { .. })
+            && (0..routes.subscriptions.len()).any(|route| routes.has_ordered(route));
+        let work = async |db: &mut PgConnection| {
+            let inserted =
+                insert(db, messages, batch_keys, (routes, catalog.version), start).await?;
+            let mut news = News::default();
+            if joins_lines && inserted.has_stored(catalog) {
+                let ordered = inserted
+                    .routed(messages, routes)
+                    .filter(|(_, route, _)| routes.has_ordered(*route));
+                let events = Vec::from_iter(
+                    ordered
+                        .map(|(new, _, number)| (new.id, facts(new.event, number, inserted.now))),
+                );
+                news = self.join_lines(db, &events, catalog, &inserted).await?;
+            }
+            Ok((inserted, news))
         };
-        let open = sqlx::query(
-            "INSERT INTO ackgate.open_deliveries (message_id, subscription, priority, open_since, expected_by)
-            SELECT id, unnest($2::text[]), least(priority, 10), now(), now() + make_interval(secs => $3)
-            FROM ackgate.events WHERE id = ANY ($1)",
+        if joins_lines { self.run_atomically(work).await } else { self.run(work).await }
+    }
+
+    fn announce_insert(
+        &self,
+        messages: &[NewMessage<'_>],
+        routes: &Routes<'_>,
+        inserted: &Inserted,
+        start: Start<'_>,
+        mut news: News,
+    ) {
+        let Inserted { now, catalog_version, .. } = *inserted;
+        let leased = routes.subscriptions.iter().flatten().filter(|each| each.is_leased());
+        let is_adopted = matches!(start, Start::Adopted(_));
+        news.ready.extend(
+            leased.filter(|each| is_adopted || !each.ordered).map(|each| each.name.clone()),
         );
-        let open =
-            open.bind(column(messages, |new| new.id)).bind(tracked).bind(SLACK.as_secs_f64());
-        self.run_atomically(async |db| {
-            let inserted = insert(db, messages, batch_keys, start).await?;
-            open.execute(db).await.map(|_| inserted)
-        })
-        .await?
-        .ok_or(Error::KeyTaken)
+        self.signals.announce(news);
+        let Start::Outbox { claim } = start else { return };
+        let routed = Vec::from_iter(inserted.routed(messages, routes));
+        let claimed = routed.iter().filter(|(new, ..)| new.event.expiry.is_none()).filter_map(
+            |(new, route, _)| {
+                let needs_no_queue = routes.needs_no_queue(*route);
+                Some(Outgoing::first(
+                    new.id,
+                    new.event,
+                    now,
+                    now + claim?,
+                    catalog_version,
+                    needs_no_queue,
+                ))
+            },
+        );
+        let claimed = Vec::from_iter(claimed);
+        let has_unclaimed = claimed.len() < routed.len();
+        self.signals.fresh.put(claimed, has_unclaimed);
+        if routed.len() < messages.len() {
+            self.signals.unrouted.notify_one();
+        }
     }
 
     /// Stores a made-up event and rolls it back, to see whether a real one could be stored.
     pub async fn rehearse_insert(&self) -> Result<()> {
         let (source, event) = (Source::anonymous(), Event::default());
         let messages = [NewMessage { id: Uuid::now_v7(), source: &source, event: &event }];
+        let (catalog, start) = (self.current_catalog().await?, Start::Outbox { claim: None });
+        let routes = Routes::new(&messages, &catalog, start);
         self.run(async |db| {
             let mut transaction = db.begin().await?;
-            insert(&mut transaction, &messages, &mut [], Start::Outbox { claim: None }).await?;
+            insert(&mut transaction, &messages, &mut [], (&routes, catalog.version), start).await?;
             transaction.rollback().await
         })
         .await
-    }
-
-    /// What tells a copy of each of these messages from a foreign message, if it is stored.
-    pub async fn originals(&self, ids: &[Uuid]) -> Result<HashMap<Uuid, Original>> {
-        let query = sqlx::query_as(
-            "SELECT id, exchange, routing_key, coalesce(erased_payload_digest, sha256(payload)) AS digest, properties,
-                coalesce((SELECT tracked || untracked FROM ackgate.tracker WHERE id = events.id), '{}') AS subscriptions
-            FROM ackgate.events WHERE id = ANY ($1)",
-        );
-        let rows: Vec<Original> = self.run(async |db| query.bind(ids).fetch_all(db).await).await?;
-        Ok(rows.into_iter().map(|row| (row.id, row)).collect())
     }
 }

@@ -41,7 +41,8 @@ impl Store {
         // This stores no row, but it needs the same rights and table locks as intake does.
         let query = sqlx::query(
             "WITH events AS (INSERT INTO ackgate.events (id) SELECT NULL WHERE false),
-                tracker AS (INSERT INTO ackgate.tracker (id) SELECT NULL WHERE false)
+                tracker AS (INSERT INTO ackgate.tracker (message_id) SELECT NULL WHERE false),
+                deliveries AS (INSERT INTO ackgate.deliveries (message_id) SELECT NULL WHERE false)
             INSERT INTO ackgate.outbox (message_id) SELECT NULL WHERE false",
         );
         self.run(async |db| query.execute(db).await.map(drop)).await

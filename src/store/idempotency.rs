@@ -7,7 +7,7 @@ use sha2::{Digest, Sha256};
 use uuid::Uuid;
 
 use super::{Result, Store, column};
-use crate::model::{MaybeNewer, Source, Status};
+use crate::model::{Source, Status};
 
 /// A batch's idempotency key and an event's never collide.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -40,7 +40,7 @@ pub struct FirstUse {
 #[derive(Debug, Clone, Deserialize)]
 pub struct FirstMessage {
     pub id: Uuid,
-    pub status: MaybeNewer<Status>,
+    pub status: Status,
     pub routing_key: String,
     /// Set if it was cancelled, was discarded or expired before it was published.
     pub ended_unsent: Option<Times>,

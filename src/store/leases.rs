@@ -1,59 +1,222 @@
-//! Finding the leases that have run out.
+//! Leasing and acking, each as one statement. Both are shortcuts for what the state machine would do.
 
 use std::time::Duration;
 
+use chrono::{DateTime, Utc};
+use sqlx::{FromRow, Row, postgres::PgRow};
 use uuid::Uuid;
 
-use super::{Result, Store, bookmark::Bookmark};
+use super::{
+    Result, Store,
+    apply::News,
+    bookmark::{Bookmark, Resume},
+    column,
+};
+use crate::model::{
+    Headers, Properties,
+    lifecycle::{Change, Delivery, DeliveryChange, Holder, Report},
+};
 
-#[derive(sqlx::FromRow)]
-pub struct EndedLease {
+pub struct Lease<'a> {
+    pub subscription: &'a str,
+    pub count: usize,
+    /// The last message may pass this, so that a large one is not stuck.
+    pub bytes: usize,
+    pub duration: Duration,
+}
+
+/// A delivery that has just been leased, with its event.
+#[derive(FromRow)]
+pub struct LeasedRow {
     pub message_id: Uuid,
-    pub subscription: String,
-    /// How long ago it was granted or last extended.
-    pub began_seconds_ago: f64,
-    pub ended_seconds_ago: f64,
-    /// Postgres has been restarted or replaced since the lease began.
-    pub spans_a_restart: bool,
+    pub attempts: i32,
+    pub leased_at: DateTime<Utc>,
+    pub due_at: DateTime<Utc>,
+    pub sequence: Option<i64>,
+    pub routing_key: String,
+    pub payload: Vec<u8>,
+    pub priority: i16,
+    pub correlation_id: Option<String>,
+    #[sqlx(json(nullable))]
+    pub headers: Option<Headers>,
+    #[sqlx(json(nullable))]
+    pub properties: Option<Properties>,
+    pub traceparent: Option<String>,
+    pub ordering_key: Option<String>,
+    pub accepted_at: DateTime<Utc>,
+    pub expires_at: Option<DateTime<Utc>>,
 }
 
-impl EndedLease {
-    pub fn began_before(&self, ago: Duration) -> bool {
-        self.began_seconds_ago > ago.as_secs_f64()
-    }
-
-    pub fn ended_before(&self, ago: Duration) -> bool {
-        self.ended_seconds_ago > ago.as_secs_f64()
-    }
+/// A row that cannot be read stays leased, so it holds up no other. In the end its attempts run out.
+fn readable(rows: &[PgRow]) -> Vec<LeasedRow> {
+    let read = |row: &PgRow| {
+        let message_id = row.try_get::<Uuid, _>("message_id").unwrap_or_default();
+        let log = |error: &_| tracing::error!(%message_id, %error, "cannot read a leased message");
+        LeasedRow::from_row(row).inspect_err(log).ok()
+    };
+    rows.iter().filter_map(read).collect()
 }
+
+const RANKS: usize = (*Delivery::RANKS.end() - *Delivery::RANKS.start() + 1) as usize;
+
+/// Has a place for each rank, from the highest down.
+pub type LeaseBookmark = Bookmark<RANKS>;
 
 impl Store {
-    /// The leases in these subscriptions that ran out first.
-    pub async fn ended_leases(
+    /// Leases what is due, by rank and then oldest first. The flag says that more may be waiting.
+    pub async fn lease(
         &self,
-        subscriptions: &[&str],
-        except: &[Uuid],
-        limit: usize,
-        bookmark: &mut Bookmark,
-    ) -> Result<Vec<EndedLease>> {
-        let query = sqlx::query_as(
-            "SELECT message_id, subscription,
-                extract(epoch FROM now() - changed_at)::float8 AS began_seconds_ago,
-                extract(epoch FROM now() - lease_expires_at)::float8 AS ended_seconds_ago,
-                changed_at < pg_postmaster_start_time() AS spans_a_restart
-            FROM ackgate.deliveries
-            WHERE lease_expires_at BETWEEN coalesce(now() - make_interval(secs => $4), '-infinity') AND now()
-                AND array_position($1::text[], subscription) IS NOT NULL AND message_id <> ALL ($2)
-            ORDER BY lease_expires_at LIMIT $3",
-        );
-        let query = query.bind(subscriptions).bind(except).bind(limit as i64);
-        let scan = async |look_back| {
-            let leases: Vec<EndedLease> =
-                self.run(async |db| query.bind(look_back).fetch_all(db).await).await?;
-            // The first, since the caller may fail to end them.
-            let age = leases.first().map(|lease| lease.ended_seconds_ago);
-            Ok((leases, age))
+        lease: &Lease<'_>,
+        bookmark: &mut LeaseBookmark,
+    ) -> Result<(Vec<LeasedRow>, bool)> {
+        let query = sqlx::query(
+            "WITH due AS MATERIALIZED (
+                SELECT found.*, lane FROM unnest($6::float8[]) WITH ORDINALITY AS ranks (look_back, lane), LATERAL (
+                    SELECT ctid, payload_bytes, extract(epoch FROM now() - due_at)::float8 AS age FROM ackgate.deliveries
+                    WHERE subscription = $1 AND rank = ($5 + 1 - lane)::smallint AND status IN ('queued', 'retrying')
+                        AND due_at BETWEEN coalesce(now() - make_interval(secs => look_back), '-infinity') AND now()
+                        AND (expires_at <= now()) IS NOT TRUE
+                    ORDER BY due_at LIMIT $2 FOR UPDATE SKIP LOCKED) AS found
+                WHERE EXISTS (
+                    SELECT FROM ackgate.subscriptions
+                    WHERE name = $1 AND pause IS NULL AND NOT is_pruned AND NOT settings -> 'mode' ? 'amqp')
+                LIMIT $2
+            ), sized AS (
+                SELECT ctid AS row_id, lane, age, sum(payload_bytes) OVER (ROWS UNBOUNDED PRECEDING) - payload_bytes AS bytes_before
+                FROM due
+            ), leased AS (
+                UPDATE ackgate.deliveries
+                SET status = 'processing', attempts = attempts + 1, leased_at = now(), sent_after = NULL,
+                    due_at = now() + make_interval(secs => $4)
+                FROM sized WHERE bytes_before < $3 AND ctid = row_id
+                RETURNING message_id, attempts, leased_at, due_at, sequence, lane, age
+            )
+            SELECT leased.*, routing_key, payload, priority, correlation_id, headers, properties, traceparent, ordering_key,
+                accepted_at, expires_at
+            FROM leased, LATERAL (SELECT * FROM ackgate.events WHERE id = message_id OFFSET 0) AS events",
+        )
+        .bind(lease.subscription)
+        .bind(lease.count as i64)
+        .bind(lease.bytes as i64)
+        .bind(lease.duration.as_secs_f64())
+        .bind(i64::from(*Delivery::RANKS.end()));
+        let scan = async |look_back: [Option<f64>; RANKS]| {
+            let rows = self.run(async |db| query.bind(look_back).fetch_all(db).await).await?;
+            let leased = readable(&rows);
+            let bytes: usize = leased.iter().map(|row| row.payload.len()).sum();
+            let is_full = rows.len() == lease.count || bytes >= lease.bytes;
+            let stop = |row: &PgRow| Resume {
+                lane: row.get::<i64, _>("lane") as usize - 1,
+                age: row.get("age"),
+            };
+            Ok(((leased, is_full), rows.last().filter(|_| is_full).map(stop)))
         };
-        bookmark.scan(scan).await
+        bookmark.scan_lanes(scan).await
+    }
+
+    /// Leases up to `per_line` more of the line of each of `firsts`, which one statement has just leased. They
+    /// come in the order of `firsts`, and then in that of their lines.
+    pub async fn lease_behind(
+        &self,
+        firsts: &[LeasedRow],
+        per_line: usize,
+        lease: &Lease<'_>,
+    ) -> Result<Vec<LeasedRow>> {
+        let in_lines = Vec::from_iter(firsts.iter().filter(|first| first.sequence.is_some()));
+        let Some(behind) = in_lines.first().map(|first| first.leased_at) else {
+            return Ok(Vec::new());
+        };
+        let next = sqlx::query_scalar(
+            "SELECT message_id FROM (
+                SELECT message_id, sum(payload_bytes) OVER (ROWS UNBOUNDED PRECEDING) - payload_bytes AS bytes_before
+                FROM unnest($2::text[], $3::bigint[]) AS first (key, own_sequence), LATERAL (
+                    (SELECT message_id, payload_bytes FROM ackgate.deliveries
+                        WHERE subscription = $1 AND ordering_key = key AND sequence > own_sequence ORDER BY sequence)
+                    UNION ALL
+                    (SELECT message_id, payload_bytes FROM ackgate.deliveries
+                        WHERE subscription = $1 AND ordering_key = key AND sequence IS NULL AND place >= coalesce(
+                            (SELECT least_place FROM ackgate.lines WHERE subscription = $1 AND ordering_key = key), 0)
+                        ORDER BY sequence, place)
+                    LIMIT $4) AS held
+                LIMIT $5
+            ) AS sized WHERE bytes_before < $6",
+        )
+        .bind(lease.subscription)
+        .bind(column(&in_lines, |first| first.ordering_key.as_deref()))
+        .bind(column(&in_lines, |first| first.sequence))
+        .bind(per_line as i64)
+        .bind(lease.count as i64)
+        .bind(lease.bytes as i64);
+        let mut ids: Vec<Uuid> = self.run(async |db| next.fetch_all(db).await).await?;
+        let change = DeliveryChange::Leased { duration: lease.duration, behind: Some(behind) };
+        let change = Change::Delivery(Report::new(lease.subscription, change));
+        let changes = Vec::from_iter(ids.iter().map(|id| (*id, change.clone())));
+        let outcomes = self.apply(&changes).await?;
+        let ends =
+            outcomes.iter().map(|outcome| outcome.as_ref().ok()?.applied()?.lease_expires_at);
+        let ends = Vec::from_iter(ends);
+        let Some(end) = ends.iter().flatten().next().copied() else { return Ok(Vec::new()) };
+        let mut ends = ends.into_iter();
+        ids.retain(|_| ends.next().flatten().is_some());
+        let read = sqlx::query(
+            "SELECT message_id, attempts, leased_at, due_at, sequence, routing_key, payload, priority, correlation_id, headers,
+                properties, traceparent, events.ordering_key, accepted_at, events.expires_at
+            FROM unnest($2::uuid[]) AS wanted,
+                LATERAL (SELECT * FROM ackgate.deliveries WHERE message_id = wanted AND subscription = $1 OFFSET 0) AS leased,
+                LATERAL (SELECT * FROM ackgate.events WHERE id = wanted OFFSET 0) AS events
+            WHERE status = 'processing' AND due_at = $3",
+        );
+        let read = read.bind(lease.subscription).bind(ids).bind(end);
+        Ok(readable(&self.run(async |db| read.fetch_all(db).await).await?))
+    }
+
+    /// The plain ack, which nearly every one is: its lease is still the delivery's, outside any line. Gives
+    /// how long each message had been due, or `None` for an ack that is left to the state machine.
+    pub async fn ack_plainly(
+        &self,
+        acks: &[(Uuid, &str, Holder)],
+    ) -> Result<Vec<Option<Duration>>> {
+        let mut ages = vec![None; acks.len()];
+        if acks.is_empty() {
+            return Ok(ages);
+        }
+        // Rows are locked in the order of their ids, as everywhere.
+        let mut sorted = Vec::from_iter(acks.iter().enumerate());
+        sorted.sort_unstable_by_key(|(_, (id, name, _))| (*id, *name));
+        let query = sqlx::query_as(
+            "WITH closed AS (
+                DELETE FROM ackgate.deliveries
+                USING unnest($1::uuid[], $2::text[], $3::timestamptz[], $4::integer[]) WITH ORDINALITY AS given (id, name, lease, attempt, position)
+                WHERE message_id = ANY (ARRAY[id]) AND subscription = ANY (ARRAY[name]) AND ordering_key IS NULL
+                    AND (leased_at, attempts) = (coalesce(lease, leased_at), coalesce(attempt, attempts))
+                    -- A plain `=` would let the planner walk the index of all leases.
+                    AND status IS NOT DISTINCT FROM 'processing'
+                RETURNING id, name, attempts, history, position, extract(epoch FROM now() - open_since)::float8 AS age
+            ), ended AS (
+                INSERT INTO ackgate.tracker (message_id, subscription, status, attempts, ended_at, history)
+                SELECT id, name, 'consumed', attempts, now(), history FROM closed
+            )
+            SELECT ARRAY(SELECT (position, age) FROM closed), count(*)
+            FROM (SELECT id, count(*) AS closed FROM closed GROUP BY id) AS consumed
+            WHERE NOT EXISTS (SELECT FROM ackgate.deliveries WHERE message_id = id OFFSET closed)",
+        )
+        .bind(column(&sorted, |(_, (id, ..))| *id))
+        .bind(column(&sorted, |(_, (_, name, _))| *name))
+        .bind(column(&sorted, |(_, (.., holder))| match holder {
+            Holder::Lease(granted_at) => Some(*granted_at),
+            _ => None,
+        }))
+        .bind(column(&sorted, |(_, (.., holder))| match holder {
+            Holder::Attempt(attempt) => Some(*attempt),
+            _ => None,
+        }));
+        let (acked, consumed): (Vec<(i64, f64)>, i64) =
+            self.run(async |db| query.fetch_one(db).await).await?;
+        for (position, age) in acked {
+            ages[sorted[position as usize - 1].0] =
+                Some(Duration::try_from_secs_f64(age).unwrap_or_default());
+        }
+        self.signals.announce(News { consumed: consumed as u64, ..News::default() });
+        Ok(ages)
     }
 }

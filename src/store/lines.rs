@@ -2,17 +2,16 @@
 
 use chrono::{DateTime, Utc};
 use serde::Serialize;
+use sqlx::PgConnection;
 use utoipa::ToSchema;
 use uuid::Uuid;
 
 use super::{
-    Result, Store,
+    Result, Store, column,
     counts::COUNT_LIMIT,
     search::{CLOCK_SKEW, id_at},
 };
-use crate::model::lifecycle::Change;
-
-const PAGE: i64 = 500;
+use crate::model::lifecycle::LineId;
 
 /// An ordering key that a dead letter has stopped.
 #[derive(Serialize, ToSchema, sqlx::FromRow)]
@@ -34,14 +33,15 @@ impl Store {
         limit: usize,
     ) -> Result<Vec<BlockedKey>> {
         let query = sqlx::query_as(
-            "SELECT ordering_key, message_id, stopped_at AS since, (
+            "SELECT ordering_key, message_id, due_at AS since, (
                 SELECT count(*) FROM (
-                    SELECT FROM ackgate.open_deliveries
-                    WHERE subscription = $1 AND ordering_key = head.ordering_key AND place > 0 LIMIT $4) AS held
+                    SELECT FROM ackgate.deliveries
+                    WHERE subscription = $1 AND ordering_key = dead.ordering_key AND status = 'held' LIMIT $4) AS held
                 ) AS waiting
-            FROM ackgate.open_deliveries AS head
-            WHERE subscription = $1 AND stopped_at IS NOT NULL AND ordering_key > $2
-            ORDER BY ordering_key LIMIT $3",
+            FROM (
+                SELECT DISTINCT ON (ordering_key) ordering_key, message_id, due_at FROM ackgate.deliveries
+                WHERE subscription = $1 AND status = 'dead' AND ordering_key > $2
+                ORDER BY ordering_key, sequence LIMIT $3) AS dead",
         );
         let query = query.bind(subscription).bind(after).bind(limit as i64).bind(COUNT_LIMIT);
         self.run(async |db| query.fetch_all(db).await).await
@@ -56,10 +56,10 @@ impl Store {
         let query = sqlx::query_scalar(
             "SELECT message_id FROM (
                 SELECT ordering_key AS key, max(ordering_number) AS highest FROM ackgate.events
-                WHERE id = ANY ($1) AND ordering_key IS NOT NULL GROUP BY 1
+                WHERE id = ANY ($1) AND length(ordering_key) > 0 GROUP BY 1
             ) AS keys, LATERAL (
-                SELECT message_id FROM ackgate.keyed_messages
-                WHERE ordering_key = key AND message_id > $2 AND message_id < $3 AND number < highest OFFSET 0
+                SELECT id AS message_id FROM ackgate.events
+                WHERE ordering_key = key AND id > $2 AND id < $3 AND ordering_number < highest OFFSET 0
             ) AS earlier",
         );
         let query = query.bind(ids).bind(last).bind(id_at(last_at + CLOCK_SKEW));
@@ -69,34 +69,43 @@ impl Store {
     /// Dead letters count only if they stop a line.
     pub async fn has_open_deliveries(&self, subscription: &str) -> Result<bool> {
         let query = sqlx::query_scalar(
-            "SELECT EXISTS (SELECT FROM ackgate.open_deliveries
-                    WHERE subscription = $1 AND open_since < 'infinity' AND stopped_at IS NULL)
-                OR EXISTS (SELECT FROM ackgate.open_deliveries WHERE subscription = $1 AND stopped_at IS NOT NULL)",
+            "SELECT EXISTS (SELECT FROM ackgate.deliveries WHERE subscription = $1 AND status IN ('queued', 'retrying'))
+                OR EXISTS (SELECT FROM ackgate.deliveries WHERE subscription = $1 AND status = 'processing')
+                OR EXISTS (SELECT FROM ackgate.deliveries WHERE subscription = $1 AND ordering_key IS NOT NULL)",
         );
         self.run(async |db| query.bind(subscription).fetch_one(db).await).await
     }
 
-    /// Has the machine look at the first in each line again, since a changed setting may let it go on.
-    pub async fn review_lines(&self, subscription: &str) -> Result<()> {
-        let mut after = String::new();
-        loop {
-            // Jumps from key to key, however long each line is.
-            let query = sqlx::query_as(
-                "WITH RECURSIVE line (key, first) AS (
-                    SELECT $2::text COLLATE \"C\", NULL::uuid
-                    UNION ALL
-                    SELECT next.* FROM line, LATERAL (
-                        SELECT ordering_key, message_id FROM ackgate.open_deliveries
-                        WHERE subscription = $1 AND ordering_key > key ORDER BY ordering_key, place LIMIT 1) AS next
-                )
-                SELECT key, first FROM line OFFSET 1 LIMIT $3",
-            );
-            let query = query.bind(subscription).bind(after).bind(PAGE);
-            let mut page: Vec<(String, Uuid)> =
-                self.run(async |db| query.fetch_all(db).await).await?;
-            self.apply(&Vec::from_iter(page.iter().map(|(_, id)| (*id, Change::Reindex)))).await?;
-            let Some((last_key, _)) = page.pop() else { return Ok(()) };
-            after = last_key;
-        }
+    /// Looks at the lines that have gone untouched for a minute, and deletes the empty ones. Gives how many
+    /// it has looked at.
+    pub async fn delete_idle_lines(&self, limit: u64) -> Result<u64> {
+        let touch = sqlx::query_as(
+            "UPDATE ackgate.lines SET touched_at = now() WHERE ctid = ANY (ARRAY(
+                SELECT ctid FROM ackgate.lines WHERE touched_at < now() - interval '1min'
+                ORDER BY touched_at LIMIT $1 FOR UPDATE SKIP LOCKED))
+            RETURNING subscription, ordering_key",
+        );
+        self.run_atomically(async |db| {
+            let lines: Vec<LineId> = touch.bind(limit as i64).fetch_all(&mut *db).await?;
+            delete_if_empty(db, &lines).await.map(|()| lines.len() as u64)
+        })
+        .await
     }
+}
+
+/// An earlier statement must have locked the lines, so that this one sees every delivery in them.
+pub(super) async fn delete_if_empty(db: &mut PgConnection, lines: &[LineId]) -> sqlx::Result<()> {
+    if lines.is_empty() {
+        return Ok(());
+    }
+    let query = sqlx::query(
+        "DELETE FROM ackgate.lines USING unnest($1::text[], $2::text[]) AS given (name, key)
+        WHERE subscription = ANY (ARRAY[name]) AND ordering_key = ANY (ARRAY[key])
+            AND NOT EXISTS (SELECT FROM ackgate.deliveries
+                WHERE subscription = name AND ordering_key = key AND sequence >= least_sequence OFFSET 0)
+            AND NOT EXISTS (SELECT FROM ackgate.deliveries
+                WHERE subscription = name AND ordering_key = key AND sequence IS NULL AND place >= least_place OFFSET 0)",
+    );
+    let query = query.bind(column(lines, |(name, _)| name.as_str()));
+    query.bind(column(lines, |(_, key)| key.as_str())).execute(db).await.map(drop)
 }

@@ -10,22 +10,20 @@ mod connector;
 pub mod counts;
 mod database_url;
 pub mod deployment;
+pub mod due;
 pub mod events;
-mod expiries;
 mod health;
 pub mod idempotency;
-mod index_walk;
 pub mod leases;
 pub mod lines;
-mod maybe_newer;
-mod messages;
+pub mod messages;
 mod migrations;
-mod open;
 pub mod outbox;
 mod payload_search;
 mod push_waits;
 mod retention;
 pub mod search;
+mod signals;
 #[cfg(test)]
 mod tests;
 
@@ -35,12 +33,10 @@ use anyhow::Context;
 pub use connections::DEADLINE;
 use database_url::DatabaseUrl;
 use parking_lot::Mutex;
-use tokio::time::Instant;
+use signals::Signals;
+use tokio::{sync::SetOnce, time::Instant};
 
-use crate::{
-    model::Catalog,
-    runtime::{batch, hand_over::HandOver},
-};
+use crate::{model::Catalog, runtime::batch};
 
 const LOCK_NOT_AVAILABLE: &str = "55P03";
 
@@ -48,7 +44,9 @@ const LOCK_NOT_AVAILABLE: &str = "55P03";
 pub struct Store {
     connections: Arc<connections::Connections>,
     catalog: Arc<Mutex<Arc<Catalog>>>,
-    new_copies: Arc<HandOver>,
+    pub signals: Arc<Signals>,
+    /// Set, with the reason, once the database has been found to need a newer version.
+    outdated: Arc<SetOnce<String>>,
     /// Held for one page of a search that no id or key narrows. It says when the next may begin.
     search_turn: Arc<tokio::sync::Mutex<Instant>>,
 }
@@ -111,7 +109,8 @@ impl Store {
         Ok(Self {
             connections: Arc::new(connections::Connections::new(url)?),
             catalog: Arc::default(),
-            new_copies: Arc::default(),
+            signals: Arc::default(),
+            outdated: Arc::default(),
             search_turn: Arc::new(Instant::now().into()),
         })
     }
@@ -120,11 +119,4 @@ impl Store {
 /// Turns rows into one array for each column, which is what `unnest` takes.
 fn column<'a, Row, Value>(rows: &'a [Row], value: impl FnMut(&'a Row) -> Value) -> Vec<Value> {
     rows.iter().map(value).collect()
-}
-
-/// An array as text, because Postgres has no arrays of arrays of differing lengths. Only for ids
-/// and subscription names, which hold no quote or backslash.
-fn array_literal(items: &[impl std::fmt::Display]) -> String {
-    let quoted: Vec<String> = items.iter().map(|item| format!("\"{item}\"")).collect();
-    format!("{{{}}}", quoted.join(","))
 }

@@ -6,16 +6,7 @@ use sqlx::{FromRow, Row, postgres::PgRow};
 use uuid::Uuid;
 
 use super::{Error, Result, Store, bookmark::Bookmark};
-use crate::model::Outgoing;
-
-/// The outbox's rows queue in two lanes, so that resends cannot hold up new messages.
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub enum Lane {
-    /// First publishes that have not been tried.
-    Fresh,
-    /// Further tries at a first publish, and all copies for one subscription.
-    Resend,
-}
+use crate::model::{Outgoing, lifecycle::Lane};
 
 pub struct Claim {
     pub lane: Lane,
@@ -28,7 +19,7 @@ pub struct Claim {
 #[derive(Default)]
 pub struct Claimed {
     pub copies: Vec<Outgoing>,
-    /// Rows that this version cannot read. They come up again when their claim runs out.
+    /// Rows that cannot be read. They come up again when their claim runs out.
     pub unreadable: Vec<(Uuid, Error)>,
     /// More may be due.
     pub is_full: bool,
@@ -53,7 +44,7 @@ impl Store {
         let query = sqlx::query(
             "WITH due AS MATERIALIZED (
                 SELECT ctid, payload_bytes FROM ackgate.outbox
-                WHERE resend = $1 AND due_at BETWEEN coalesce(now() - make_interval(secs => $5), '-infinity') AND now()
+                WHERE lane = $1 AND due_at BETWEEN coalesce(now() - make_interval(secs => $5), '-infinity') AND now()
                     AND (claimed_until IS NULL OR claimed_until < now())
                 ORDER BY due_at LIMIT $2 FOR UPDATE SKIP LOCKED
             ), claimed AS (
@@ -66,17 +57,16 @@ impl Store {
                             - payload_bytes AS bytes_before
                         FROM due
                     ) AS sized WHERE bytes_before < $3))
-                RETURNING message_id, subscription, attempt, exchange, setbacks, was_nacked, claimed_until, sequence,
-                    extract(epoch FROM now() - due_at)::float8 AS age
+                RETURNING message_id, subscription, attempts, exchange, setbacks, was_nacked, needs_no_queue, claimed_until,
+                    expires_at, sequence, extract(epoch FROM now() - due_at)::float8 AS age
             )
-            SELECT message_id, subscription, attempt, setbacks, was_nacked, claimed_until, age,
-                coalesce(claimed.exchange, events.exchange) AS exchange, routing_key, payload,
-                priority, correlation_id, headers, properties, traceparent, accepted_at, expires_at, ordering_key, sequence,
-                greatest(accepted_at, deliver_at) AS due_at,
-                (SELECT version FROM ackgate.catalog_version) AS catalog_version
+            SELECT message_id, subscription, CASE WHEN subscription <> '' THEN attempts END AS attempt, setbacks, was_nacked,
+                needs_no_queue, claimed_until, age, coalesce(claimed.exchange, events.exchange) AS exchange, routing_key, payload,
+                priority, correlation_id, headers, properties, traceparent, accepted_at, claimed.expires_at, ordering_key, sequence,
+                (SELECT catalog_version FROM ackgate.deployment)
             FROM claimed, LATERAL (SELECT * FROM ackgate.events WHERE id = message_id OFFSET 0) AS events",
         )
-        .bind(claim.lane == Lane::Resend)
+        .bind(claim.lane)
         .bind(claim.rows as i64)
         .bind(claim.bytes as i64)
         .bind(claim.duration.as_secs_f64());
@@ -95,7 +85,7 @@ impl Store {
     pub async fn are_resends_behind_by(&self, time: Duration) -> Result<bool> {
         let query = sqlx::query_scalar(
             "SELECT EXISTS (SELECT FROM ackgate.outbox
-                WHERE resend AND due_at < now() - make_interval(secs => $1) AND claimed_until IS NULL)",
+                WHERE lane = 'resend' AND due_at < now() - make_interval(secs => $1) AND claimed_until IS NULL)",
         );
         self.run(async |db| query.bind(time.as_secs_f64()).fetch_one(db).await).await
     }
@@ -103,13 +93,14 @@ impl Store {
     /// Whether a retry has yet to be sent to this exchange of ours.
     pub async fn has_copies_for(&self, exchange: &str) -> Result<bool> {
         let query = sqlx::query_scalar(
-            "SELECT EXISTS (SELECT FROM ackgate.outbox WHERE resend AND exchange = $1)",
+            "SELECT EXISTS (SELECT FROM ackgate.outbox WHERE lane = 'resend' AND exchange = $1)",
         );
         self.run(async |db| query.bind(exchange).fetch_one(db).await).await
     }
 
     pub async fn drop_copies_of(&self, subscription: &str) -> Result<()> {
-        let query = sqlx::query("DELETE FROM ackgate.outbox WHERE resend AND subscription = $1");
+        let query =
+            sqlx::query("DELETE FROM ackgate.outbox WHERE lane = 'resend' AND subscription = $1");
         self.run(async |db| query.bind(subscription).execute(db).await.map(drop)).await
     }
 }

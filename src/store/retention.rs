@@ -21,63 +21,73 @@ impl Store {
         period: Duration,
         limit: u64,
     ) -> Result<Page> {
-        let query = sqlx::query_as(
+        let lock = sqlx::query_as(
             "WITH page AS MATERIALIZED (
-                SELECT id, ctid FROM ackgate.tracker
+                SELECT id, ctid FROM ackgate.events
                 WHERE id > $1 AND id < (SELECT rpad(lpad(to_hex(
                     (extract(epoch FROM now() - make_interval(secs => $2)) * 1000)::bigint), 12, '0'), 32, '0')::uuid)
                 ORDER BY id LIMIT $3
-            ), finished AS MATERIALIZED (
-                -- Whatever revives a message moves `changed_at`, so the lock settles any race.
-                SELECT id, ctid FROM ackgate.tracker
-                WHERE ctid = ANY (ARRAY(SELECT ctid FROM page)) AND changed_at < now() - make_interval(secs => $2)
-                    AND (status IN ('consumed', 'cancelled', 'discarded', 'expired') OR status = 'published' AND tracked = '{}')
-                    AND NOT EXISTS (SELECT FROM ackgate.outbox WHERE message_id = tracker.id OFFSET 0)
-                    -- An untracked delivery has no say in the status, but may await a retry or an ack.
-                    AND (untracked = '{}' OR NOT EXISTS (
-                        SELECT FROM ackgate.deliveries
-                        WHERE message_id = tracker.id AND (lease_expires_at IS NOT NULL OR retry_at > now()) OFFSET 0))
-                FOR UPDATE SKIP LOCKED
-            ), trackers AS (
-                DELETE FROM ackgate.tracker WHERE ctid = ANY (ARRAY(SELECT ctid FROM finished))
-            ), events AS (
-                DELETE FROM ackgate.events WHERE id = ANY (ARRAY(SELECT id FROM finished)) RETURNING id, ordering_key, expires_at, erased_payload_digest
-            ), expiries AS (
-                DELETE FROM ackgate.expiries WHERE ctid = ANY (ARRAY(
-                    SELECT (SELECT ctid FROM ackgate.expiries WHERE expires_at = events.expires_at AND message_id = id)
-                    FROM events WHERE expires_at IS NOT NULL))
-            ), erased AS (
-                DELETE FROM ackgate.erased_keys
-                WHERE message_id = ANY (ARRAY(SELECT id FROM events WHERE erased_payload_digest IS NOT NULL))
-            ), keyed AS (
-                DELETE FROM ackgate.keyed_messages WHERE ctid = ANY (ARRAY(
-                    SELECT (SELECT ctid FROM ackgate.keyed_messages WHERE ordering_key = events.ordering_key AND message_id = id)
-                    FROM events WHERE ordering_key IS NOT NULL))
-            ), deliveries AS (
-                DELETE FROM ackgate.deliveries WHERE message_id = ANY (ARRAY(SELECT id FROM finished))
             )
-            SELECT (SELECT count(*) FROM finished), (SELECT id FROM page ORDER BY id DESC LIMIT 1),
-                (SELECT count(*) = $3 FROM page)",
-        )
-        .bind(after)
-        .bind(period.as_secs_f64())
-        .bind(limit as i64);
-        let (deleted, last_id, is_full): (i64, _, _) =
-            self.run(async |db| query.fetch_one(db).await).await?;
-        Ok(Page { deleted: deleted as u64, last_id, is_full })
+            SELECT ARRAY(
+                SELECT id FROM ackgate.events
+                WHERE ctid = ANY (ARRAY(SELECT ctid FROM page)) AND (
+                    SELECT greatest(ended_at, erased_at) < now() - make_interval(secs => $2)
+                    FROM ackgate.tracker WHERE message_id = id AND subscription = '')
+                    AND NOT EXISTS (SELECT FROM ackgate.deliveries WHERE message_id = id OFFSET 0)
+                FOR UPDATE SKIP LOCKED
+            ), (SELECT id FROM page ORDER BY id DESC LIMIT 1), (SELECT count(*) = $3 FROM page)",
+        );
+        let lock = lock.bind(after).bind(period.as_secs_f64()).bind(limit as i64);
+        // Whoever opens a delivery holds the event's lock, so this second statement sees every open one.
+        let delete = sqlx::query_scalar(
+            "WITH finished AS MATERIALIZED (
+                SELECT id FROM unnest($1::uuid[]) AS id
+                WHERE NOT EXISTS (SELECT FROM ackgate.deliveries WHERE message_id = id OFFSET 0)
+                    AND NOT EXISTS (SELECT FROM ackgate.outbox WHERE message_id = id OFFSET 0)
+                    AND NOT EXISTS (SELECT FROM ackgate.tracker
+                        WHERE message_id = id AND ended_at > now() - make_interval(secs => $2) OFFSET 0)
+            ), events AS (
+                DELETE FROM ackgate.events WHERE id = ANY (ARRAY(SELECT id FROM finished)) RETURNING id, erased_at
+            ), erased AS (
+                DELETE FROM ackgate.erased_keys WHERE message_id = ANY (ARRAY(SELECT id FROM events WHERE erased_at IS NOT NULL))
+            ), ended AS (
+                DELETE FROM ackgate.tracker WHERE message_id = ANY (ARRAY(SELECT id FROM finished)) AND (history ? 'is_withdrawn') IS NOT TRUE
+            ), tombstones AS (
+                -- A queue may still have a copy, which must never be stored again as someone else's message.
+                UPDATE ackgate.tracker SET status = 'withdrawn', history = NULL
+                WHERE message_id = ANY (ARRAY(SELECT id FROM finished)) AND history ? 'is_withdrawn'
+            )
+            SELECT count(*) FROM finished",
+        );
+        self.run_atomically(async |db| {
+            let (ids, last_id, is_full): (Vec<Uuid>, _, _) = lock.fetch_one(&mut *db).await?;
+            let deleted: i64 = delete.bind(ids).bind(period.as_secs_f64()).fetch_one(db).await?;
+            Ok(Page { deleted: deleted as u64, last_id, is_full })
+        })
+        .await
     }
 
     pub async fn next_message_id(&self, after: Uuid) -> Result<Option<Uuid>> {
         let query =
-            sqlx::query_scalar("SELECT id FROM ackgate.tracker WHERE id > $1 ORDER BY id LIMIT 1");
+            sqlx::query_scalar("SELECT id FROM ackgate.events WHERE id > $1 ORDER BY id LIMIT 1");
         self.run(async |db| query.bind(after).fetch_optional(db).await).await
+    }
+
+    /// No queue is expected to keep a copy for more than a year.
+    pub async fn delete_old_tombstones(&self, limit: u64) -> Result<()> {
+        let query = sqlx::query(
+            "DELETE FROM ackgate.tracker WHERE ctid = ANY (ARRAY(
+                SELECT ctid FROM ackgate.tracker WHERE status = 'withdrawn' AND ended_at < now() - interval '1 year'
+                ORDER BY ended_at LIMIT $1 FOR UPDATE SKIP LOCKED))",
+        );
+        self.run(async |db| query.bind(limit as i64).execute(db).await.map(drop)).await
     }
 
     /// A batch's key lasts as long as any of its messages. Gives how many were looked at.
     pub async fn delete_old_batch_keys(&self, period: Duration, limit: u64) -> Result<u64> {
         let query = sqlx::query_scalar(
             "WITH due AS MATERIALIZED (
-                SELECT ctid, EXISTS (SELECT FROM ackgate.tracker WHERE id = ANY (message_ids)) AS is_needed
+                SELECT ctid, EXISTS (SELECT FROM ackgate.events WHERE id = ANY (message_ids)) AS is_needed
                 FROM ackgate.batches WHERE checked_at < now() - make_interval(secs => $1)
                 ORDER BY checked_at LIMIT $2 FOR UPDATE SKIP LOCKED
             ), kept AS (

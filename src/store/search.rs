@@ -25,6 +25,8 @@ const LONGEST_REST: Duration = Duration::from_secs(1);
 /// A larger payload is stored apart or compressed, and is read only within a budget.
 const SMALL_PAYLOAD_BYTES: usize = 2000;
 
+const A_DELIVERY: &str = "EXISTS (SELECT FROM ackgate.delivery_states AS d WHERE message_id = m.id";
+
 type Sql = QueryBuilder<Postgres>;
 
 pub struct Page {
@@ -136,7 +138,7 @@ impl Store {
             WHERE message_id = ANY ($1) AND status = ANY ($2) AND coalesce(subscription = $3, true)
                 AND ($4::text IS NULL OR strpos(last_error, $4) > 0)
                 AND ($5::text IS NULL OR ackgate.error_shape(last_error) = (SELECT ackgate.error_shape($5)))
-                AND (status = 'dead' AND changed_at > $6) IS NOT TRUE
+                AND (status = 'dead' AND due_at > $6) IS NOT TRUE
             ORDER BY message_id",
         )
         .bind(ids)
@@ -145,6 +147,18 @@ impl Store {
         .bind(&filter.error)
         .bind(&filter.error_like)
         .bind(filter.stopped_by);
+        self.run(async |db| query.fetch_all(db).await).await
+    }
+
+    /// Those of the messages that are still to be published, and have no open delivery beside so many.
+    pub async fn unsent_with_only(&self, open_deliveries: &[(Uuid, usize)]) -> Result<Vec<Uuid>> {
+        let query = sqlx::query_scalar(
+            "SELECT id FROM unnest($1::uuid[], $2::bigint[]) AS given (id, known)
+            WHERE EXISTS (SELECT FROM ackgate.outbox WHERE message_id = id AND subscription = '' OFFSET 0)
+                AND NOT EXISTS (SELECT FROM ackgate.deliveries WHERE message_id = id OFFSET known)",
+        )
+        .bind(super::column(open_deliveries, |(id, _)| *id))
+        .bind(super::column(open_deliveries, |(_, count)| *count as i64));
         self.run(async |db| query.fetch_all(db).await).await
     }
 }
@@ -163,18 +177,25 @@ fn push_index(sql: &mut Sql, filter: &Filter) {
             sql.push("SELECT id FROM ackgate.events WHERE correlation_id = ").push_bind(id)
         }
         Filter { ordering_key: Some(key), .. } => {
-            sql.push("SELECT message_id FROM ackgate.keyed_messages WHERE ordering_key = ").push_bind(key)
+            sql.push("SELECT id FROM ackgate.events WHERE ordering_key = ").push_bind(key)
         }
         Filter { status: Some(Dead), subscription: Some(name), .. } => sql
             .push("SELECT message_id FROM ackgate.deliveries WHERE status = 'dead' AND subscription = ")
             .push_bind(name),
-        Filter { status: Some(status @ (Unroutable | Failed | Cancelled | Dead | Discarded | Expired)), subscription: None, .. } => {
-            sql.push("SELECT id FROM ackgate.tracker WHERE rare_status = ").push_bind(status)
+        Filter { status: Some(Dead), .. } => {
+            sql.push("SELECT DISTINCT message_id FROM ackgate.deliveries WHERE status = 'dead'")
         }
-        Filter { status: Some(Pending | Scheduled | Unroutable | Failed), .. } => {
+        // The literals let the planner use the partial indexes.
+        Filter { status: Some(status @ (Cancelled | Discarded | Expired)), .. } => sql
+            .push("SELECT DISTINCT message_id FROM ackgate.tracker WHERE status IN ('cancelled', 'discarded', 'expired') AND status = ")
+            .push_bind(status),
+        Filter { status: Some(status @ (Unroutable | Failed)), .. } => sql
+            .push("SELECT message_id FROM ackgate.outbox WHERE status IN ('unroutable', 'failed') AND status = ")
+            .push_bind(status),
+        Filter { status: Some(Pending | Scheduled), .. } => {
             sql.push("SELECT message_id FROM ackgate.outbox WHERE subscription = ''")
         }
-        _ => sql.push("SELECT id FROM ackgate.tracker"),
+        _ => sql.push("SELECT id FROM ackgate.events"),
     };
 }
 
@@ -212,7 +233,8 @@ fn push_conditions(sql: &mut Sql, filter: &Filter) {
     }
     if let Some(reader) = &filter.reader {
         sql.push(" AND (source = ").push_bind(reader.source.as_str());
-        sql.push(" OR (tracked || untracked) && ").push_bind(&reader.subscriptions).push(")");
+        sql.push(format_args!(" OR {A_DELIVERY} AND subscription = ANY ("));
+        sql.push_bind(&reader.subscriptions).push(") OFFSET 0))");
     }
     // Otherwise the index has seen to it, batch keys included.
     if let (Some(key), Some(_)) = (&filter.idempotency_key, &filter.message_ids) {
@@ -225,13 +247,12 @@ fn push_conditions(sql: &mut Sql, filter: &Filter) {
     }
     let delivery_statuses = filter.subscription.as_ref().and(filter.status).and_then(of_deliveries);
     if let (Some(status), None) = (filter.status, delivery_statuses) {
-        sql.push(" AND m.status = ").push_bind(status);
+        // No delivery may hide that a message has yet to be published.
+        let column = if Status::UNSENT.contains(&status) { "publish_status" } else { "m.status" };
+        sql.push(format_args!(" AND {column} = ")).push_bind(status);
     }
     let has_error = filter.error.is_some() || filter.error_like.is_some();
-    const A_DELIVERY: &str =
-        "EXISTS (SELECT FROM ackgate.delivery_states AS d WHERE message_id = m.id";
     if let Some(name) = &filter.subscription {
-        sql.push(" AND ").push_bind(name).push(" = ANY (tracked || untracked)");
         sql.push(format_args!(" AND {A_DELIVERY} AND subscription = ")).push_bind(name);
         if let Some(statuses) = delivery_statuses {
             sql.push(" AND d.status = ANY (").push_bind(statuses).push(")");
@@ -252,18 +273,19 @@ fn push_conditions(sql: &mut Sql, filter: &Filter) {
     }
 }
 
-/// `strpos` keeps the planner from walking the index of all dead letters to find one.
 fn push_stopped_by(sql: &mut Sql, time: DateTime<Utc>, filter: &Filter) {
     match filter.status {
         Some(Status::Dead) => sql
-            .push(" AND EXISTS (SELECT FROM ackgate.deliveries AS d WHERE message_id = m.id AND strpos(d.status, 'dead') = 1")
-            .push(" AND coalesce(subscription = ")
+            .push(format_args!(
+                " AND {A_DELIVERY} AND d.status = 'dead' AND coalesce(subscription = "
+            ))
             .push_bind(&filter.subscription)
-            .push(", true)"),
-        Some(Status::Failed) => sql.push(" AND EXISTS (SELECT FROM ackgate.tracker WHERE id = m.id"),
-        _ => return,
+            .push(", true) AND d.due_at <= ")
+            .push_bind(time)
+            .push(" OFFSET 0)"),
+        Some(Status::Failed) => sql.push(" AND publish_due_at <= ").push_bind(time),
+        _ => sql,
     };
-    sql.push(" AND changed_at <= ").push_bind(time).push(" OFFSET 0)");
 }
 
 fn push_error(sql: &mut Sql, column: &str, filter: &Filter) {
@@ -277,9 +299,12 @@ fn push_error(sql: &mut Sql, column: &str, filter: &Filter) {
 }
 
 fn push_missed_by(sql: &mut Sql, subscription: &Subscription) {
-    sql.push(" AND published_at IS NOT NULL AND ").push_bind(&subscription.name);
-    sql.push(" <> ALL (tracked || untracked) AND (exchange = '' AND routing_key = ")
-        .push_bind(&subscription.queue);
+    // A publish that is still to come will reach a queue that is bound to the exchange.
+    sql.push(" AND (publish_status = 'published' OR publish_status = 'pending' AND ");
+    sql.push_bind(!subscription.is_bound_to_exchange());
+    sql.push(format_args!(") AND NOT {A_DELIVERY} AND subscription = "))
+        .push_bind(&subscription.name);
+    sql.push(" OFFSET 0) AND (exchange = '' AND routing_key = ").push_bind(&subscription.queue);
     for binding in &subscription.bindings {
         sql.push(" OR exchange = ").push_bind(&binding.exchange);
         sql.push(" AND '.' || routing_key ~ ").push_bind(topic::regex(&binding.topic));

@@ -14,7 +14,7 @@ use crate::{
         self, Editor, Found, Session,
         topology::{self, Part},
     },
-    model::subscription::{self, Binding, Subscription},
+    model::subscription::{Binding, Subscription},
     store::Store,
 };
 
@@ -40,7 +40,6 @@ struct Declaration {
 struct Survey {
     queue: Option<Found>,
     is_queue_gone: bool,
-    waiting: u32,
     unread_rejections: u32,
     lacks_a_part: bool,
     /// Why a queue could not be looked at. Nothing is declared until it can.
@@ -93,7 +92,7 @@ impl Reconciler {
             self.editor.declare(&self.exchange).await?;
         }
         let mut unread_receipts = 0;
-        for part in topology::receipts() {
+        for part in topology::shared() {
             unread_receipts += self.editor.declare(&part).await?.messages;
         }
         let mut queues = BTreeMap::new();
@@ -121,7 +120,6 @@ impl Reconciler {
             let state = QueueState {
                 found: survey.queue,
                 is_fresh: true,
-                waiting: survey.waiting,
                 unread_rejections: survey.unread_rejections,
                 vanished_at: self.vanished_at.get(name).copied(),
                 problem: survey.unreachable.or_else(|| self.declared.get(name)?.problem.clone()),
@@ -189,9 +187,6 @@ impl Reconciler {
                 _ if is_own_queue(&part) => survey.queue = found,
                 Part::Queue { name, .. } if *name == subscription.rejected_queue() => {
                     survey.unread_rejections = found.unwrap_or_default().messages;
-                }
-                Part::Queue { name, .. } if !subscription::delay_behind(name).is_zero() => {
-                    survey.waiting += found.unwrap_or_default().messages;
                 }
                 _ => {}
             }
@@ -264,7 +259,8 @@ impl Reconciler {
                 declaration.bindings.remove(&Binding { exchange, topic });
             }
         }
-        for part in topology::topics(subscription).filter(|_| subscription.ordered) {
+        // The new way in is there by now, so nothing falls between the two.
+        for part in topology::unwanted(subscription) {
             match self.editor.remove(&part).await {
                 Ok(()) | Err(broker::Error::NotFound(_)) => {}
                 Err(broker::Error::Refused(reason)) => declaration.problem = Some(reason),

@@ -8,6 +8,7 @@ use crate::{
     config::Config,
     model::{
         Catalog, Source,
+        lifecycle::DeliveryChange,
         subscription::{OnDead, Subscription},
     },
     store::{Store, audit::Audit},
@@ -21,9 +22,6 @@ pub async fn record(config: &Config, store: &Store) -> anyhow::Result<()> {
     }
     for wanted in &config.subscriptions {
         let subscription = &wanted.name;
-        if before.is_unreadable(subscription) {
-            continue;
-        }
         let changes = before.get(subscription).map(|recorded| wanted.changes_to(recorded));
         if changes.as_ref().is_some_and(Vec::is_empty) {
             continue;
@@ -45,10 +43,16 @@ pub async fn record(config: &Config, store: &Store) -> anyhow::Result<()> {
             None => tracing::info!(subscription, "added a subscription"),
         }
     }
-    for wanted in config.subscriptions.iter().filter(|each| each.on_dead == OnDead::Skip) {
+    for wanted in &config.subscriptions {
         // Keys that stopped under "hold" go on now.
-        if !store.blocked_keys(&wanted.name, "", 1).await?.is_empty() {
-            store.review_lines(&wanted.name).await?;
+        let frees_keys = wanted.on_dead == OnDead::Skip
+            && !store.blocked_keys(&wanted.name, "", 1).await?.is_empty();
+        if frees_keys
+            || before.get(&wanted.name).is_some_and(|it| it.is_leased() != wanted.is_leased())
+        {
+            store
+                .change_open_deliveries(&wanted.name, Some(DeliveryChange::Reviewed), None)
+                .await?;
         }
     }
     store.record_rules(&config.rules).await?;
@@ -56,13 +60,6 @@ pub async fn record(config: &Config, store: &Store) -> anyhow::Result<()> {
     let catalog = store.current_catalog().await?;
     for unused in unused::find(&catalog, &config.subscriptions) {
         tracing::warn!(leftover = %unused, "still in use, but not in the settings; `ackgate prune` removes it");
-    }
-    for newer in &catalog.unreadable {
-        tracing::warn!(
-            subscription = newer.name,
-            reason = newer.reason,
-            "passing over a subscription"
-        );
     }
     Ok(())
 }

@@ -17,7 +17,7 @@ use uuid::Uuid;
 use crate::{
     broker::{Found, Session},
     model::{
-        Catalog, Matched,
+        Catalog,
         subscription::{Binding, Subscription},
     },
 };
@@ -51,8 +51,6 @@ pub struct QueueState {
     pub found: Option<Found>,
     /// False if `found` is from an earlier check.
     pub is_fresh: bool,
-    /// The messages in the subscription's wait queues.
-    pub waiting: u32,
     /// The messages that its consumers have rejected, and that no instance has taken yet.
     pub unread_rejections: u32,
     /// Set if the queue was found gone on this connection: it has nothing sent before this time.
@@ -61,7 +59,7 @@ pub struct QueueState {
     pub problem: Option<String>,
 }
 
-/// One version of the catalog, split by whether this instance has made each binding.
+/// The subscriptions that the broker routes to, in one version of the catalog, split by whether this instance has made each binding.
 #[derive(Default)]
 pub struct Bindings {
     pub catalog_version: Uuid,
@@ -75,14 +73,10 @@ impl Bindings {
         catalog: &Catalog,
         made_for: impl Fn(&str) -> Option<&'a BTreeSet<Binding>>,
     ) -> Self {
-        // A newer version answers for the subscriptions that this one cannot read.
-        let made = Catalog { unreadable: catalog.unreadable.clone(), ..Catalog::default() };
-        let mut split =
-            Self { catalog_version: catalog.version, made, missing: Catalog::default() };
-        for each in &catalog.subscriptions {
-            let is_made = |binding: &Binding| {
-                !each.ordered && made_for(&each.name).is_some_and(|all| all.contains(binding))
-            };
+        let mut split = Self { catalog_version: catalog.version, ..Self::default() };
+        for each in catalog.subscriptions.iter().filter(|each| each.is_bound_to_exchange()) {
+            let is_made =
+                |binding: &Binding| made_for(&each.name).is_some_and(|all| all.contains(binding));
             let (made, missing): (_, BTreeSet<_>) =
                 each.bindings.iter().cloned().partition(is_made);
             let with = |bindings| Arc::new(Subscription { bindings, ..Subscription::clone(each) });
@@ -93,19 +87,12 @@ impl Bindings {
     }
 
     /// The subscriptions whose queues get such an event for certain.
-    pub fn bound(&self, exchange: &str, routing_key: &str) -> Matched {
-        self.made.matching(exchange, routing_key)
-    }
-
-    /// Whether such an event is wanted, but only by queues that get copies of their own.
-    pub fn are_all_ordered_for(&self, exchange: &str, routing_key: &str) -> bool {
-        let mut unbound = self.missing.subscriptions.iter();
-        unbound.any(|each| each.ordered && each.matches(exchange, routing_key))
-            && self.bound(exchange, routing_key) == Matched::default()
+    pub fn bound(&self, exchange: &str, routing_key: &str) -> Vec<String> {
+        self.made.matching(exchange, routing_key).map(|each| each.name.clone()).collect()
     }
 
     pub fn are_complete_for(&self, exchange: &str, routing_key: &str) -> bool {
-        !self.missing.subscriptions.iter().any(|each| each.matches(exchange, routing_key))
+        self.missing.matching(exchange, routing_key).next().is_none()
     }
 }
 
@@ -151,17 +138,6 @@ impl Topology {
 
     pub async fn until_connected(&self) {
         let _ = self.state.subscribe().wait_for(Result::is_ok).await;
-    }
-
-    /// Returns once a check has covered this subscription, which may be new, or the broker is away.
-    pub async fn until_checked(&self, subscription: &str) {
-        let is_awaited = |state: &Result<Arc<Declared>, String>| {
-            state.as_ref().is_ok_and(|declared| !declared.queues.contains_key(subscription))
-        };
-        if is_awaited(&self.state.borrow()) {
-            self.check_soon();
-            let _ = self.state.subscribe().wait_for(|state| !is_awaited(state)).await;
-        }
     }
 
     /// Has the next check make a subscription's bindings again, since it cannot look for them.

@@ -6,8 +6,9 @@ use tracing_subscriber::EnvFilter;
 
 use crate::model::RateLimit;
 
-/// lapin and sqlx log errors that they also return, and that we report with their context.
-const DEFAULT_FILTER: &str = "info,lapin=off,sqlx=error";
+/// lapin and sqlx log errors that they also return, and that we report with their context. Postgres's
+/// notices show a migration's progress.
+const DEFAULT_FILTER: &str = "info,lapin=off,sqlx=error,sqlx::postgres::notice=info";
 
 #[derive(Debug, Clone, Copy, clap::ValueEnum)]
 pub enum LogFormat {

@@ -10,7 +10,7 @@ use super::{
     blame::Blame,
     pace::Pace,
 };
-use crate::model::lifecycle::{DeliveryChange, Retry};
+use crate::model::lifecycle::{DeliveryChange, Holder, Retry};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(250);
 const LONGEST_PAUSE: Duration = Duration::from_secs(10);
@@ -94,7 +94,7 @@ impl EndpointHealth {
         &mut self,
         subscription: &str,
         message_id: Uuid,
-        attempt: i32,
+        holder: Holder,
         answer: Answer,
     ) -> DeliveryChange {
         let (Answer { kind, error, retry_after }, now) = (answer, Instant::now());
@@ -110,15 +110,15 @@ impl EndpointHealth {
                 self.pace.note_passed(now);
                 self.count_failures(subscription, kind == Kind::Success);
                 return match kind {
-                    Kind::Success => DeliveryChange::Consumed { attempt: Some(attempt) },
-                    Kind::Failure => DeliveryChange::Nacked { attempt, error, retry: by_ladder },
-                    _ => DeliveryChange::Nacked { attempt, error, retry: Retry::Never },
+                    Kind::Success => DeliveryChange::Consumed { holder },
+                    Kind::Failure => DeliveryChange::Nacked { holder, error, retry: by_ladder },
+                    _ => DeliveryChange::Nacked { holder, error, retry: Retry::Never },
                 };
             }
         };
         let (record, have_others_passed) = self.blame.note_turned_away(message_id);
         if have_others_passed && record.chance < guilty {
-            return DeliveryChange::Nacked { attempt, error, retry: by_ladder };
+            return DeliveryChange::Nacked { holder, error, retry: by_ladder };
         }
         if record.chance >= SUSPECT {
             self.slow_down(subscription, kind, error, retry_after);
@@ -126,7 +126,7 @@ impl EndpointHealth {
         // The jitter keeps a message from meeting the same moment of the endpoint's second each time.
         let hold_back =
             (HOLD_BACK * (record.tries - 1).min(10)).mul_f64(rand::random_range(0.5..1.5));
-        DeliveryChange::Released { attempt, after: retry_after + hold_back }
+        DeliveryChange::Released { holder, after: retry_after + hold_back }
     }
 
     fn count_failures(&mut self, subscription: &str, has_succeeded: bool) {
@@ -165,7 +165,7 @@ mod tests {
         let answer = |health: &mut EndpointHealth, kind, times| {
             for _ in 0..times {
                 let answer = Answer { kind, error: String::new(), retry_after: Duration::ZERO };
-                health.note("orders", Uuid::nil(), 1, answer);
+                health.note("orders", Uuid::nil(), Holder::Unnamed, answer);
             }
             health.allowance()
         };

@@ -34,8 +34,7 @@ impl Job for PushJob {
     }
 
     async fn wait(&mut self, _: &Run) {
-        let Pusher { puller, load, endpoint, .. } = &*self.pusher;
-        puller.topology.until_connected().await;
+        let Pusher { load, endpoint, .. } = &*self.pusher;
         let _ = load.subscribe().wait_for(|load| load.room(endpoint.concurrency) > 0).await;
     }
 
@@ -60,10 +59,10 @@ impl Job for PushJob {
         let pull = Pull {
             max: room.min(allowed).min(turns).max(1),
             wait: Duration::from_secs(1),
-            linger: Duration::ZERO,
+            per_key: 1,
             lease: pusher.endpoint.timeout + 2 * LONGEST_TURN,
         };
-        let leased = (pusher.puller.pull(&subscription, &pull, &run.stop).await)
+        let leased = (pusher.puller.pull(&subscription.name, pull).await)
             .with_context(|| format!("cannot take messages for {}", subscription.name))?;
         self.is_idle = leased.is_empty();
         if self.is_idle {

@@ -23,7 +23,7 @@ use tokio::{
 };
 use tokio_util::sync::CancellationToken;
 
-use super::pull::{Leased, Puller};
+use super::{leased::Leased, pull::Puller};
 use crate::{
     config::Endpoint,
     model::{
@@ -118,8 +118,8 @@ impl Pusher {
     }
 
     async fn push(self: Arc<Self>, mut message: Leased, turn: Turn, stop: CancellationToken) {
-        let (name, message_id, attempt) =
-            (self.subscription(), message.message_id, message.attempt);
+        let (name, message_id, holder) =
+            (self.subscription(), message.message_id, message.holder());
         let (mut span, memory) = (message.span.take(), message.memory.take());
         let answer = tokio::select! {
             answer = self.send_in_turn(message, turn, &stop) => answer,
@@ -133,8 +133,8 @@ impl Pusher {
         drop((span, memory));
         let names_a_pause = answer.as_ref().is_some_and(|answer| !answer.retry_after.is_zero());
         let change = match answer {
-            Some(answer) => self.health.lock().note(name, message_id, attempt, answer),
-            None => DeliveryChange::Released { attempt, after: Duration::ZERO },
+            Some(answer) => self.health.lock().note(name, message_id, holder, answer),
+            None => DeliveryChange::Released { holder, after: Duration::ZERO },
         };
         let held_for = self.health.lock().held_for();
         if names_a_pause && !held_for.is_zero() {
@@ -142,7 +142,7 @@ impl Pusher {
             let _ = self.puller.store.hold_pushes(&self.endpoint, held_for).await;
         }
         self.load.send_modify(Load::finish_one);
-        let report = || vec![(message_id, Report::from_queue(name, change.clone()))];
+        let report = || vec![(message_id, Report::new(name, change.clone()))];
         // Nothing new is leased while Postgres is away, so these do not pile up.
         while self.puller.reports.record(report()).await.is_err() && !self.shutdown.is_cancelled() {
             sleep(PAUSE_AFTER_ERROR).await;

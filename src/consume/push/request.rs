@@ -14,7 +14,7 @@ use serde_json::Value;
 use super::answer::Answer;
 use crate::{
     config::Endpoint,
-    consume::pull::Leased,
+    consume::leased::Leased,
     model::{Event, cloud_event, headers, signature, traceparent},
 };
 

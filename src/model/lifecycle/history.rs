@@ -1,93 +1,72 @@
-//! What an operator does with the stored past: giving it to a new subscription, and erasing it. Also
-//! the record of other operations.
+//! The facts that most publishes and deliveries never get.
 
-use std::time::Duration;
+use chrono::{DateTime, Utc};
+use serde::{Deserialize, Serialize};
 
-use super::{
-    Applied, Change, Context, DeliveryChange, Facts, NewCopy, Outcome, Publish, PublishChange,
-    Report,
-};
-use crate::model::{DeliveryStatus, Operation, limits};
+use crate::model::{Failure, Operation, limits};
 
-/// Stands in for each failure's text.
+/// Stands in for each failure's text after an erasure.
 const ERASED: &str = "(erased)";
 
-/// Gives a message to a subscription that never had it.
-#[derive(Debug, Clone, PartialEq)]
-pub struct Backfill {
-    pub subscription: String,
-    /// How long the copy waits in the outbox.
-    pub after: Duration,
+/// Stored as one JSON value, which is NULL while all of it is empty. Stored rows fix these names.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct History {
+    #[serde(skip_serializing_if = "is_default")]
+    pub failures: Vec<Failure>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub operations: Vec<Operation>,
+    /// Why the last try at a first publish did not succeed.
+    #[serde(skip_serializing_if = "is_default")]
+    pub last_error: Option<String>,
+    /// A queue withheld its confirm of this first publish, so each subscription was sent a copy of its own.
+    #[serde(skip_serializing_if = "is_default")]
+    pub was_sent_apart: bool,
+    /// The attempts that a delivery had used when it was last replayed. Its ladder counts from there.
+    #[serde(skip_serializing_if = "is_default")]
+    pub ladder_start: i32,
+    /// How often healing has sent the awaited attempt again.
+    #[serde(skip_serializing_if = "is_default")]
+    pub resends: i16,
+    /// An operator ended the delivery while its queue may have had a copy. Retention keeps such a row, so
+    /// that the copy is never taken for someone else's message and stored again.
+    #[serde(skip_serializing_if = "is_default")]
+    pub is_withdrawn: bool,
 }
 
-impl Facts {
-    pub(super) fn note_operation(&mut self, change: &Change, context: Context) {
-        use DeliveryChange::{Discarded, Replayed, Reprocessed, SentAgain};
-        let (action, subscription) = match change {
-            Change::Publish(PublishChange::Replayed { .. }) => ("replay", None),
-            Change::Publish(PublishChange::Discarded) => ("discard", None),
-            Change::Publish(PublishChange::Cancelled) => ("cancel", None),
-            Change::Delivery(Report { change, subscription, .. }) => match change {
-                Replayed { .. } | Reprocessed { .. } | SentAgain { .. } => {
-                    ("replay", Some(subscription.clone()))
-                }
-                Discarded => ("discard", Some(subscription.clone())),
-                _ => return,
-            },
-            _ => return,
-        };
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}
+
+impl History {
+    pub fn unless_empty(&self) -> Option<&Self> {
+        (!is_default(self)).then_some(self)
+    }
+
+    pub(super) fn add_failure(&mut self, attempt: i32, error: &str, at: DateTime<Utc>) {
+        if self.failures.len() >= limits::FAILURES {
+            self.failures.remove(0);
+        }
+        let error = if error.trim().is_empty() { "no reason was given" } else { error };
+        self.failures.push(Failure { attempt, at, error: limits::storable(error) });
+    }
+
+    pub(super) fn add_operation(
+        &mut self,
+        action: &str,
+        subscription: Option<&str>,
+        at: DateTime<Utc>,
+    ) {
         if self.operations.len() >= limits::OPERATIONS {
             self.operations.remove(0);
         }
-        self.operations.push(Operation {
-            at: context.now,
-            action: action.to_owned(),
-            subscription,
-        });
+        let (action, subscription) = (action.to_owned(), subscription.map(str::to_owned));
+        self.operations.push(Operation { at, action, subscription });
     }
 
-    /// A message that is still unsent will list the subscription when it is published.
-    pub(super) fn backfill(&mut self, backfill: &Backfill, context: Context) -> Outcome {
-        let (name, event) = (&backfill.subscription, &self.event);
-        let wanting = context
-            .catalog
-            .get(name)
-            .filter(|each| each.matches(&event.exchange, &event.routing_key));
-        let lacking = self.subscriptions.as_mut().filter(|listed| !listed.includes(name));
-        let (Some(subscription), Some(listed), Publish::Confirmed { .. }) =
-            (wanting, lacking, &self.publish)
-        else {
-            return Outcome::Ignored;
-        };
-        listed.add(name, subscription.is_tracked());
-        self.index(None, context);
-        let copy = NewCopy::to_queue(subscription, 1, backfill.after);
-        if let Some(open) = self.open.get_mut(name) {
-            open.since = context.now + backfill.after;
-            open.expect(&copy, true, context.now);
-        }
-        Outcome::Applied(Applied { copies: vec![copy], ..Applied::default() })
-    }
-
-    /// Ends all that is open. The store takes the event's content out once `erased_at` is set.
-    pub(super) fn erase(&mut self, context: Context) -> Outcome {
-        let listed = self.subscriptions.clone().unwrap_or_default();
-        let is_unreadable = |(name, _)| context.catalog.is_unreadable(name);
-        if !self.unreadable_deliveries.is_empty() || listed.iter().any(is_unreadable) {
-            return Outcome::Unreadable;
-        }
-        for (name, is_tracked) in listed.iter() {
-            if self.delivery_status(name, is_tracked) != DeliveryStatus::Untracked {
-                self.change_delivery(&Report::new(name, DeliveryChange::Discarded), context);
-            }
-        }
-        if let Publish::Unsent(_) = self.publish {
-            self.publish = Publish::Discarded;
-        }
-        let failures = self.deliveries.values_mut().flat_map(|delivery| &mut delivery.failures);
-        failures.for_each(|failure| failure.error = ERASED.to_owned());
-        self.unsent_copies.clear();
-        (self.last_error, self.erased_at) = (None, Some(context.now));
-        Outcome::Applied(Applied::default())
+    /// Takes out the texts that may quote the message.
+    pub(super) fn erase(&mut self) {
+        self.last_error = None;
+        self.failures.iter_mut().for_each(|failure| failure.error = ERASED.to_owned());
     }
 }

@@ -1,115 +1,156 @@
-//! Order per key. A line is one ordered subscription's unfinished deliveries with one ordering key.
+//! Order per key. A line is one ordered subscription's open deliveries with one ordering key.
 //!
-//! A delivery joins its line when the message first lists the subscription. Only the head of a line
-//! has a copy in the broker. The machine sees one message, so the store finds whose turn it is.
+//! A delivery joins its line as `held`, and leaves it when it ends. Every transaction that changes a line
+//! locks it first, and finishes with [`advance`], which alone decides whose turn it is:
+//!
+//! - The first in the line has the turn. It becomes `queued`, and so may be leased or sent to its queue.
+//! - The others stay `held`. The exception is a pull with `per_key`, which may also lease those directly
+//!   behind the first. If one of those leases fails or is released, the ones behind it are given back.
+//! - A dead letter keeps its place and so stops the line, unless `on_dead` is `skip`.
 
-use chrono::{DateTime, Utc};
+use std::{collections::BTreeMap, time::Duration};
 
-use super::{Applied, Context, Facts, NewCopy, Outcome};
-use crate::model::{Catalog, subscription::OnDead};
+use super::{
+    Context, Delivery, DeliveryChange, DeliveryId, EventFacts, State, transition::Transition,
+};
+use crate::model::{
+    DeliveryStatus::{Dead, Held, Processing, Queued, Retrying},
+    subscription::{OnDead, Subscription},
+};
 
-/// A keyed event's key, and its number among all keyed events.
-#[derive(Debug, Clone, PartialEq)]
-pub struct Ordering {
-    pub key: String,
-    pub number: i64,
-}
+/// A subscription's name and an ordering key.
+pub type LineId = (String, String);
 
 /// Where a delivery stands in its line.
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub enum Turn {
-    /// Lower places go first. Without one, the store gives it the last.
-    Held { place: Option<i64> },
-    /// The sequence is higher than that of any earlier head of the line.
-    Head { sequence: i64 },
-    /// The head is dead, and the line waits for a replay or a discard.
-    Stopped { sequence: i64, at: DateTime<Utc> },
-}
-
-/// Says that nothing is ahead of a held delivery any more.
 #[derive(Debug, Clone, PartialEq)]
-pub struct TurnCame {
-    pub subscription: String,
-    pub sequence: i64,
+pub struct Position {
+    pub ordering_key: String,
+    /// The number that the event got when it was stored. A replay joins with a new and higher one.
+    pub place: i64,
+    /// Given with the delivery's first turn, and higher than any before it in the line.
+    pub sequence: Option<i64>,
 }
 
-impl Turn {
-    pub fn sequence(self) -> Option<i64> {
-        match self {
-            Self::Held { .. } => None,
-            Self::Head { sequence } | Self::Stopped { sequence, .. } => Some(sequence),
-        }
+impl Position {
+    /// `None` if the event needs no turn in this subscription.
+    pub(super) fn of(event: &EventFacts, subscription: &Subscription) -> Option<Self> {
+        let ordering_key = event.ordering_key.clone().filter(|_| subscription.ordered)?;
+        Some(Self { ordering_key, place: event.ordering_number?, sequence: None })
     }
 
-    /// The turn of a delivery that is open again, or still.
-    pub(super) fn while_open(self) -> Self {
-        self.sequence().map_or(self, |sequence| Self::Head { sequence })
-    }
-
-    /// The turn of a dead delivery, or `None` if it leaves the line.
-    pub(super) fn while_dead(self, subscription: &str, context: Context) -> Option<Self> {
-        let recorded = context.catalog.get(subscription);
-        match self {
-            _ if recorded.is_some_and(|each| each.on_dead == OnDead::Skip) => None,
-            Self::Head { sequence } => Some(Self::Stopped { sequence, at: context.now }),
-            Self::Stopped { .. } => Some(self),
-            Self::Held { .. } => None,
-        }
+    /// Lower goes first. Those that have had a turn stay ahead, even of a backfill's older events.
+    fn order(&self) -> (i64, i64) {
+        (self.sequence.unwrap_or(i64::MAX), self.place)
     }
 }
 
-impl Facts {
-    pub fn turn(&self, subscription: &str) -> Option<Turn> {
-        self.open.get(subscription)?.turn
-    }
-
-    pub fn is_held(&self, subscription: &str) -> bool {
-        matches!(self.turn(subscription), Some(Turn::Held { .. }))
-    }
-
-    /// Whether a delivery to this subscription goes through a line.
-    pub(super) fn needs_a_turn(&self, subscription: &str, catalog: &Catalog) -> bool {
-        self.event.ordering.is_some() && catalog.get(subscription).is_some_and(|each| each.ordered)
-    }
-
-    /// Whether the delivery is held, or would be if it were opened now.
-    pub(super) fn lacks_its_turn(&self, subscription: &str, catalog: &Catalog) -> bool {
-        match self.open.contains_key(subscription) {
-            true => self.is_held(subscription),
-            false => self.needs_a_turn(subscription, catalog),
+impl State {
+    pub(super) fn advance_lines(&mut self, context: Context) {
+        let mut lines = BTreeMap::<_, Vec<_>>::new();
+        for (id, delivery) in &mut self.deliveries {
+            if let Some(position) = &delivery.position {
+                let line = (id.1.as_str(), position.ordering_key.clone());
+                lines.entry(line).or_default().push((position.order(), id, delivery));
+            }
+        }
+        for ((name, _), mut line) in lines {
+            let Some(subscription) = context.catalog.get(name) else { continue };
+            line.sort_by_key(|(order, ..)| *order);
+            let line = line.into_iter().map(|(_, id, delivery)| {
+                (id, Transition::new(delivery, subscription, context.now))
+            });
+            for (id, transition) in advance(line.collect(), subscription.on_dead, context) {
+                self.copies.extend(transition.into_copy().map(|copy| (id.clone(), copy)));
+            }
         }
     }
+}
 
-    /// The ordered subscriptions whose lines this message belongs in, by its topic.
-    pub fn matching_lines<'a>(&self, catalog: &'a Catalog) -> impl Iterator<Item = &'a str> {
-        let (event, subscriptions) = (&self.event, catalog.subscriptions.iter());
-        subscriptions
-            .filter(|each| each.ordered && event.ordering.is_some())
-            .filter(|each| each.matches(&event.exchange, &event.routing_key))
-            .map(|each| each.name.as_str())
+type Line<'a> = Vec<(&'a DeliveryId, Transition<'a>)>;
+
+/// Takes the front of one line, in order: all that have had a turn, and at least one that has not.
+fn advance<'a>(mut line: Line<'a>, on_dead: OnDead, context: Context) -> Line<'a> {
+    let (mut is_first, mut are_all_ahead_leased) = (true, true);
+    let mut sequences = context.next_sequence..;
+    for (_, transition) in &mut line {
+        let delivery = &mut *transition.delivery;
+        match delivery.status {
+            Dead if on_dead == OnDead::Skip => delivery.position = None,
+            Processing if !are_all_ahead_leased => {
+                (delivery.status, delivery.due_at) = (Held, context.now);
+                delivery.attempts -= 1;
+            }
+            // A held retry keeps its `due_at`.
+            Queued | Retrying if !is_first => delivery.status = Held,
+            _ => {}
+        }
+        are_all_ahead_leased &= delivery.status == Processing;
+        // The clock job ends one that has expired, in a transaction that gives the next its turn.
+        if delivery.status == Held && is_first && !delivery.is_past_expiry(context.now) {
+            let has_failed = delivery.attempts > delivery.history.ladder_start;
+            let delay = (delivery.due_at - context.now).to_std().unwrap_or(Duration::ZERO);
+            transition.wait(if has_failed { Retrying } else { Queued }, delay);
+        }
+        let delivery = &mut *transition.delivery;
+        if let Some(position) = &mut delivery.position {
+            is_first = false;
+            if delivery.status != Held && position.sequence.is_none() {
+                position.sequence = sequences.next();
+            }
+        }
+    }
+    line
+}
+
+/// What a change to one delivery must know of the rest of its line.
+#[derive(Default)]
+pub(super) struct PlaceInLine {
+    pub has_one_ahead: bool,
+    /// All that are ahead are leased, to the holder that is asking for this one.
+    pub follows_own_holder: bool,
+    /// Where a replay joins the line.
+    pub at_the_end: Option<Position>,
+}
+
+impl State {
+    pub(super) fn place_in_line(
+        &self,
+        id: &DeliveryId,
+        change: &DeliveryChange,
+        context: Context,
+    ) -> PlaceInLine {
+        let mut place = PlaceInLine::default();
+        match *change {
+            DeliveryChange::LeaseRanOut { .. } => {
+                place.has_one_ahead = self.ahead_of(id).next().is_some();
+            }
+            DeliveryChange::Leased { behind: Some(lease), .. } => {
+                place.follows_own_holder = self.ahead_of(id).all(|it| it.status == Processing)
+                    && self.ahead_of(id).any(|it| it.leased_at == Some(lease));
+            }
+            _ if change.reopens() => place.at_the_end = self.end_of_line(id, context),
+            _ => {}
+        }
+        place
     }
 
-    /// The turn with which a delivery opens. One that has ended before joins at the end.
-    pub(super) fn first_turn(&self, subscription: &str, catalog: &Catalog) -> Option<Turn> {
-        let number = self.event.ordering.as_ref()?.number;
-        let place = (!self.deliveries.contains_key(subscription)).then_some(number);
-        self.needs_a_turn(subscription, catalog).then_some(Turn::Held { place })
-    }
-
-    pub(super) fn take_turn(&mut self, came: &TurnCame, context: Context) -> Outcome {
-        let TurnCame { subscription: name, sequence } = came;
-        let is_held = self.is_held(name);
-        let (Some(subscription), Some(open), true) =
-            (context.catalog.get(name), self.open.get_mut(name), is_held)
-        else {
-            return Outcome::Ignored;
+    fn ahead_of(&self, id: &DeliveryId) -> impl Iterator<Item = &Delivery> {
+        let own = self.deliveries[id].position.as_ref();
+        let is_ahead = move |other: &Position| {
+            own.is_some_and(|own| {
+                other.order() < own.order() && other.ordering_key == own.ordering_key
+            })
         };
-        let attempt = self.deliveries.get(name).map_or(0, |delivery| delivery.attempts) + 1;
-        // A replay or a backfill under `per_second` opens its deliveries in the future.
-        let after = (open.since - context.now).to_std().unwrap_or_default();
-        let copy = NewCopy::to_queue(subscription, attempt, after);
-        open.turn = Some(Turn::Head { sequence: *sequence });
-        open.expect(&copy, true, context.now);
-        Outcome::Applied(Applied { copies: vec![copy], ..Applied::default() })
+        let all = self.deliveries.iter().take_while(move |_| own.is_some());
+        all.filter(move |(other, it)| it.position.as_ref().is_some_and(is_ahead) && other.1 == id.1)
+            .map(|(_, delivery)| delivery)
+    }
+
+    /// Those that join the end of a line together keep the order in which they were sent.
+    fn end_of_line(&self, (id, name): &DeliveryId, context: Context) -> Option<Position> {
+        let own = Position::of(&self.messages.get(id)?.event, context.catalog.get(name)?)?;
+        let numbers = self.messages.values().filter_map(|message| message.event.ordering_number);
+        let earlier = numbers.filter(|number| *number < own.place).count();
+        Some(Position { place: context.next_place + earlier as i64, ..own })
     }
 }

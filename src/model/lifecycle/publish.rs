@@ -1,40 +1,30 @@
-//! The first half of a message's life: from the outbox to the broker's confirm.
+//! An event's first publish: from the outbox to the broker's confirm.
 
 use std::time::Duration;
 
 use chrono::{DateTime, Utc};
+use uuid::Uuid;
 
-use super::{Applied, Context, DeliveryChange, Facts, NewCopy, Outcome, Report, SLACK};
-use crate::model::{Catalog, Matched, Status};
+use super::History;
+use crate::model::Status;
 
 /// How long a relay has a row to itself, and so how long a dead instance's rows wait.
 pub const CLAIM_FOR: Duration = Duration::from_secs(20);
 /// How long an unroutable message is tried before it fails.
 const UNROUTABLE_FOR: Duration = Duration::from_secs(24 * 3600);
 
-#[derive(Debug, Clone, PartialEq)]
-pub enum Publish {
-    Unsent(Unsent),
-    Confirmed {
-        at: DateTime<Utc>,
-    },
-    Cancelled,
-    /// An operator took the message out of the outbox.
-    Discarded,
-    Expired,
-}
-
-impl Default for Publish {
-    fn default() -> Self {
-        Self::Unsent(Unsent::default())
-    }
-}
-
-/// The outbox row of a first publish.
-#[derive(Debug, Clone, Default, PartialEq)]
-pub struct Unsent {
-    /// When the relay should try. `None` parks the message until it is replayed.
-    pub due_at: Option<DateTime<Utc>>,
+/// A row of `outbox` until it ends, and then a row of `tracker`.
+#[derive(Debug, Clone, PartialEq, sqlx::FromRow)]
+pub struct Publish {
+    /// Never `consumed` or `dead`, which only deliveries can make a message.
+    pub status: Status,
+    pub attempts: i32,
+    /// When to try next, or when the publish failed or ended.
+    pub due_at: DateTime<Utc>,
+    /// `None` once it has failed or ended.
+    pub lane: Option<Lane>,
+    /// The version of the catalog by which the event was given its deliveries.
+    pub routed_under: Option<Uuid>,
     /// The end of a relay's claim, which is also the token that the relay's result must bear.
     pub claimed_until: Option<DateTime<Utc>>,
     pub unroutable_since: Option<DateTime<Utc>>,
@@ -44,18 +34,42 @@ pub struct Unsent {
     pub maybe_sent: bool,
     /// A queue has refused it, so the others have it.
     pub was_nacked: bool,
+    /// A subscription gets the event from Postgres, so it is not unroutable even if no queue is bound.
+    pub needs_no_queue: bool,
+    /// It has an ordering key and no delivery yet. Later events with that key are routed after it.
+    pub may_join_lines: bool,
+    #[sqlx(json)]
+    pub history: History,
+}
+
+/// The outbox's rows queue in lanes, so that one kind cannot hold up another.
+#[derive(Debug, Clone, Copy, PartialEq, sqlx::Type)]
+#[sqlx(type_name = "text", rename_all = "lowercase")]
+pub enum Lane {
+    /// Events that need their deliveries first: scheduled ones, those from `enqueue`, and unroutable ones.
+    Routing,
+    /// First publishes that have not been tried.
+    Fresh,
+    /// Further tries at a first publish, and all copies for one subscription.
+    Resend,
 }
 
 #[derive(Debug, Clone, PartialEq)]
 pub enum PublishChange {
+    /// The event gets a delivery in each subscription that matches it now.
+    Routed,
     Confirmed {
         claim: DateTime<Utc>,
         /// The subscriptions whose queues the relay knew to be bound before it published.
-        bound: Matched,
+        bound: Vec<String>,
     },
     NotConfirmed {
         claim: DateTime<Utc>,
         setback: Setback,
+    },
+    /// `expires_at` has passed. A relay that finds so gives its claim.
+    Expired {
+        claim: Option<DateTime<Utc>>,
     },
     Cancelled,
     /// An operator wants a failed or unroutable message tried again.
@@ -104,144 +118,61 @@ impl SetbackCause {
     }
 }
 
-impl Facts {
-    pub(super) fn change_publish(&mut self, change: &PublishChange, context: Context) -> Outcome {
-        let status = self.status();
-        let is_in_no_known_queue = self.subscriptions.is_none();
-        let Publish::Unsent(unsent) = &mut self.publish else { return Outcome::Ignored };
-        let mut applied = Applied::default();
-        match change {
-            PublishChange::Confirmed { claim, bound } if unsent.claimed_until == Some(*claim) => {
-                applied.copies = self.confirm(bound, context);
-            }
-            PublishChange::NotConfirmed { claim, setback }
-                if unsent.claimed_until == Some(*claim) =>
-            {
-                unsent.put_back(setback, is_in_no_known_queue, context.now);
-                self.publish_attempts += 1;
-                self.last_error = Some(setback.error.clone());
-                if is_in_no_known_queue && setback.cause == SetbackCause::QueueSilent {
-                    applied.copies = self.go_round_a_silent_queue(context);
-                }
-                // Lines are fed apart from the first publish, so they need not wait for it.
-                if self.subscriptions.is_none()
-                    && self.matching_lines(context.catalog).next().is_some()
-                {
-                    self.list_matching(context.catalog);
-                    self.index(None, context);
-                }
-            }
-            PublishChange::Cancelled
-                if is_in_no_known_queue && unsent.claimed_until.is_none() && !unsent.maybe_sent =>
-            {
-                self.publish = Publish::Cancelled;
-            }
-            PublishChange::Replayed { after }
-                if matches!(status, Status::Failed | Status::Unroutable) =>
-            {
-                unsent.due_at = Some(context.now + *after);
-                (unsent.setbacks, unsent.unroutable_since) = (0, None);
-            }
-            PublishChange::Discarded
-                if matches!(status, Status::Pending | Status::Failed | Status::Unroutable) =>
-            {
-                self.discard(context);
-            }
-            _ => return Outcome::Ignored,
-        }
-        Outcome::Applied(applied)
-    }
-
-    /// Lists every subscription that matches now, since a subscription is recorded before its queue
-    /// is bound. A queue that may have been bound too late is sent a copy of its own.
-    fn confirm(&mut self, bound: &Matched, context: Context) -> Vec<NewCopy> {
-        let Context { catalog, now } = context;
-        let sent_after = self.first_sent_after();
-        let publish = std::mem::replace(&mut self.publish, Publish::Confirmed { at: now });
-        self.publish_attempts += 1;
-        self.last_error = None;
-        let listed = self.list_matching(catalog).clone();
-        self.index(sent_after, context);
-        if matches!(publish, Publish::Unsent(Unsent { maybe_sent: true, .. })) {
-            // This try may be the first that some of the queues took.
-            for open in self.open.values_mut() {
-                open.expected_by = open.expected_by.max(now + SLACK);
-            }
-        }
-        let has_reported = |name: &str| {
-            self.deliveries.contains_key(name) || self.unreadable_deliveries.contains(name)
-        };
-        listed
-            .iter()
-            .filter(|(name, _)| !bound.includes(name) && !has_reported(name))
-            // In a line, the copy goes out when its turn comes, which may have been already.
-            .filter(|(name, _)| self.turn(name).is_none())
-            .filter_map(|(name, _)| catalog.get(name))
-            .map(|subscription| NewCopy::to_queue(subscription, 1, Duration::ZERO))
-            .collect()
-    }
-
-    /// Gives each subscription a copy of its own, so that only the silent one waits. The first publish
-    /// still follows, for any queue that no subscription names.
-    fn go_round_a_silent_queue(&mut self, context: Context) -> Vec<NewCopy> {
-        let Context { catalog, .. } = context;
-        let matching = catalog.matching(&self.event.exchange, &self.event.routing_key);
-        if matching.iter().count() < 2 {
-            return Vec::new();
-        }
-        self.list_matching(catalog);
-        self.index(None, context);
-        let subscriptions = matching.iter().filter_map(|(name, _)| catalog.get(name));
-        subscriptions.map(|each| NewCopy::to_queue(each, 1, Duration::ZERO)).collect()
-    }
-
-    /// A message joins all its lines at once. Later messages do not wait for it after that, so it
-    /// stays out of any ordered subscription that is added later.
-    fn list_matching(&mut self, catalog: &Catalog) -> &Matched {
-        let has_joined = self.subscriptions.is_some();
-        let mut listed = self.subscriptions.take().unwrap_or_default();
-        let matching = catalog.matching(&self.event.exchange, &self.event.routing_key);
-        for (name, is_tracked) in matching.iter() {
-            if !(listed.includes(name) || has_joined && self.needs_a_turn(name, catalog)) {
-                listed.add(name, is_tracked);
-            }
-        }
-        self.subscriptions.insert(listed)
-    }
-
-    /// The earliest time at which the first publish can have reached a queue, while it is unconfirmed.
-    pub(super) fn first_sent_after(&self) -> Option<DateTime<Utc>> {
-        match self.publish {
-            Publish::Unsent(Unsent { maybe_sent: true, .. }) => Some(self.event.due_at),
-            Publish::Unsent(Unsent { claimed_until, .. }) => Some(claimed_until? - CLAIM_FOR),
-            _ => None,
+impl Publish {
+    /// A publish with no trace of having been in the outbox.
+    pub fn new(status: Status, attempts: i32, due_at: DateTime<Utc>, history: History) -> Self {
+        Self {
+            status,
+            attempts,
+            due_at,
+            lane: None,
+            routed_under: None,
+            claimed_until: None,
+            unroutable_since: None,
+            setbacks: 0,
+            maybe_sent: false,
+            was_nacked: false,
+            needs_no_queue: false,
+            may_join_lines: false,
+            history,
         }
     }
 
-    /// Ends the deliveries too. Some queues may have the message, and their next report would
-    /// otherwise reopen it.
-    fn discard(&mut self, context: Context) {
-        for (name, _) in self.subscriptions.clone().unwrap_or_default().iter() {
-            self.change_delivery(&Report::new(name, DeliveryChange::Discarded), context);
-        }
-        self.publish = Publish::Discarded;
-        self.index(None, context);
+    pub fn is_unsent(&self) -> bool {
+        Status::UNSENT.contains(&self.status)
     }
-}
 
-impl Unsent {
-    fn put_back(&mut self, setback: &Setback, is_in_no_known_queue: bool, now: DateTime<Utc>) {
+    pub(super) fn may_have_reached_a_queue(&self) -> bool {
+        self.maybe_sent || self.claimed_until.is_some()
+    }
+
+    pub(super) fn end(&mut self, status: Status, now: DateTime<Utc>) {
+        *self = Self::new(status, self.attempts, now, std::mem::take(&mut self.history));
+    }
+
+    pub(super) fn put_back(
+        &mut self,
+        setback: &Setback,
+        was_taken_before: bool,
+        now: DateTime<Utc>,
+    ) {
         let cause = match setback.cause {
             // The broker has taken this message before, so the fault is in its route and may pass.
-            SetbackCause::Refused if !is_in_no_known_queue => SetbackCause::Unroutable,
+            SetbackCause::Refused if was_taken_before => SetbackCause::Unroutable,
             cause => cause,
         };
         self.unroutable_since =
             (cause == SetbackCause::Unroutable).then(|| self.unroutable_since.unwrap_or(now));
-        let has_failed = cause == SetbackCause::Refused
-            || self.unroutable_since.is_some_and(|since| since + UNROUTABLE_FOR < now);
-        self.due_at = (!has_failed).then(|| now + cause.retry_after(self.setbacks));
-        self.claimed_until = None;
+        let next_try = now + cause.retry_after(self.setbacks);
+        (self.status, self.lane, self.due_at) = match self.unroutable_since {
+            _ if cause == SetbackCause::Refused => (Status::Failed, None, now),
+            Some(since) if since + UNROUTABLE_FOR < now => (Status::Failed, None, now),
+            // A subscription may want it by then.
+            Some(_) => (Status::Unroutable, Some(Lane::Routing), next_try),
+            None => (Status::Pending, Some(Lane::Resend), next_try),
+        };
+        (self.claimed_until, self.history.last_error) = (None, Some(setback.error.clone()));
+        self.attempts += 1;
         self.setbacks += 1;
         self.maybe_sent |= setback.maybe_sent;
         self.was_nacked |= cause == SetbackCause::QueueFull;

@@ -1,8 +1,10 @@
-//! All that can happen to a message in one subscription. `delivery.rs` says what follows from each.
+//! All that can happen to a delivery. `transition.rs` says what follows from each.
 
 use std::time::Duration;
 
 use chrono::{DateTime, Utc};
+
+use super::Holder;
 
 /// Says that something has happened to a message in one subscription.
 #[derive(Debug, Clone, PartialEq)]
@@ -13,50 +15,60 @@ pub struct Report {
     pub joins_subscription: bool,
 }
 
-/// Where `attempt` is absent, the current attempt is meant.
 #[derive(Debug, Clone, PartialEq)]
 pub enum DeliveryChange {
-    /// The gateway has read a copy from the queue, and would hand it out.
-    Arrived {
-        attempt: i32,
-        lease: Duration,
+    /// `behind` is the lease on the first in a line, for a delivery that goes to the same holder by `per_key`.
+    Leased {
+        duration: Duration,
+        behind: Option<DateTime<Utc>>,
     },
     Extended {
-        attempt: i32,
-        lease: Duration,
+        holder: Holder,
+        duration: Duration,
     },
     Consumed {
-        attempt: Option<i32>,
+        holder: Holder,
     },
     /// The holder of the lease failed.
     Nacked {
-        attempt: i32,
+        holder: Holder,
         error: String,
         retry: Retry,
     },
-    /// An AMQP consumer failed.
+    /// The lease ends through no fault of the consumer's, so the attempt is given back.
+    Released {
+        holder: Holder,
+        after: Duration,
+    },
+    /// An excused lease counts as released.
+    LeaseRanOut {
+        is_excused: bool,
+    },
+    /// An AMQP consumer failed. Without `attempt`, the current one is meant.
     Rejected {
         attempt: Option<i32>,
         error: String,
         retry: bool,
-    },
-    /// The gateway has taken a copy from the queue, but nobody is there to have it.
-    HandedBack {
-        attempt: i32,
     },
     /// The broker took a copy out of the queue, over a TTL or a length limit.
     Dropped {
         attempt: i32,
         error: String,
     },
-    /// The lease ends through no fault of the consumer's, so the attempt is given back.
-    Released {
-        attempt: i32,
-        after: Duration,
+    /// The broker turns down the copy itself, as it does one that is too large.
+    CopyRefused {
+        error: String,
     },
-    /// The lease was seen to have run out. If that is excused, it counts as a release.
-    LeaseRanOut {
-        is_excused: bool,
+    Missing(Missing),
+    /// The inlet has read the message from the queue of a pull or push subscription.
+    Arrived,
+    /// Brings the delivery in line with the time and with its subscription's settings.
+    Reviewed,
+    /// `expires_at` has passed while the delivery's copy was still in the outbox.
+    CopyExpired,
+    /// A subscription that never had the message is given it.
+    Backfilled {
+        after: Duration,
     },
     /// A dead delivery starts again, on a fresh ladder.
     Replayed {
@@ -67,11 +79,24 @@ pub enum DeliveryChange {
         consumed_before: DateTime<Utc>,
         after: Duration,
     },
-    /// An operator wants the awaited copy sent again.
+    /// An operator wants a waiting delivery handed out without further delay.
     SentAgain {
         after: Duration,
     },
     Discarded,
+    /// The subscription is being pruned, so the delivery goes without a trace.
+    Removed,
+}
+
+/// Healing's finding that an AMQP subscription's queue has got past a copy.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Missing {
+    /// The queue no longer has what was in it by this time.
+    pub passed: DateTime<Utc>,
+    /// When the first publish was confirmed, or now if the outbox still has something for this queue.
+    pub sent_by: DateTime<Utc>,
+    /// The queue itself was lost, so there is no point in waiting for a consumer's receipt.
+    pub is_certain: bool,
 }
 
 /// When a failed delivery is tried again, if its ladder has a delay left.
@@ -93,20 +118,18 @@ impl Retry {
 }
 
 impl DeliveryChange {
-    /// Whether this can happen only to the head of a line. A stray copy must start nothing.
-    pub(super) fn needs_the_turn(&self) -> bool {
-        !matches!(self, Self::Consumed { .. } | Self::Discarded) && !self.reopens()
+    /// Whether it shows that the subscription's queue has had the message.
+    pub(super) fn comes_from_a_copy(&self) -> bool {
+        match *self {
+            Self::Consumed { holder } => matches!(holder, Holder::Attempt(1..) | Holder::Unnamed),
+            Self::Rejected { .. } | Self::Dropped { .. } | Self::Arrived => true,
+            _ => false,
+        }
     }
 
+    /// Whether an operator starts the delivery afresh by it.
     pub(super) fn reopens(&self) -> bool {
-        matches!(self, Self::Replayed { .. } | Self::Reprocessed { .. })
-    }
-
-    /// Whether the copy that this change sends is for a new attempt, rather than the same one again.
-    pub(super) fn begins_another_attempt(&self) -> bool {
-        use DeliveryChange::{LeaseRanOut, Nacked, Rejected};
-        matches!(self, Nacked { .. } | Rejected { .. } | LeaseRanOut { is_excused: false })
-            || self.reopens()
+        matches!(self, Self::Backfilled { .. } | Self::Replayed { .. } | Self::Reprocessed { .. })
     }
 }
 

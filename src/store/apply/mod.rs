@@ -1,43 +1,39 @@
-//! Runs the state machine against Postgres: lock, apply, write.
+//! Runs the state machine against Postgres: lock and read, apply, write.
 //!
-//! Every change to a stored message goes through [`Store::apply`]. The one exception is
-//! [`Store::confirm_plainly`], a shortcut that a test holds to the machine's answer.
+//! Every change to a stored message goes through [`Store::apply`], apart from three shortcuts of one statement
+//! each: the plain confirm, the lease and the plain ack. The simulation holds each to the machine's answer.
 
-mod copies;
+mod lines;
 pub(super) mod read;
-mod turns;
 mod write;
 
-use std::collections::BTreeMap;
+use std::collections::BTreeSet;
 
-use copies::DueCopies;
+use read::Locked;
 use sqlx::PgConnection;
 use uuid::Uuid;
 
-use super::{Result, Store, audit::Audit};
-use crate::{
-    model::{
-        Catalog, Status,
-        lifecycle::{Change, Context, Facts, NewCopy, Outcome},
-    },
-    runtime::hand_over::HandOver,
+use super::{Result, Store, audit::Audit, events::Inserted};
+use crate::model::{
+    Catalog, Outgoing,
+    lifecycle::{Change, EventFacts, Outcome},
 };
 
 /// How often a transaction that lost a race, such as a deadlock, is tried again.
 const RACES: usize = 3;
 
-/// A message whose tracker row is locked.
-pub(super) struct Locked {
-    pub stored_status: Status,
-    stored: Facts,
-    pub facts: Facts,
-    /// The copies to put in the outbox, by subscription.
-    copies: BTreeMap<String, NewCopy>,
-    payload_bytes: i32,
+/// Who should hear of a transaction once it has committed.
+#[derive(Default)]
+pub struct News {
+    /// Copies that were stored already claimed, for the relay.
+    pub(super) claimed: Vec<Outgoing>,
+    pub(super) has_unclaimed_copies: bool,
+    pub(super) has_routed: bool,
+    /// The subscriptions in which something can now be leased.
+    pub(super) ready: BTreeSet<String>,
+    /// How many messages had their last open delivery consumed.
+    pub(super) consumed: u64,
 }
-
-/// In the order of their ids, which is the order in which all rows are locked.
-pub(super) type Messages = BTreeMap<Uuid, Locked>;
 
 impl Store {
     /// Applies the changes in order, and gives the outcome of each. A change that Postgres refuses
@@ -57,14 +53,16 @@ impl Store {
         let mut races = 0;
         while let Some(part) = parts.pop() {
             let work = async |db: &mut PgConnection| {
-                let done = self.apply_together(db, part).await?;
-                let changed = count_changed(part, &done.0);
-                Ok((done, (changed > 0).then_some(changed)))
+                let mut locked = self.lock(db, part).await?;
+                let outcomes = locked.apply(|state, context| state.apply(part, context));
+                let news = write::all(db, &locked, self.signals.copies.is_open()).await?;
+                let changed = count_changed(part, &outcomes);
+                Ok(((outcomes, news), (changed > 0).then_some(changed)))
             };
             match self.run_audited(audit.as_deref_mut(), work).await {
-                Ok((applied, DueCopies { claimed, has_unclaimed })) => {
+                Ok((applied, news)) => {
                     outcomes.extend(applied.into_iter().map(Ok));
-                    self.new_copies.put(claimed, has_unclaimed);
+                    self.signals.announce(news);
                 }
                 Err(error) if error.is_race() && races < RACES => {
                     races += 1;
@@ -81,31 +79,20 @@ impl Store {
         Ok(outcomes)
     }
 
-    async fn apply_together(
+    /// Gives events that this transaction has just stored their deliveries in ordered subscriptions.
+    pub(super) async fn join_lines(
         &self,
         db: &mut PgConnection,
-        changes: &[(Uuid, Change)],
-    ) -> sqlx::Result<(Vec<Outcome>, DueCopies)> {
-        let Some(mut snapshot) = read::lock(db, changes).await? else {
-            return Ok((vec![Outcome::NotFound; changes.len()], DueCopies::default()));
-        };
-        let catalog = self.catalog_at(db, snapshot.catalog_version).await?;
-        let outcomes = snapshot.apply(changes, &catalog);
-        write::all(db, &snapshot.messages).await?;
-        let turns = turns::that_have_come(db, &snapshot.messages, &catalog).await?;
-        let mut due = DueCopies::default();
-        due.insert(db, &snapshot.messages, self.new_copies.is_open()).await?;
-        if let Some(mut next) = read::lock(db, &turns).await? {
-            next.apply(&turns, &catalog);
-            write::all(db, &next.messages).await?;
-            due.insert(db, &next.messages, self.new_copies.is_open()).await?;
-        }
-        Ok((outcomes, due))
-    }
-
-    /// How the relay hears of the copies that this instance puts in the outbox.
-    pub fn new_copies(&self) -> &HandOver {
-        &self.new_copies
+        events: &[(Uuid, EventFacts)],
+        catalog: &std::sync::Arc<Catalog>,
+        inserted: &Inserted,
+    ) -> sqlx::Result<News> {
+        let mut locked = Locked::new(catalog.clone(), inserted.now);
+        let lines = events.iter().flat_map(|(_, event)| lines::of_event(event, catalog));
+        // Nothing leaves these lines, so only their first held delivery can come to have the turn.
+        locked.lock_lines(db, lines.map(|line| (line, 0)).collect()).await?;
+        locked.apply(|state, context| state.join_lines(events, context));
+        write::all(db, &locked, self.signals.copies.is_open()).await
     }
 }
 
@@ -115,26 +102,4 @@ fn count_changed(changes: &[(Uuid, Change)], outcomes: &[Outcome]) -> u64 {
     let mut ids = Vec::from_iter(applied.map(|((id, _), _)| id));
     ids.dedup();
     ids.len() as u64
-}
-
-impl read::Snapshot {
-    fn apply(&mut self, changes: &[(Uuid, Change)], catalog: &Catalog) -> Vec<Outcome> {
-        let context = Context { catalog, now: self.now };
-        let apply = |(id, change): &(Uuid, Change)| match self.messages.get_mut(id) {
-            Some(message) => message.apply(change, context),
-            None if self.unreadable.contains(id) => Outcome::Unreadable,
-            None => Outcome::NotFound,
-        };
-        changes.iter().map(apply).collect()
-    }
-}
-
-impl Locked {
-    fn apply(&mut self, change: &Change, context: Context) -> Outcome {
-        let outcome = self.facts.apply(change, context);
-        for copy in outcome.applied().into_iter().flat_map(|applied| &applied.copies) {
-            self.copies.insert(copy.subscription.clone(), copy.clone());
-        }
-        outcome
-    }
 }

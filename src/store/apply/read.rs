@@ -1,256 +1,313 @@
-//! Locks messages and reads their facts.
+//! Locks and reads what some changes need.
 //!
-//! Locks are taken in one order everywhere, which is also the first release's: the ordering key, the
-//! outbox row of a first publish, the tracker row, then the rest.
+//! Locks are taken in this order, so that transactions do not deadlock:
+//!
+//! 1. lines, by their rows in `lines`;
+//! 2. messages, by their rows in `events` and then their first publishes in `outbox`;
+//! 3. open deliveries.
+//!
+//! A consumer's report locks only its delivery, and its line if it has one. Rows of `tracker` are never
+//! locked. Whoever changes one, or opens a delivery, holds the message's lock.
 
-use std::collections::HashMap;
-
-use chrono::{DateTime, Utc};
-use sqlx::{PgConnection, types::Json};
-use uuid::Uuid;
-
-use super::{Locked, Messages};
-use crate::{
-    model::{
-        DeliveryStatus, Failure, Matched, MaybeNewer, Operation, Status,
-        lifecycle::{Change, Delivery, EventFacts, Facts, Open, Ordering, Publish, Turn, Unsent},
-    },
-    store::column,
+use std::{
+    collections::{BTreeMap, BTreeSet, HashMap},
+    sync::Arc,
 };
 
-pub(in crate::store) struct Snapshot {
-    pub messages: Messages,
-    /// The messages whose status only a newer version knows, which this one must leave alone.
-    pub unreadable: Vec<Uuid>,
-    pub now: DateTime<Utc>,
-    pub catalog_version: Uuid,
+use chrono::{DateTime, Utc};
+use sqlx::PgConnection;
+use uuid::Uuid;
+
+use super::lines::{self, LineStart};
+use crate::{
+    model::{
+        Catalog, DeliveryStatus, Status,
+        lifecycle::{
+            Change, Context, Delivery, DeliveryId, EventFacts, History, LineId, LockedMessage,
+            Position, Publish, State,
+        },
+    },
+    store::{Store, column},
+};
+
+/// One delivery, or with no subscription all of a message's.
+type Wanted<'a> = (Uuid, Option<&'a str>);
+
+pub(in crate::store) struct Locked {
+    /// As it was read.
+    pub stored: State,
+    /// As the machine has left it.
+    pub changed: State,
+    pub(super) lines: BTreeMap<LineId, LineStart>,
+    pub(super) catalog: Arc<Catalog>,
+    pub(super) now: DateTime<Utc>,
+    pub(super) next_sequence: i64,
+    pub(super) next_place: i64,
 }
 
-/// `None` if none of the messages exists.
-pub(in crate::store) async fn lock(
-    db: &mut PgConnection,
-    changes: &[(Uuid, Change)],
-) -> sqlx::Result<Option<Snapshot>> {
-    if changes.is_empty() {
-        return Ok(None);
-    }
-    let ids = column(changes, |(id, _)| *id);
-    let events = lock_keys(db, &ids).await?;
-    lock_first_publishes(db, changes, &events).await?;
-    let Some(mut snapshot) = lock_trackers(db, &ids, events).await? else { return Ok(None) };
-    // This is a statement of its own, so that it sees what was committed while we waited.
-    add_other_rows(db, &mut snapshot.messages).await?;
-    for message in snapshot.messages.values_mut() {
-        message.stored = message.facts.clone();
-    }
-    Ok(Some(snapshot))
+#[derive(sqlx::FromRow)]
+pub(super) struct DeliveryRow {
+    message_id: Uuid,
+    subscription: String,
+    status: DeliveryStatus,
+    attempts: i32,
+    due_at: DateTime<Utc>,
+    open_since: DateTime<Utc>,
+    leased_at: Option<DateTime<Utc>>,
+    sent_after: Option<DateTime<Utc>>,
+    expires_at: Option<DateTime<Utc>>,
+    rank: i16,
+    payload_bytes: i32,
+    ordering_key: Option<String>,
+    place: Option<i64>,
+    sequence: Option<i64>,
+    #[sqlx(json(nullable))]
+    history: Option<History>,
 }
 
-/// Keeps a relay from claiming a row that is about to change. A consumer's report changes none,
-/// unless it finds the message expired.
-async fn lock_first_publishes(
-    db: &mut PgConnection,
-    changes: &[(Uuid, Change)],
-    events: &Events,
-) -> sqlx::Result<()> {
-    let may_expire = |id| events.get(id).is_some_and(|(event, _)| event.expires_at.is_some());
-    let of_publishes =
-        changes.iter().filter(|(id, change)| change.reaches_first_publish() || may_expire(id));
-    let ids = Vec::from_iter(of_publishes.map(|(id, _)| *id));
-    if !ids.is_empty() {
-        let query = sqlx::query(
-            "SELECT FROM ackgate.outbox WHERE message_id = ANY ($1) AND subscription = ''
-            ORDER BY message_id FOR UPDATE",
-        );
-        query.bind(ids).execute(db).await?;
-    }
-    Ok(())
-}
-
-async fn lock_trackers(
-    db: &mut PgConnection,
-    ids: &[Uuid],
-    mut events: Events,
-) -> sqlx::Result<Option<Snapshot>> {
-    #[derive(sqlx::FromRow)]
-    struct Row {
-        id: Uuid,
-        status: MaybeNewer<Status>,
-        published_at: Option<DateTime<Utc>>,
-        publish_attempts: i32,
-        last_error: Option<String>,
-        tracked: Option<Vec<String>>,
-        untracked: Option<Vec<String>>,
-        erased_at: Option<DateTime<Utc>>,
-        #[sqlx(json(nullable))]
-        operations: Option<Vec<Operation>>,
-        now: DateTime<Utc>,
-        catalog_version: Uuid,
-    }
-    let query = sqlx::query_as(
-        "SELECT id, status, published_at, publish_attempts, last_error, tracked, untracked, erased_at,
-            operations, now(), (SELECT version FROM ackgate.catalog_version) AS catalog_version
-        FROM (
-            SELECT id, status, published_at, publish_attempts, last_error, tracked, untracked, erased_at, operations
-            FROM ackgate.tracker WHERE id = ANY ($1) ORDER BY id FOR NO KEY UPDATE
-        ) AS locked",
-    );
-    let rows: Vec<Row> = query.bind(ids).fetch_all(db).await?;
-    let Some(&Row { now, catalog_version, .. }) = rows.first() else { return Ok(None) };
-    let unreadable =
-        rows.iter().filter(|row| row.status.known().is_none()).map(|row| row.id).collect();
-    let locked = |row: Row| {
-        let stored_status = row.status.known()?;
-        let (event, payload_bytes) = events.remove(&row.id)?;
-        let untracked = row.untracked.unwrap_or_default();
-        let facts = Facts {
-            event,
-            // An outbox row, if there is one, overrules this.
-            publish: match row.published_at {
-                Some(at) => Publish::Confirmed { at },
-                None if stored_status == Status::Cancelled => Publish::Cancelled,
-                None if stored_status == Status::Expired => Publish::Expired,
-                None => Publish::Discarded,
-            },
-            publish_attempts: row.publish_attempts,
-            last_error: row.last_error,
-            erased_at: row.erased_at,
-            operations: row.operations.unwrap_or_default(),
-            subscriptions: row.tracked.map(|tracked| Matched { tracked, untracked }),
-            ..Facts::default()
+impl From<DeliveryRow> for (DeliveryId, Delivery) {
+    fn from(row: DeliveryRow) -> Self {
+        let position =
+            |(ordering_key, place)| Position { ordering_key, place, sequence: row.sequence };
+        let delivery = Delivery {
+            status: row.status,
+            attempts: row.attempts,
+            due_at: row.due_at,
+            open_since: row.open_since,
+            leased_at: row.leased_at,
+            sent_after: row.sent_after,
+            expires_at: row.expires_at,
+            rank: row.rank,
+            payload_bytes: row.payload_bytes,
+            position: row.ordering_key.zip(row.place).map(position),
+            history: row.history.unwrap_or_default(),
         };
-        let (stored, copies) = Default::default();
-        Some((row.id, Locked { stored_status, stored, facts, copies, payload_bytes }))
-    };
-    Ok(Some(Snapshot {
-        messages: rows.into_iter().filter_map(locked).collect(),
-        unreadable,
-        now,
-        catalog_version,
-    }))
+        ((row.message_id, row.subscription), delivery)
+    }
 }
 
-/// Each with the length of its payload.
-type Events = HashMap<Uuid, (EventFacts, i32)>;
+fn wanted((id, change): &(Uuid, Change)) -> Wanted<'_> {
+    match change {
+        Change::Delivery(report) => (*id, Some(&report.subscription)),
+        Change::Publish(_) | Change::Erased => (*id, None),
+    }
+}
 
-/// Reads the events, and locks their ordering keys. Keys share 64 locks, because Postgres has room for
-/// only so many in a transaction.
-///
-/// Postgres grants a lock to whoever has waited longest. Without `lock_timeout`, a long queue would give
-/// each transaction its locks just before its deadline, and none would ever commit.
-async fn lock_keys(db: &mut PgConnection, ids: &[Uuid]) -> sqlx::Result<Events> {
-    let query = sqlx::query_as(
-        "WITH found AS MATERIALIZED (
-            SELECT id, exchange, routing_key, priority, accepted_at, greatest(accepted_at, deliver_at),
-                ordering_key, ordering_number, expires_at, length(payload)
-            FROM ackgate.events WHERE id = ANY ($1)
-        )
-        SELECT * FROM found WHERE 0 <= (
-            SELECT count(pg_advisory_xact_lock(hashtext('ackgate.lines'), stripe))
-            FROM set_config('lock_timeout', '2s', true), (
-                SELECT DISTINCT hashtext(ordering_key) & 63 AS stripe FROM found
-                WHERE ordering_key IS NOT NULL ORDER BY 1) AS stripes)",
-    );
-    let event = |(
-        id,
-        exchange,
-        routing_key,
-        priority,
-        accepted_at,
-        due_at,
-        key,
-        number,
-        expires_at,
-        bytes,
-    )| {
-        let ordering = Option::zip(key, number).map(|(key, number)| Ordering { key, number });
-        (
-            id,
+impl Store {
+    pub(in crate::store) async fn lock(
+        &self,
+        db: &mut PgConnection,
+        changes: &[(Uuid, Change)],
+    ) -> sqlx::Result<Locked> {
+        let (mut locked, lines) = self.find_lines(db, changes).await?;
+        locked.lock_lines(db, lines).await?;
+        let whole = changes.iter().filter(|(_, change)| change.needs_message());
+        locked.lock_messages(db, whole.map(|(id, _)| *id).collect()).await?;
+        let mut rest = BTreeSet::from_iter(changes.iter().map(wanted));
+        locked.lock_open_deliveries(db, &rest).await?;
+
+        let is_open =
+            |id, name: &str| locked.stored.deliveries.contains_key(&(id, name.to_owned()));
+        rest.retain(|(id, name)| name.is_none_or(|name| !is_open(*id, name)));
+        let unlocked = rest.iter().map(|(id, _)| *id);
+        let unlocked =
+            BTreeSet::from_iter(unlocked.filter(|id| !locked.stored.messages.contains_key(id)));
+        if !unlocked.is_empty() {
+            locked.lock_messages(db, unlocked).await?;
+            // One of these may have been opened while we waited.
+            locked.lock_open_deliveries(db, &rest).await?;
+        }
+        locked.read_ended_deliveries(db, &rest).await?;
+
+        // The settings may have changed since a delivery joined its line. Its lock then comes out of order.
+        let all = locked.stored.deliveries.iter().filter_map(lines::of_delivery);
+        let missed = all.filter(|line| !locked.lines.contains_key(line));
+        locked.lock_lines(db, missed.map(|line| (line, changes.len())).collect()).await?;
+        Ok(locked)
+    }
+
+    /// The lines that the changes may move, each with how many of the changes are to it.
+    async fn find_lines(
+        &self,
+        db: &mut PgConnection,
+        changes: &[(Uuid, Change)],
+    ) -> sqlx::Result<(Locked, BTreeMap<LineId, usize>)> {
+        let query = sqlx::query_as(
+            "SELECT now(), catalog_version, ARRAY(
+                SELECT (id, ordering_key, exchange, routing_key) FROM ackgate.events
+                WHERE id = ANY ($1) AND length(ordering_key) > 0)
+            FROM ackgate.deployment",
+        );
+        let known = self.catalog();
+        let may_be_in_line = |change: &&(Uuid, Change)| {
+            let (_, name) = wanted(change);
+            let mut ordered = known.subscriptions.iter().filter(|each| each.ordered);
+            ordered.any(|each| name.is_none_or(|it| it == each.name))
+        };
+        let candidates = Vec::from_iter(changes.iter().filter(may_be_in_line));
+        let query = query.bind(column(&candidates, |(id, _)| *id));
+        let (now, version, keyed): (_, _, Vec<(Uuid, String, String, String)>) =
+            query.fetch_one(&mut *db).await?;
+        let catalog = self.catalog_at(db, version).await?;
+        if catalog.version != known.version {
+            return Box::pin(self.find_lines(db, changes)).await;
+        }
+        let event = |(id, key, exchange, routing_key)| {
             (
+                id,
                 EventFacts {
+                    ordering_key: Some(key),
                     exchange,
                     routing_key,
-                    priority,
-                    accepted_at,
-                    due_at,
-                    ordering,
-                    expires_at,
+                    ..EventFacts::default()
                 },
-                bytes,
-            ),
+            )
+        };
+        let events = HashMap::<_, _>::from_iter(keyed.into_iter().map(event));
+        let mut found = BTreeMap::new();
+        for (id, name) in candidates.into_iter().map(wanted) {
+            let Some(event) = events.get(&id) else { continue };
+            let lines = match name {
+                Some(name) => Vec::from_iter(Some(name.to_owned()).zip(event.ordering_key.clone())),
+                None => lines::of_event(event, &catalog).collect(),
+            };
+            lines.into_iter().for_each(|line| *found.entry(line).or_default() += 1);
+        }
+        Ok((Locked::new(catalog, now), found))
+    }
+}
+
+impl Locked {
+    pub(super) fn new(catalog: Arc<Catalog>, now: DateTime<Utc>) -> Self {
+        let (stored, changed, lines) = Default::default();
+        Self { stored, changed, lines, catalog, now, next_sequence: 0, next_place: 0 }
+    }
+
+    pub fn apply<T>(&mut self, change: impl FnOnce(&mut State, Context) -> T) -> T {
+        let Self { now, next_sequence, next_place, .. } = *self;
+        self.changed = self.stored.clone();
+        change(
+            &mut self.changed,
+            Context { catalog: &self.catalog, now, next_sequence, next_place },
         )
-    };
-    Ok(query.bind(ids).fetch_all(db).await?.into_iter().map(event).collect())
+    }
+
+    /// Three statements, because each must see what was committed while the one before waited for a lock.
+    async fn lock_messages(
+        &mut self,
+        db: &mut PgConnection,
+        ids: BTreeSet<Uuid>,
+    ) -> sqlx::Result<()> {
+        #[derive(sqlx::FromRow)]
+        struct Event {
+            id: Uuid,
+            is_erased: bool,
+            #[sqlx(flatten)]
+            facts: EventFacts,
+        }
+        #[derive(sqlx::FromRow)]
+        struct Unsent {
+            message_id: Uuid,
+            #[sqlx(flatten)]
+            publish: Publish,
+        }
+        if ids.is_empty() {
+            return Ok(());
+        }
+        let mut ids = Vec::from_iter(ids);
+        let events = sqlx::query_as(
+            "SELECT id, erased_at IS NOT NULL AS is_erased, exchange, routing_key, priority, length(payload) AS payload_bytes,
+                greatest(accepted_at, deliver_at) AS due_at, expires_at, ordering_key, ordering_number
+            FROM ackgate.events WHERE id = ANY ($1) ORDER BY id FOR NO KEY UPDATE",
+        );
+        let events: Vec<Event> = events.bind(&ids).fetch_all(&mut *db).await?;
+        let unsent = sqlx::query_as(
+            "SELECT message_id, status, attempts, due_at, lane, routed_under, claimed_until, unroutable_since, setbacks,
+                maybe_sent, was_nacked, needs_no_queue, ordering_key IS NOT NULL AS may_join_lines, coalesce(history, '{}') AS history
+            FROM ackgate.outbox WHERE message_id = ANY ($1) AND subscription = '' ORDER BY message_id FOR UPDATE",
+        );
+        let unsent: Vec<Unsent> = unsent.bind(&ids).fetch_all(&mut *db).await?;
+        let mut publishes =
+            HashMap::<_, _>::from_iter(unsent.into_iter().map(|row| (row.message_id, row.publish)));
+        ids.retain(|id| !publishes.contains_key(id));
+        let ended = ended_rows::<Status>(db, ids.into_iter().map(|id| (id, Some("")))).await?;
+        publishes.extend(ended.into_iter().map(|row| {
+            (row.message_id, Publish::new(row.status, row.attempts, row.ended_at, row.history))
+        }));
+        self.stored.messages.extend(events.into_iter().filter_map(
+            |Event { id, is_erased, facts }| {
+                Some((
+                    id,
+                    LockedMessage { event: facts, publish: publishes.remove(&id)?, is_erased },
+                ))
+            },
+        ));
+        Ok(())
+    }
+
+    async fn lock_open_deliveries(
+        &mut self,
+        db: &mut PgConnection,
+        wanted: &BTreeSet<Wanted<'_>>,
+    ) -> sqlx::Result<()> {
+        // No subscription's name comes after a tilde.
+        let query = sqlx::query_as(
+            "SELECT found.* FROM unnest($1::uuid[], $2::text[]) AS given (id, name), LATERAL (
+                SELECT * FROM ackgate.deliveries
+                WHERE message_id = id AND subscription BETWEEN coalesce(name, '') AND coalesce(name, '~') FOR UPDATE) AS found",
+        );
+        let (ids, names): (Vec<_>, Vec<_>) = wanted.iter().copied().unzip();
+        let rows: Vec<DeliveryRow> = query.bind(&ids).bind(&names).fetch_all(db).await?;
+        self.stored.deliveries.extend(rows.into_iter().map(<(_, _)>::from));
+        Ok(())
+    }
+
+    async fn read_ended_deliveries(
+        &mut self,
+        db: &mut PgConnection,
+        wanted: &BTreeSet<Wanted<'_>>,
+    ) -> sqlx::Result<()> {
+        for row in ended_rows(db, wanted.iter().copied()).await? {
+            let Some(message) = self.stored.messages.get(&row.message_id) else { continue };
+            let delivery = Delivery {
+                attempts: row.attempts,
+                history: row.history,
+                ..Delivery::new(&message.event, row.status, row.ended_at)
+            };
+            self.stored.deliveries.insert((row.message_id, row.subscription), delivery);
+        }
+        Ok(())
+    }
 }
 
-type Time = DateTime<Utc>;
-/// Each of these begins with its subscription.
-type OutboxRow = (String, Option<Time>, Option<Time>, Option<Time>, i32, bool, bool);
-type DeliveryRow = (
-    String,
-    MaybeNewer<DeliveryStatus>,
-    i32,
-    i32,
-    Option<Time>,
-    Option<Time>,
-    Option<Time>,
-    Json<Vec<Failure>>,
-);
-type OpenRow = (String, Time, Option<Time>, Time, i16, Option<i64>, Option<i64>, Option<Time>);
+#[derive(sqlx::FromRow)]
+struct EndedRow<S> {
+    message_id: Uuid,
+    subscription: String,
+    status: S,
+    attempts: i32,
+    ended_at: DateTime<Utc>,
+    #[sqlx(json)]
+    history: History,
+}
 
-async fn add_other_rows(db: &mut PgConnection, messages: &mut Messages) -> sqlx::Result<()> {
+/// The empty name stands for the first publish, and no name for all the deliveries.
+async fn ended_rows<S>(
+    db: &mut PgConnection,
+    wanted: impl Iterator<Item = Wanted<'_>>,
+) -> sqlx::Result<Vec<EndedRow<S>>>
+where
+    S: for<'r> sqlx::Decode<'r, sqlx::Postgres> + sqlx::Type<sqlx::Postgres> + Send + Unpin,
+{
+    let (ids, names): (Vec<_>, Vec<_>) = wanted.unzip();
+    if ids.is_empty() {
+        return Ok(Vec::new());
+    }
     let query = sqlx::query_as(
-        "SELECT id,
-            ARRAY(SELECT (subscription, nullif(due_at, 'infinity'), claimed_until, unroutable_since, setbacks, maybe_sent, was_nacked)
-                FROM ackgate.outbox WHERE message_id = id),
-            ARRAY(SELECT (subscription, status, attempts, rung, lease_expires_at, retry_at, consumed_at, failures)
-                FROM ackgate.deliveries WHERE message_id = id),
-            ARRAY(SELECT (subscription, open_since, sent_after, coalesce(expected_by, open_since), resends,
-                    place, sequence, stopped_at)
-                FROM ackgate.open_deliveries WHERE message_id = id)
-        FROM unnest($1::uuid[]) AS id",
+        "SELECT message_id, subscription, status, attempts, ended_at, coalesce(history, '{}') AS history
+        FROM unnest($1::uuid[], $2::text[]) AS given (id, name), LATERAL (
+            SELECT * FROM ackgate.tracker
+            WHERE message_id = id AND subscription BETWEEN coalesce(name, ' ') AND coalesce(name, '~') OFFSET 0) AS found",
     );
-    let query = query.bind(Vec::from_iter(messages.keys().copied()));
-    let rows: Vec<(Uuid, Vec<_>, Vec<_>, Vec<_>)> = query.fetch_all(db).await?;
-    for (id, outbox, deliveries, open) in rows {
-        let Some(Locked { facts, .. }) = messages.get_mut(&id) else { continue };
-        outbox.into_iter().for_each(|row| add_outbox_row(facts, row));
-        deliveries.into_iter().for_each(|row| add_delivery(facts, row));
-        open.into_iter().for_each(|row| add_open_delivery(facts, row));
-    }
-    Ok(())
-}
-
-fn add_outbox_row(facts: &mut Facts, row: OutboxRow) {
-    let (subscription, due_at, claimed_until, unroutable_since, setbacks, maybe_sent, was_nacked) =
-        row;
-    if subscription.is_empty() {
-        let unsent =
-            Unsent { due_at, claimed_until, unroutable_since, setbacks, maybe_sent, was_nacked };
-        facts.publish = Publish::Unsent(unsent);
-    } else {
-        facts.unsent_copies.insert(subscription);
-    }
-}
-
-fn add_delivery(facts: &mut Facts, row: DeliveryRow) {
-    let (name, status, attempts, rung, lease_expires_at, retry_at, consumed_at, Json(failures)) =
-        row;
-    let Some(status) = status.known() else {
-        facts.unreadable_deliveries.insert(name);
-        return;
-    };
-    let delivery =
-        Delivery { status, attempts, rung, lease_expires_at, retry_at, consumed_at, failures };
-    facts.deliveries.insert(name, delivery);
-}
-
-fn add_open_delivery(facts: &mut Facts, row: OpenRow) {
-    let (name, since, sent_after, expected_by, resends, place, sequence, stopped_at) = row;
-    let turn = match (sequence, stopped_at) {
-        (Some(sequence), Some(at)) => Some(Turn::Stopped { sequence, at }),
-        (Some(sequence), None) => Some(Turn::Head { sequence }),
-        (None, _) => place.map(|_| Turn::Held { place }),
-    };
-    facts.open.insert(name, Open { since, sent_after, expected_by, resends, turn });
+    query.bind(ids).bind(names).fetch_all(db).await
 }

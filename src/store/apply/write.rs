@@ -1,251 +1,288 @@
-//! Writes the facts that have changed: one statement for each kind of row, and none for a kind
-//! that is unchanged.
+//! Writes what the machine has changed: one statement for each kind of change, and none for a kind that
+//! did not occur.
 
+use chrono::{DateTime, Utc};
 use sqlx::{PgConnection, types::Json};
+use uuid::Uuid;
 
-use super::{Locked, Messages};
+use super::{News, read::Locked};
 use crate::{
-    model::lifecycle::{Delivery, Facts, Open, Publish, Turn, Unsent},
-    store::{array_literal, column},
+    model::{
+        DeliveryStatus,
+        lifecycle::{CLAIM_FOR, Delivery, DeliveryId, History, Lane, Publish},
+    },
+    runtime::hand_over::BATCH_BYTES,
+    store::{column, outbox::Claimed},
 };
 
-pub(super) async fn all(db: &mut PgConnection, messages: &Messages) -> sqlx::Result<()> {
-    trackers(db, messages).await?;
-    deliveries(db, messages).await?;
-    open_deliveries(db, messages).await?;
-    ended_deliveries(db, messages).await?;
-    first_publishes(db, messages).await?;
-    finished_outbox_rows(db, messages).await?;
-    erasures(db, messages).await
+/// A message's id and a subscription's name, which is empty for the first publish.
+type RowId<'a> = (Uuid, &'a str);
+
+fn row_id((id, name): &DeliveryId) -> RowId<'_> {
+    (*id, name)
+}
+
+/// `may_claim` says that the relay would take copies in memory.
+pub(super) async fn all(
+    db: &mut PgConnection,
+    locked: &Locked,
+    may_claim: bool,
+) -> sqlx::Result<News> {
+    let mut news = News::default();
+    let changed = locked.changed.deliveries.iter();
+    let changed = changed.filter(|(id, new)| locked.stored.deliveries.get(*id) != Some(new));
+    let (open, ended): (Vec<_>, Vec<_>) = changed.partition(|(_, delivery)| delivery.is_open());
+    let ready = open.iter().filter(|(_, it)| it.is_waiting() && it.due_at <= locked.now);
+    news.ready = ready.map(|((_, name), _)| name.clone()).collect();
+
+    write_open_deliveries(db, locked, &open).await?;
+    news.consumed = write_endings(db, locked, &ended).await?;
+    news.has_routed = write_unsent_publishes(db, locked).await?;
+    delete_rows(db, locked).await?;
+    write_copies(db, locked, may_claim, &mut news).await?;
+    locked.write_line_starts(db).await?;
+    write_erasures(db, locked).await?;
+    Ok(news)
 }
 
 impl Locked {
-    fn changed_deliveries(&self) -> impl Iterator<Item = (&String, &Delivery)> {
-        let deliveries = self.facts.deliveries.iter();
-        deliveries.filter(|(name, delivery)| self.stored.deliveries.get(*name) != Some(delivery))
+    fn was_open(&self, id: &DeliveryId) -> bool {
+        self.stored.deliveries.get(id).is_some_and(Delivery::is_open)
     }
 
-    /// A lease alone leaves the tracker row as it was, which spares each pull a write. Any other
-    /// change must reach that row, because retention counts from its `changed_at`.
-    fn needs_tracker_write(&self) -> bool {
-        self.facts.publish != self.stored.publish
-            || self.facts.subscriptions != self.stored.subscriptions
-            || self.facts.erased_at != self.stored.erased_at
-            || self.facts.operations != self.stored.operations
-            || self.facts.status() != self.stored_status
-            || self.changed_deliveries().any(|(_, delivery)| delivery.lease_expires_at.is_none())
+    fn changed_publishes(&self) -> impl Iterator<Item = (Uuid, &Publish)> {
+        let all = self.changed.messages.iter().map(|(id, message)| (*id, &message.publish));
+        all.filter(|(id, publish)| self.stored.messages[id].publish != **publish)
     }
 }
 
-fn unsent(facts: &Facts) -> Option<&Unsent> {
-    match &facts.publish {
-        Publish::Unsent(unsent) => Some(unsent),
-        _ => None,
-    }
-}
-
-async fn trackers(db: &mut PgConnection, messages: &Messages) -> sqlx::Result<()> {
-    let changed = messages.iter().filter(|(_, message)| message.needs_tracker_write());
-    let (ids, facts): (Vec<_>, Vec<_>) = changed.map(|(id, message)| (*id, &message.facts)).unzip();
-    if ids.is_empty() {
-        return Ok(());
-    }
-    let query = sqlx::query(
-        "UPDATE ackgate.tracker
-        SET changed_at = now(), status = given.status, published_at = given.published_at,
-            publish_attempts = given.publish_attempts, last_error = given.last_error,
-            tracked = given.tracked::text[], untracked = given.untracked::text[], erased_at = given.erased_at,
-            operations = given.operations
-        FROM unnest($1::uuid[], $2::text[], $3::timestamptz[], $4::integer[], $5::text[], $6::text[], $7::text[],
-            $8::timestamptz[], $9::jsonb[])
-            AS given (id, status, published_at, publish_attempts, last_error, tracked, untracked, erased_at, operations)
-        WHERE tracker.id = ANY (ARRAY[given.id])",
-    )
-    .bind(ids)
-    .bind(column(&facts, |facts| facts.status()))
-    .bind(column(&facts, |facts| match facts.publish {
-        Publish::Confirmed { at } => Some(at),
-        _ => None,
-    }))
-    .bind(column(&facts, |facts| facts.publish_attempts))
-    .bind(column(&facts, |facts| facts.last_error.as_deref()))
-    .bind(column(&facts, |facts| Some(array_literal(&facts.subscriptions.as_ref()?.tracked))))
-    .bind(column(&facts, |facts| Some(array_literal(&facts.subscriptions.as_ref()?.untracked))))
-    .bind(column(&facts, |facts| facts.erased_at))
-    .bind(column(&facts, |facts| (!facts.operations.is_empty()).then_some(Json(&facts.operations))));
-    query.execute(db).await.map(drop)
-}
-
-async fn deliveries(db: &mut PgConnection, messages: &Messages) -> sqlx::Result<()> {
-    let changed = messages.iter().flat_map(|(id, message)| {
-        message.changed_deliveries().map(move |(name, delivery)| {
-            ((*id, name.as_str(), message.stored.deliveries.contains_key(name)), delivery)
-        })
-    });
-    let (keys, deliveries): (Vec<_>, Vec<_>) = changed.unzip();
-    if keys.is_empty() {
+async fn write_open_deliveries(
+    db: &mut PgConnection,
+    locked: &Locked,
+    rows: &[(&DeliveryId, &Delivery)],
+) -> sqlx::Result<()> {
+    if rows.is_empty() {
         return Ok(());
     }
     let query = sqlx::query(
         "WITH given AS (
-            SELECT unnest($1::uuid[]) AS message_id, unnest($2::text[]) AS subscription, unnest($3::text[]) AS status,
-                unnest($4::integer[]) AS attempts, unnest($5::integer[]) AS rung,
-                unnest($6::timestamptz[]) AS lease_expires_at, unnest($7::timestamptz[]) AS retry_at,
-                unnest($8::timestamptz[]) AS consumed_at, unnest($9::jsonb[]) AS failures, unnest($10::boolean[]) AS is_stored
+            SELECT unnest($1::uuid[]) AS id, unnest($2::text[]) AS name, unnest($3::boolean[]) AS is_stored,
+                unnest($4::text[]) AS status, unnest($5::integer[]) AS attempts, unnest($6::timestamptz[]) AS due_at,
+                unnest($7::timestamptz[]) AS open_since, unnest($8::timestamptz[]) AS leased_at,
+                unnest($9::timestamptz[]) AS sent_after, unnest($10::timestamptz[]) AS expires_at, unnest($11::smallint[]) AS rank,
+                unnest($12::integer[]) AS payload_bytes, unnest($13::text[]) AS ordering_key, unnest($14::bigint[]) AS place,
+                unnest($15::bigint[]) AS sequence, unnest($16::jsonb[]) AS history
         ), added AS (
-            INSERT INTO ackgate.deliveries (message_id, subscription, status, attempts, rung,
-                lease_expires_at, retry_at, consumed_at, failures)
-            SELECT message_id, subscription, status, attempts, rung, lease_expires_at, retry_at, consumed_at, failures
+            INSERT INTO ackgate.deliveries (message_id, subscription, status, attempts, due_at, open_since, leased_at,
+                sent_after, expires_at, rank, payload_bytes, ordering_key, place, sequence, history)
+            SELECT id, name, status, attempts, due_at, open_since, leased_at,
+                sent_after, expires_at, rank, payload_bytes, ordering_key, place, sequence, history
             FROM given WHERE NOT is_stored
         )
         UPDATE ackgate.deliveries
-        SET changed_at = now(), status = given.status, attempts = given.attempts, rung = given.rung,
-            lease_expires_at = given.lease_expires_at, retry_at = given.retry_at,
-            consumed_at = given.consumed_at, failures = given.failures
-        FROM given WHERE is_stored AND deliveries.message_id = ANY (ARRAY[given.message_id])
-            AND deliveries.subscription = ANY (ARRAY[given.subscription])",
+        SET status = given.status, attempts = given.attempts, due_at = given.due_at, open_since = given.open_since,
+            leased_at = given.leased_at, sent_after = given.sent_after, rank = given.rank, ordering_key = given.ordering_key,
+            place = given.place, sequence = given.sequence, history = given.history
+        FROM given WHERE is_stored AND message_id = ANY (ARRAY[id]) AND subscription = ANY (ARRAY[name])",
     )
-    .bind(column(&keys, |(id, ..)| *id))
-    .bind(column(&keys, |(_, name, _)| *name))
-    .bind(column(&deliveries, |delivery| delivery.status))
-    .bind(column(&deliveries, |delivery| delivery.attempts))
-    .bind(column(&deliveries, |delivery| delivery.rung))
-    .bind(column(&deliveries, |delivery| delivery.lease_expires_at))
-    .bind(column(&deliveries, |delivery| delivery.retry_at))
-    .bind(column(&deliveries, |delivery| delivery.consumed_at))
-    .bind(column(&deliveries, |delivery| Json(&delivery.failures)))
-.bind(column(&keys, |(.., is_stored)| *is_stored));
+    .bind(column(rows, |((id, _), _)| *id))
+    .bind(column(rows, |((_, name), _)| name.as_str()))
+    .bind(column(rows, |(id, _)| locked.was_open(id)))
+    .bind(column(rows, |(_, it)| it.status))
+    .bind(column(rows, |(_, it)| it.attempts))
+    .bind(column(rows, |(_, it)| it.due_at))
+    .bind(column(rows, |(_, it)| it.open_since))
+    .bind(column(rows, |(_, it)| it.leased_at))
+    .bind(column(rows, |(_, it)| it.sent_after))
+    .bind(column(rows, |(_, it)| it.expires_at))
+    .bind(column(rows, |(_, it)| it.rank))
+    .bind(column(rows, |(_, it)| it.payload_bytes))
+    .bind(column(rows, |(_, it)| Some(it.position.as_ref()?.ordering_key.as_str())))
+    .bind(column(rows, |(_, it)| Some(it.position.as_ref()?.place)))
+    .bind(column(rows, |(_, it)| it.position.as_ref()?.sequence))
+    .bind(column(rows, |(_, it)| it.history.unless_empty().map(Json)));
     query.execute(db).await.map(drop)
 }
 
-async fn open_deliveries(db: &mut PgConnection, messages: &Messages) -> sqlx::Result<()> {
-    let changed = messages.iter().flat_map(|(id, Locked { stored, facts, .. })| {
-        let changed = facts.open.iter().filter(|(name, open)| stored.open.get(*name) != Some(open));
-        changed.map(|(name, open)| {
-            ((*id, name.as_str(), stored.open.contains_key(name)), (&facts.event, open))
-        })
-    });
-    let mut changed = Vec::from_iter(changed);
-    // Those that join the end of one line together keep the order in which they were sent.
-    changed.sort_by_key(|(_, (event, _))| event.ordering.as_ref().map(|ordering| ordering.number));
-    let (keys, entries): (Vec<_>, Vec<(_, &Open)>) = changed.into_iter().unzip();
-    if keys.is_empty() {
+/// Puts ended deliveries and publishes in the tracker. Gives the number of messages whose last open delivery
+/// has been consumed.
+async fn write_endings(
+    db: &mut PgConnection,
+    locked: &Locked,
+    deliveries: &[(&DeliveryId, &Delivery)],
+) -> sqlx::Result<u64> {
+    let publishes = Vec::from_iter(locked.changed_publishes().filter(|(_, it)| !it.is_unsent()));
+    let of_deliveries =
+        deliveries.iter().map(|(id, it)| (row_id(id), it.attempts, it.due_at, &it.history));
+    let of_publishes =
+        publishes.iter().map(|(id, it)| ((*id, ""), it.attempts, it.due_at, &it.history));
+    let rows: Vec<(RowId, i32, DateTime<Utc>, &History)> =
+        of_deliveries.chain(of_publishes).collect();
+    if rows.is_empty() {
+        return Ok(0);
+    }
+    let query = sqlx::query_scalar(
+        "WITH given AS (
+            SELECT * FROM unnest($1::uuid[], $2::text[], $3::text[] || $4::text[], $5::integer[], $6::timestamptz[], $7::jsonb[])
+                AS given (id, name, status, attempts, ended_at, history)
+        ), ended AS (
+            INSERT INTO ackgate.tracker (message_id, subscription, status, attempts, ended_at, history) SELECT * FROM given
+            ON CONFLICT (message_id, subscription) DO UPDATE
+            SET status = excluded.status, attempts = excluded.attempts, ended_at = excluded.ended_at, history = excluded.history
+        ), closed AS (
+            DELETE FROM ackgate.deliveries USING given
+            WHERE name <> '' AND message_id = ANY (ARRAY[id]) AND subscription = ANY (ARRAY[name])
+            RETURNING id, given.status
+        )
+        SELECT count(*) FROM (
+            SELECT id, count(*) AS closed FROM closed GROUP BY id HAVING bool_or(status = $8)) AS consumed
+        WHERE NOT EXISTS (SELECT FROM ackgate.deliveries WHERE message_id = id OFFSET closed)",
+    )
+    .bind(column(&rows, |((id, _), ..)| *id))
+    .bind(column(&rows, |((_, name), ..)| *name))
+    .bind(column(deliveries, |(_, delivery)| delivery.status))
+    .bind(column(&publishes, |(_, publish)| publish.status))
+    .bind(column(&rows, |(_, attempts, ..)| *attempts))
+    .bind(column(&rows, |(_, _, ended_at, _)| *ended_at))
+    .bind(column(&rows, |(.., history)| history.unless_empty().map(Json)))
+    .bind(DeliveryStatus::Consumed);
+    query.fetch_one(db).await.map(i64::unsigned_abs)
+}
+
+/// True if the relay has new work.
+async fn write_unsent_publishes(db: &mut PgConnection, locked: &Locked) -> sqlx::Result<bool> {
+    let rows = Vec::from_iter(locked.changed_publishes().filter(|(_, it)| it.is_unsent()));
+    if rows.is_empty() {
+        return Ok(false);
+    }
+    let query = sqlx::query(
+        "UPDATE ackgate.outbox
+        SET status = given.status, attempts = given.attempts, due_at = given.due_at, lane = given.lane,
+            routed_under = given.routed_under, claimed_until = given.claimed_until, unroutable_since = given.unroutable_since,
+            setbacks = given.setbacks, maybe_sent = given.maybe_sent, was_nacked = given.was_nacked,
+            needs_no_queue = given.needs_no_queue, history = given.history,
+            ordering_key = CASE WHEN may_join_lines THEN ordering_key END
+        FROM unnest($1::uuid[], $2::text[], $3::integer[], $4::timestamptz[], $5::text[], $6::uuid[], $7::timestamptz[],
+            $8::timestamptz[], $9::integer[], $10::boolean[], $11::boolean[], $12::boolean[], $13::boolean[], $14::jsonb[])
+            AS given (id, status, attempts, due_at, lane, routed_under, claimed_until,
+                unroutable_since, setbacks, maybe_sent, was_nacked, needs_no_queue, may_join_lines, history)
+        WHERE message_id = ANY (ARRAY[id]) AND subscription = ''",
+    )
+    .bind(column(&rows, |(id, _)| *id))
+    .bind(column(&rows, |(_, it)| it.status))
+    .bind(column(&rows, |(_, it)| it.attempts))
+    .bind(column(&rows, |(_, it)| it.due_at))
+    .bind(column(&rows, |(_, it)| it.lane))
+    .bind(column(&rows, |(_, it)| it.routed_under))
+    .bind(column(&rows, |(_, it)| it.claimed_until))
+    .bind(column(&rows, |(_, it)| it.unroutable_since))
+    .bind(column(&rows, |(_, it)| it.setbacks))
+    .bind(column(&rows, |(_, it)| it.maybe_sent))
+    .bind(column(&rows, |(_, it)| it.was_nacked))
+    .bind(column(&rows, |(_, it)| it.needs_no_queue))
+    .bind(column(&rows, |(_, it)| it.may_join_lines))
+    .bind(column(&rows, |(_, it)| it.history.unless_empty().map(Json)));
+    query.execute(db).await?;
+    Ok(rows.iter().any(|(_, publish)| publish.lane == Some(Lane::Fresh)))
+}
+
+/// Deletes the rows that have moved to another table or are gone, and the copies that are no longer wanted.
+/// A copy that a newer one replaces goes too, which voids any claim on it.
+async fn delete_rows(db: &mut PgConnection, locked: &Locked) -> sqlx::Result<()> {
+    let Locked { stored, changed, .. } = locked;
+    let sent = locked
+        .changed_publishes()
+        .filter(|(id, new)| !new.is_unsent() && stored.messages[id].publish.is_unsent());
+    let replaced =
+        changed.copies.keys().filter(|id| stored.deliveries.contains_key(*id)).map(row_id);
+    let mut rows =
+        Vec::from_iter(sent.map(|(id, _)| (id, "")).chain(replaced).map(|id| (id, "outbox")));
+    for (id, old) in &stored.deliveries {
+        match changed.deliveries.get(id) {
+            None if old.is_open() => rows.push((row_id(id), "deliveries")),
+            new if !old.is_open() && new.is_none_or(Delivery::is_open) => {
+                rows.push((row_id(id), "tracker"))
+            }
+            _ => {}
+        }
+    }
+    if rows.is_empty() {
         return Ok(());
     }
     let query = sqlx::query(
         "WITH given AS (
-            SELECT unnest($1::uuid[]) AS message_id, unnest($2::text[]) AS subscription,
-                unnest($3::boolean[]) AS is_stored, unnest($4::smallint[]) AS priority,
-                unnest($5::timestamptz[]) AS open_since, unnest($6::timestamptz[]) AS sent_after,
-                unnest($7::timestamptz[]) AS expected_by, unnest($8::smallint[]) AS resends,
-                unnest($9::text[]) AS ordering_key, unnest($10::bigint[]) AS place,
-                unnest($11::bigint[]) AS sequence, unnest($12::timestamptz[]) AS stopped_at
-        ), added AS (
-            INSERT INTO ackgate.open_deliveries (message_id, subscription, priority, open_since, sent_after,
-                expected_by, resends, ordering_key, place)
-            SELECT message_id, subscription, least(priority, 10), open_since, sent_after, expected_by, resends,
-                ordering_key, CASE WHEN ordering_key IS NOT NULL THEN coalesce(place, nextval('ackgate.ordering_numbers')) END
-            FROM given WHERE NOT is_stored
+            SELECT * FROM unnest($1::uuid[], $2::text[], $3::text[]) AS given (id, name, from_table)
+        ), from_outbox AS (
+            DELETE FROM ackgate.outbox USING given
+            WHERE from_table = 'outbox' AND message_id = ANY (ARRAY[id]) AND subscription = ANY (ARRAY[name])
+        ), from_tracker AS (
+            DELETE FROM ackgate.tracker USING given
+            WHERE from_table = 'tracker' AND message_id = ANY (ARRAY[id]) AND subscription = ANY (ARRAY[name])
         )
-        UPDATE ackgate.open_deliveries
-        SET open_since = given.open_since, sent_after = given.sent_after, expected_by = given.expected_by,
-            resends = given.resends, sequence = given.sequence, stopped_at = given.stopped_at,
-            place = CASE WHEN given.ordering_key IS NOT NULL THEN coalesce(given.place, nextval('ackgate.ordering_numbers')) END
-        FROM given WHERE is_stored AND open_deliveries.message_id = ANY (ARRAY[given.message_id])
-            AND open_deliveries.subscription = ANY (ARRAY[given.subscription])",
+        DELETE FROM ackgate.deliveries USING given
+        WHERE from_table = 'deliveries' AND message_id = ANY (ARRAY[id]) AND subscription = ANY (ARRAY[name])",
     )
-    .bind(column(&keys, |(id, ..)| *id))
-    .bind(column(&keys, |(_, name, _)| *name))
-    .bind(column(&keys, |(.., is_stored)| *is_stored))
-    .bind(column(&entries, |(event, _)| event.priority))
-    .bind(column(&entries, |(_, open)| open.since))
-    .bind(column(&entries, |(_, open)| open.sent_after))
-    .bind(column(&entries, |(_, open)| open.awaits_a_copy().then_some(open.expected_by)))
-    .bind(column(&entries, |(_, open)| open.resends))
-    .bind(column(&entries, |(event, open)| Some(&open.turn.and(event.ordering.as_ref())?.key)))
-    .bind(column(&entries, |(_, open)| match open.turn? {
-        Turn::Held { place } => place,
-        Turn::Head { .. } | Turn::Stopped { .. } => Some(0),
-    }))
-    .bind(column(&entries, |(_, open)| open.turn?.sequence()))
-    .bind(column(&entries, |(_, open)| match open.turn? {
-        Turn::Stopped { at, .. } => Some(at),
-        Turn::Held { .. } | Turn::Head { .. } => None,
-    }));
+    .bind(column(&rows, |((id, _), _)| *id))
+    .bind(column(&rows, |((_, name), _)| *name))
+    .bind(column(&rows, |(_, table)| *table));
     query.execute(db).await.map(drop)
 }
 
-async fn ended_deliveries(db: &mut PgConnection, messages: &Messages) -> sqlx::Result<()> {
-    let ended = messages.iter().flat_map(|(id, Locked { stored, facts, .. })| {
-        let names = stored.open.keys().filter(|name| !facts.open.contains_key(*name));
-        names.map(|name| (*id, name.as_str()))
+/// Those that are due are stored already claimed if they can go to the relay in memory.
+async fn write_copies(
+    db: &mut PgConnection,
+    locked: &Locked,
+    may_claim: bool,
+    news: &mut News,
+) -> sqlx::Result<()> {
+    let wanted = locked.changed.copies.iter().filter_map(|(id, copy)| {
+        Some((row_id(id), copy.as_ref()?, locked.changed.deliveries.get(id)?))
     });
-    let (ids, names): (Vec<_>, Vec<_>) = ended.unzip();
-    if ids.is_empty() {
+    let rows = Vec::from_iter(wanted);
+    if rows.is_empty() {
         return Ok(());
     }
+    let due = rows.iter().filter(|(_, copy, _)| copy.after.is_zero());
+    let due_bytes: usize = due.clone().map(|(.., delivery)| delivery.payload_bytes as usize).sum();
+    // A copy's time to live counts from its claim, so one that expires must not wait in memory.
+    let may_claim = may_claim && due.clone().all(|(_, copy, _)| copy.expires_at.is_none());
+    let claim = (may_claim && due_bytes <= BATCH_BYTES).then_some(CLAIM_FOR.as_secs_f64());
+    news.has_unclaimed_copies = claim.is_none() && due.count() > 0;
     let query = sqlx::query(
-        "DELETE FROM ackgate.open_deliveries USING unnest($1::uuid[], $2::text[]) AS given (id, name)
-        WHERE message_id = ANY (ARRAY[id]) AND subscription = ANY (ARRAY[name])",
-    );
-    query.bind(ids).bind(names).execute(db).await.map(drop)
-}
-
-/// A first publish whose row has changed is no longer fresh, so it moves to the lane for resends.
-async fn first_publishes(db: &mut PgConnection, messages: &Messages) -> sqlx::Result<()> {
-    let changed = messages.iter().filter_map(|(id, message)| {
-        let row = unsent(&message.facts).filter(|row| unsent(&message.stored) != Some(row))?;
-        Some(((*id, message.facts.subscriptions.is_some()), row))
-    });
-    let (keys, rows): (Vec<_>, Vec<_>) = changed.unzip();
-    if keys.is_empty() {
-        return Ok(());
-    }
-    let query = sqlx::query(
-        "UPDATE ackgate.outbox
-        SET resend = true, due_at = coalesce(given.due_at, 'infinity'), claimed_until = given.claimed_until,
-            unroutable_since = given.unroutable_since, setbacks = given.setbacks, maybe_sent = given.maybe_sent,
-            was_nacked = given.was_nacked, ordering_key = CASE WHEN NOT has_joined THEN ordering_key END
-        FROM unnest($1::uuid[], $2::boolean[], $3::timestamptz[], $4::timestamptz[], $5::timestamptz[], $6::integer[],
-            $7::boolean[], $8::boolean[])
-            AS given (id, has_joined, due_at, claimed_until, unroutable_since, setbacks, maybe_sent, was_nacked)
-        WHERE message_id = ANY (ARRAY[id]) AND length(subscription) = 0",
+        "WITH added AS (
+            INSERT INTO ackgate.outbox (message_id, subscription, lane, exchange, attempts, due_at, expires_at, payload_bytes,
+                sequence, claimed_until)
+            SELECT id, name, 'resend', exchange, attempt, now() + make_interval(secs => after), expires_at, bytes,
+                sequence, CASE after WHEN 0 THEN now() + make_interval(secs => $9) END
+            FROM unnest($1::uuid[], $2::text[], $3::text[], $4::integer[], $5::float8[], $6::timestamptz[], $7::integer[], $8::bigint[])
+                AS given (id, name, exchange, attempt, after, expires_at, bytes, sequence)
+            RETURNING message_id, subscription, attempts AS attempt, exchange, setbacks, was_nacked, needs_no_queue,
+                claimed_until, expires_at, sequence
+        )
+        SELECT added.*, events.*, (SELECT catalog_version FROM ackgate.deployment)
+        FROM added, LATERAL (
+            SELECT routing_key, payload, priority, correlation_id, headers, properties, traceparent, accepted_at, ordering_key
+            FROM ackgate.events WHERE id = message_id OFFSET 0) AS events
+        WHERE claimed_until IS NOT NULL",
     )
-    .bind(column(&keys, |(id, _)| *id))
-    .bind(column(&keys, |(_, has_joined)| *has_joined))
-    .bind(column(&rows, |row| row.due_at))
-    .bind(column(&rows, |row| row.claimed_until))
-    .bind(column(&rows, |row| row.unroutable_since))
-    .bind(column(&rows, |row| row.setbacks))
-    .bind(column(&rows, |row| row.maybe_sent))
-    .bind(column(&rows, |row| row.was_nacked));
-    query.execute(db).await.map(drop)
-}
-
-/// Deletes the first publishes that have ended, and the copies that are no longer wanted. A copy that
-/// a newer one replaces goes too, which voids any claim on it.
-async fn finished_outbox_rows(db: &mut PgConnection, messages: &Messages) -> sqlx::Result<()> {
-    let finished = messages.iter().flat_map(|(id, Locked { stored, facts, copies, .. })| {
-        let first = (unsent(stored).is_some() && unsent(facts).is_none()).then_some("");
-        let is_finished =
-            |name: &&String| !facts.unsent_copies.contains(*name) || copies.contains_key(*name);
-        let copies = stored.unsent_copies.iter().filter(is_finished).map(String::as_str);
-        first.into_iter().chain(copies).map(|name| (*id, name))
-    });
-    let (ids, names): (Vec<_>, Vec<_>) = finished.unzip();
-    if ids.is_empty() {
-        return Ok(());
-    }
-    let query = sqlx::query(
-        "DELETE FROM ackgate.outbox USING unnest($1::uuid[], $2::text[]) AS given (id, name)
-        WHERE message_id = ANY (ARRAY[id]) AND subscription = ANY (ARRAY[name])",
-    );
-    query.bind(ids).bind(names).execute(db).await.map(drop)
+    .bind(column(&rows, |((id, _), ..)| *id))
+    .bind(column(&rows, |((_, name), ..)| *name))
+    .bind(column(&rows, |(_, copy, _)| copy.exchange.as_str()))
+    .bind(column(&rows, |(_, copy, _)| copy.attempt))
+    .bind(column(&rows, |(_, copy, _)| copy.after.as_secs_f64()))
+    .bind(column(&rows, |(_, copy, _)| copy.expires_at))
+    .bind(column(&rows, |(.., delivery)| delivery.payload_bytes))
+    .bind(column(&rows, |(.., delivery)| delivery.position.as_ref()?.sequence))
+    .bind(claim);
+    news.claimed = Claimed::read(&query.fetch_all(db).await?)?.copies;
+    Ok(())
 }
 
 /// Takes out all of an event that could identify someone, and keeps digests to know it again by.
-async fn erasures(db: &mut PgConnection, messages: &Messages) -> sqlx::Result<()> {
-    let erased = messages.iter().filter(|(_, each)| each.facts.erased_at != each.stored.erased_at);
+async fn write_erasures(db: &mut PgConnection, locked: &Locked) -> sqlx::Result<()> {
+    let all = locked.changed.messages.iter();
+    let erased =
+        all.filter(|(id, message)| message.is_erased && !locked.stored.messages[id].is_erased);
     let ids = Vec::from_iter(erased.map(|(id, _)| *id));
     if ids.is_empty() {
         return Ok(());
@@ -255,15 +292,14 @@ async fn erasures(db: &mut PgConnection, messages: &Messages) -> sqlx::Result<()
             INSERT INTO ackgate.erased_keys (message_id, key_digest, fingerprint)
             SELECT id, ackgate.digest(source, idempotency_key, ''), ackgate.digest(exchange, routing_key, payload)
             FROM ackgate.events WHERE id = ANY ($1) AND length(idempotency_key) > 0
-        ), ordering_keys AS (
-            DELETE FROM ackgate.keyed_messages WHERE ctid = ANY (ARRAY(
-                SELECT (SELECT ctid FROM ackgate.keyed_messages WHERE ordering_key = events.ordering_key AND message_id = id)
-                FROM ackgate.events WHERE id = ANY ($1) AND ordering_key IS NOT NULL))
+        ), copies AS (
+            DELETE FROM ackgate.outbox WHERE message_id = ANY ($1)
         )
         UPDATE ackgate.events
-        SET erased_payload_digest = sha256(payload), payload = '', headers = NULL, properties = NULL,
+        SET erased_at = now(), erased_payload_digest = sha256(payload), payload = '', headers = NULL, properties = NULL,
             correlation_id = NULL, idempotency_key = NULL, ordering_key = NULL, traceparent = NULL
         WHERE id = ANY ($1)",
     );
-    query.bind(ids).execute(db).await.map(drop)
+    query.bind(ids).execute(&mut *db).await?;
+    locked.delete_empty_lines(db).await
 }

@@ -1,4 +1,5 @@
-//! The state machine's stories, played on Postgres.
+//! The state machine's stories, played on Postgres and in memory side by side. After every step the two must
+//! agree. That holds the store's shortcuts, and its choice of what to read, to the machine.
 
 use std::time::Duration;
 
@@ -9,139 +10,269 @@ use proptest::{
 };
 use uuid::Uuid;
 
-use super::new_store;
+use super::store_without_schema;
 use crate::{
     model::{
-        Event, Outgoing, Source, fuzz,
+        DeliveryStatus, Event, Expiry, Outgoing, Source, Status, fuzz,
         lifecycle::{
-            Change, Context, Facts, Outcome, Publish, PublishChange,
-            simulation::{self, Keeper},
+            CLAIM_FOR, Change, DeliveryChange, DeliveryId, Lane, NewCopy, Outcome, PublishChange,
+            Report, State,
+            simulation::{self, InMemory, Keeper, LEASE, TIME_TO_LIVE},
         },
     },
     store::{
         Store,
-        apply::read,
         events::{NewMessage, Start},
-        outbox::{Claim, Lane},
+        leases::Lease,
+        outbox::Claim,
     },
 };
 
-struct InPostgres<'a> {
-    store: &'a Store,
-    id: Uuid,
-    claimed: Option<Outgoing>,
-    plain_confirms: usize,
+/// Has every statement take its time from a table.
+const PRETEND_CLOCK: &str = "
+    CREATE UNLOGGED TABLE public.clock AS SELECT timestamptz '2100-01-01Z' AS time;
+    CREATE FUNCTION public.now() RETURNS timestamptz LANGUAGE sql STABLE AS 'SELECT time FROM public.clock';
+    DO $$ BEGIN
+        EXECUTE format('ALTER DATABASE %I SET search_path = public, pg_catalog', current_database());
+    END $$;
+    SET search_path = public, pg_catalog";
+
+#[derive(Default)]
+struct Shortcuts {
+    confirms: usize,
+    leases: usize,
+    acks: usize,
 }
 
-impl InPostgres<'_> {
-    /// Claims either the first publish or the copies, as if their time had come.
-    async fn claim_rows(&self, is_first: bool) -> Vec<Outgoing> {
-        let is_wanted = format!("(subscription = '') = {is_first}");
-        self.store
-            .sql(&format!(
-                "UPDATE ackgate.outbox SET due_at = CASE WHEN {is_wanted} THEN now() ELSE now() + '1h' END,
-                    claimed_until = claimed_until - CASE WHEN {is_wanted} THEN interval '1h' ELSE '0' END
-                WHERE due_at < 'infinity'"
-            ))
-            .await;
+struct Both<'a> {
+    store: &'a Store,
+    twin: InMemory,
+    ids: [Uuid; 2],
+    claimed: Vec<Outgoing>,
+    shortcuts: &'a mut Shortcuts,
+    /// Only the clock has moved since the two were last compared.
+    is_compared: bool,
+}
+
+/// Numbers only need to be in the same order, and an erasure takes the key out of the event.
+fn comparable(mut state: State) -> State {
+    let positions = state
+        .deliveries
+        .iter()
+        .filter_map(|((_, name), it)| Some((name.clone(), it.position.clone()?)));
+    let all = Vec::from_iter(positions);
+    for ((_, name), delivery) in &mut state.deliveries {
+        if let Some(own) = &mut delivery.position {
+            let line = all.iter().filter(|(other, _)| other == name).map(|(_, position)| position);
+            own.place = line.clone().filter(|other| other.place < own.place).count() as i64;
+            own.sequence = own.sequence.map(|it| {
+                line.filter(|other| other.sequence.is_some_and(|other| other < it)).count() as i64
+            });
+        }
+    }
+    for message in state.messages.values_mut() {
+        (message.event.ordering_key, message.event.ordering_number) = (None, None);
+    }
+    state.copies.clear();
+    state
+}
+
+impl Both<'_> {
+    /// Claims the due rows that meet a condition. The others are out of reach meanwhile.
+    async fn claim_where(&self, condition: &str) -> Vec<Outgoing> {
+        let shift = |by| {
+            format!(
+                "UPDATE ackgate.outbox SET due_at = due_at + '{by} hours' WHERE NOT ({condition})"
+            )
+        };
+        self.store.sql(&shift(10000)).await;
         let mut copies = Vec::new();
         for lane in [Lane::Fresh, Lane::Resend] {
-            let claim = Claim { lane, rows: 10, bytes: 1000, duration: Duration::from_secs(600) };
+            let claim = Claim { lane, rows: 20, bytes: 1000, duration: CLAIM_FOR };
             copies.extend(self.store.claim(&claim, &mut Default::default()).await.unwrap().copies);
         }
+        self.store.sql(&shift(-10000)).await;
         copies
     }
 
-    /// Tries the relay's shortcut. If it takes the message, it must do just what the machine would.
-    async fn confirm_plainly(&mut self, change: &Change) -> Option<Outcome> {
-        let catalog = self.store.catalog();
-        let matched = catalog.matching("events", "a");
-        let mut expected = self.facts().await;
-        let copy = self.claimed.as_ref()?;
-        let plain = PublishChange::Confirmed { claim: copy.claimed_until, bound: matched.clone() };
-        if *change != Change::Publish(plain) {
-            return None;
+    /// True if a shortcut has taken the change.
+    async fn take_shortcut(&mut self, (id, change): &(Uuid, Change)) -> bool {
+        match change {
+            Change::Publish(PublishChange::Confirmed { claim, bound }) if !bound.is_empty() => {
+                let copy = self
+                    .claimed
+                    .iter()
+                    .find(|copy| (copy.message_id, copy.claimed_until) == (*id, *claim));
+                let (copies, version) = (&[copy.unwrap()], self.store.catalog().version);
+                assert_eq!(
+                    self.store.confirm_plainly(copies, Uuid::nil()).await.unwrap(),
+                    [*id].into()
+                );
+                // Only a prune removes a delivery, and that changes the catalog.
+                let state = self.twin.state().await;
+                let is_taken =
+                    bound.iter().all(|name| state.deliveries.contains_key(&(*id, name.clone())))
+                        && self.store.confirm_plainly(copies, version).await.unwrap().is_empty();
+                self.shortcuts.confirms += usize::from(is_taken);
+                is_taken
+            }
+            Change::Delivery(Report {
+                subscription,
+                change: DeliveryChange::Consumed { holder },
+                ..
+            }) => {
+                let is_taken =
+                    self.store.ack_plainly(&[(*id, subscription, *holder)]).await.unwrap()[0]
+                        .is_some();
+                self.shortcuts.acks += usize::from(is_taken);
+                is_taken
+            }
+            _ => false,
         }
-        let copies = [(copy, matched)];
-        assert_eq!(
-            self.store.confirm_plainly(&copies, Uuid::nil()).await.unwrap(),
-            [self.id].into()
+    }
+
+    async fn compare(&mut self, expected: &State) {
+        let whole = self.ids.map(|id| (id, Change::Erased));
+        let locked = self.store.run_atomically(async |db| self.store.lock(db, &whole).await).await;
+        assert_eq!(comparable(locked.unwrap().stored), comparable(expected.clone()));
+        let query = sqlx::query_as(
+            "SELECT message_id, subscription, attempts FROM ackgate.outbox WHERE subscription <> '' ORDER BY 1, 2",
         );
-        let left = self.store.confirm_plainly(&copies, catalog.version).await.unwrap();
-        let facts = self.facts().await;
-        if !left.is_empty() {
-            assert_eq!(facts, expected);
-            return None;
+        let copies: Vec<(Uuid, String, i32)> =
+            self.store.run(async |db| query.fetch_all(db).await).await.unwrap();
+        let copies = copies
+            .into_iter()
+            .filter(|(id, name, _)| expected.deliveries.contains_key(&(*id, name.clone())));
+        let wanted = expected
+            .copies
+            .iter()
+            .map(|((id, name), copy)| (*id, name.clone(), copy.as_ref().unwrap().attempt));
+        assert_eq!(Vec::from_iter(copies), Vec::from_iter(wanted));
+
+        for (id, status) in self.ids.into_iter().zip(self.store.statuses(&self.ids).await.unwrap())
+        {
+            let deliveries =
+                expected.deliveries.iter().filter(|(key, _)| key.0 == id).map(|(_, it)| it);
+            let has = |status| deliveries.clone().any(|delivery| delivery.status == status);
+            let (is_open, is_unsent) = (
+                deliveries.clone().any(|it| it.is_open()),
+                expected.messages[&id].publish.is_unsent(),
+            );
+            let is_true = match status.unwrap() {
+                Status::Consumed => !is_open && has(DeliveryStatus::Consumed),
+                Status::Discarded | Status::Expired | Status::Cancelled => !is_open && !is_unsent,
+                Status::Dead => has(DeliveryStatus::Dead),
+                Status::Published => !is_unsent && !has(DeliveryStatus::Dead),
+                unsent => unsent == expected.messages[&id].publish.status,
+            };
+            assert!(is_true, "{status:?} in {expected:#?}");
         }
-        let Publish::Confirmed { at: now } = facts.publish else { panic!("{facts:?}") };
-        let outcome = expected.apply(change, Context { catalog: &catalog, now });
-        assert_eq!(facts, expected);
-        self.plain_confirms += 1;
-        Some(outcome)
     }
 }
 
-impl Keeper for InPostgres<'_> {
-    /// Also checks that the stored status is the one that follows from the facts.
-    async fn facts(&mut self) -> Facts {
-        let anything = [(self.id, Change::Publish(PublishChange::Cancelled))];
-        let snapshot = self.store.run(async |db| read::lock(db, &anything).await).await;
-        let message = snapshot.unwrap().unwrap().messages.remove(&self.id).unwrap();
-        assert_eq!(message.stored_status, message.facts.status());
-        message.facts
-    }
-
-    async fn apply(&mut self, change: Change) -> Outcome {
-        match self.confirm_plainly(&change).await {
-            Some(outcome) => outcome,
-            None => self.store.apply(&[(self.id, change)]).await.unwrap().remove(0).unwrap(),
+impl Keeper for Both<'_> {
+    async fn state(&mut self) -> State {
+        let expected = self.twin.state().await;
+        if !std::mem::replace(&mut self.is_compared, true) {
+            self.compare(&expected).await;
         }
+        expected
     }
 
-    async fn claim(&mut self) -> Option<DateTime<Utc>> {
-        Some(self.claimed.insert(self.claim_rows(true).await.pop()?).claimed_until)
+    async fn wait(&mut self, time: Duration) -> DateTime<Utc> {
+        let now = self.twin.wait(time).await;
+        self.store
+            .sql(&format!("SET synchronous_commit = off; UPDATE public.clock SET time = '{now}'"))
+            .await;
+        now
     }
 
-    async fn send_copies(&mut self) -> Vec<(String, i32)> {
-        let copies = self.claim_rows(false).await;
-        self.store.confirm_copies(&Vec::from_iter(&copies), None).await.unwrap();
-        copies.into_iter().map(|copy| (copy.subscription, copy.attempt.unwrap())).collect()
+    async fn apply(&mut self, changes: &[(Uuid, Change)]) -> Vec<Outcome> {
+        self.is_compared = false;
+        let is_taken = changes.len() == 1 && self.take_shortcut(&changes[0]).await;
+        let expected = self.twin.apply(changes).await;
+        if is_taken {
+            assert!(expected[0].applied().is_some(), "only the shortcut took {changes:?}");
+        } else {
+            let outcomes = self.store.apply(changes).await.unwrap().into_iter().map(Result::unwrap);
+            assert_eq!(Vec::from_iter(outcomes), expected, "{changes:?}");
+        }
+        expected
+    }
+
+    async fn lease(&mut self, subscription: &str, per_key: usize) -> Vec<Uuid> {
+        self.is_compared = false;
+        let lease = Lease { subscription, count: 10, bytes: 1000, duration: LEASE };
+        let (mut rows, _) = self.store.lease(&lease, &mut Default::default()).await.unwrap();
+        self.shortcuts.leases += rows.len();
+        rows.sort_by_key(|row| row.message_id);
+        rows.extend(self.store.lease_behind(&rows, per_key - 1, &lease).await.unwrap());
+        let expected = self.twin.lease(subscription, per_key).await;
+        assert_eq!(Vec::from_iter(rows.iter().map(|row| row.message_id)), expected);
+        expected
+    }
+
+    async fn claim(&mut self, id: Uuid) -> Option<DateTime<Utc>> {
+        self.is_compared = false;
+        let copy =
+            self.claim_where(&format!("message_id = '{id}' AND subscription = ''")).await.pop();
+        let expected = self.twin.claim(id).await;
+        assert_eq!(copy.as_ref().map(|copy| copy.claimed_until), expected);
+        self.claimed.extend(copy);
+        expected
+    }
+
+    async fn send_copies(&mut self) -> Vec<(DeliveryId, NewCopy)> {
+        self.is_compared = false;
+        self.store
+            .sql("DELETE FROM ackgate.outbox WHERE subscription <> '' AND due_at <= now()")
+            .await;
+        self.twin.send_copies().await
     }
 }
 
 #[tokio::test]
-async fn no_story_gives_a_wrong_status_or_strands_an_outbox_row() {
-    let store = new_store().await;
-    for subscription in simulation::catalog().subscriptions {
-        store.record_subscription(&subscription, None).await.unwrap();
-    }
-    store.current_catalog().await.unwrap();
-    let (source, mut plain_confirms) = (Source::anonymous(), 0);
-    let event = Event {
-        exchange: "events".into(),
-        routing_key: "a".to_owned(),
-        priority: 4,
-        ..Event::default()
-    };
-    let mut runner = TestRunner::new(fuzz::config(150));
-    for case in 0..runner.config().cases {
-        let mut story = simulation::stories().new_tree(&mut runner).unwrap().current();
-        // Gives the shortcut a starting state of every kind: whatever the story does until it settles.
-        if case % 2 == 0 {
-            story.retain(|step| {
-                !matches!(step, simulation::Step::Publish(..) | simulation::Step::Settle)
-            });
-            story.insert(0, simulation::Step::Publish(None, [true; 3]));
+async fn postgres_and_its_shortcuts_do_just_what_the_machine_does_in_every_story() {
+    let store = store_without_schema().await;
+    store.sql(PRETEND_CLOCK).await;
+    store.migrate().await.unwrap();
+    let (source, mut shortcuts) = (Source::anonymous(), Shortcuts::default());
+    let mut runner = TestRunner::new(fuzz::config(40));
+    for _ in 0..runner.config().cases {
+        let story = simulation::stories().new_tree(&mut runner).unwrap().current();
+        store.sql("DELETE FROM ackgate.outbox; DELETE FROM ackgate.deliveries").await;
+        for subscription in simulation::catalog(&story).subscriptions {
+            store.record_subscription(&subscription, None).await.unwrap();
         }
-        let id = Uuid::now_v7();
-        let new = [NewMessage { id, source: &source, event: &event }];
+        let event = |expires: bool| Event {
+            exchange: "events".into(),
+            routing_key: "a".to_owned(),
+            priority: 4,
+            ordering_key: Some("key".to_owned()),
+            expiry: expires.then_some(Expiry::After(TIME_TO_LIVE)),
+            ..Event::default()
+        };
+        let (ids, events) =
+            ([Uuid::now_v7(), Uuid::now_v7()], [event(story.expires), event(false)]);
+        let new = [0, 1].map(|place| NewMessage {
+            id: ids[place],
+            source: &source,
+            event: &events[place],
+        });
         store.insert_messages(&new, &mut [], Start::Outbox { claim: None }).await.unwrap();
-        let mut keeper = InPostgres { store: &store, id, claimed: None, plain_confirms: 0 };
+        let twin =
+            InMemory::new(&story, ids, (*store.catalog()).clone(), store.now().await.unwrap());
+        let mut both = Both {
+            store: &store,
+            twin,
+            ids,
+            claimed: Vec::new(),
+            shortcuts: &mut shortcuts,
+            is_compared: false,
+        };
         println!("{story:?}");
 
-        simulation::play(&mut keeper, &story).await;
-
-        plain_confirms += keeper.plain_confirms;
+        simulation::play(&mut both, &story).await;
     }
-    assert!(plain_confirms > 20);
+    assert!(shortcuts.confirms > 10 && shortcuts.leases > 10 && shortcuts.acks > 10);
 }

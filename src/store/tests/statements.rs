@@ -89,7 +89,8 @@ async fn every_form_of_the_search_fits_the_schema() {
             payload: text(7).filter(|_| has(0)),
             skips_erased: has(1),
             skips_expired: has(1),
-            missed_by: has(2).then(|| simulation::catalog().subscriptions.remove(0)),
+            missed_by: has(2)
+                .then(|| simulation::catalog(&Default::default()).subscriptions.remove(0)),
             since: time,
             until: time,
         };

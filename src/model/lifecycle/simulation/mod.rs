@@ -1,341 +1,324 @@
-//! Plays random stories against one message, with a pretend broker, relay, consumers and operator.
+//! Plays random stories against two messages of one ordering key, with a pretend broker, relay, operator and
+//! consumers. Two workers compete for the leases.
 //!
-//! `in_memory` runs the stories on the bare machine, and `store::tests` runs them on Postgres.
-//! A ledger of what each party has done judges the status after every step. After the story all
-//! goes well, and the message must then reach an end with no copy left behind.
+//! `in_memory` runs the stories on the bare machine, and `store::tests` runs them on Postgres too. Each party keeps
+//! its own record, by which every step is judged. After the story all goes well, and nothing may be left open.
 
+mod amqp;
 mod in_memory;
 mod stories;
+mod workers;
 
-use std::{collections::VecDeque, sync::Arc, time::Duration};
+use std::sync::Arc;
 
-use chrono::{DateTime, Utc};
-pub use stories::{Ending, Step, stories};
+pub use in_memory::InMemory;
+use stories::{Call, Step};
+pub use stories::{Story, stories};
 
 use super::*;
-use crate::model::subscription::{Binding, Mode, Subscription};
+use crate::model::{
+    Status,
+    subscription::{Binding, Mode, OnDead, Subscription},
+};
 
-pub const NAMES: [&str; 3] = ["plain", "pull", "receipts"];
-const PULL: usize = 1;
+pub const NAMES: [&str; 5] =
+    ["amqp-ordered", "amqp-plain", "amqp-receipts", "pull", "pull-ordered"];
+const AMQP: [&str; 3] = ["amqp-ordered", "amqp-plain", "amqp-receipts"];
+const LEASED: [&str; 2] = ["pull", "pull-ordered"];
 const RETRIES: usize = 2;
 const NOW: Duration = Duration::ZERO;
+pub const LEASE: Duration = Duration::from_secs(8);
+pub const TIME_TO_LIVE: Duration = Duration::from_secs(30);
+const RECEIPT_TIMEOUT: Duration = Duration::from_secs(600);
 
-pub fn catalog() -> Catalog {
-    let amqp = |receipts| Mode::Amqp { receipts, delivery_limit: 5 };
-    let subscription = |(name, mode): (&str, Mode)| {
+pub fn catalog(story: &Story) -> Catalog {
+    let subscription = |name: &str| {
         Arc::new(Subscription {
             name: name.to_owned(),
             queue: name.to_owned(),
             queue_type: None,
-            mode,
+            mode: match LEASED.contains(&name) {
+                true => Mode::Pull { lease: LEASE },
+                false => Mode::Amqp { receipts: name != "amqp-plain", delivery_limit: 5 },
+            },
             retry: vec![Duration::from_secs(1); RETRIES],
             dead_letter_queue: false,
-            receipt_timeout: NOW,
-            ordered: false,
+            receipt_timeout: RECEIPT_TIMEOUT,
+            ordered: name.ends_with("ordered"),
             pause: None,
-            on_dead: Default::default(),
+            on_dead: if story.skips_dead { OnDead::Skip } else { OnDead::Hold },
             bindings: [Binding { exchange: "events".to_owned(), topic: "#".to_owned() }].into(),
             delays: Default::default(),
         })
     };
-    let modes = [amqp(false), Mode::Pull { lease: NOW }, amqp(true)];
-    Catalog {
-        subscriptions: NAMES.into_iter().zip(modes).map(subscription).collect(),
-        ..Catalog::default()
-    }
+    Catalog { subscriptions: NAMES.map(subscription).into(), ..Catalog::default() }
 }
 
-/// Where the message under test is kept.
+/// Where the messages under test are kept.
 pub trait Keeper {
-    async fn facts(&mut self) -> Facts;
-    async fn apply(&mut self, change: Change) -> Outcome;
-    /// Claims the first publish, unless it is parked or gone, however far off it is due.
-    async fn claim(&mut self) -> Option<DateTime<Utc>>;
-    /// Takes the copies out of the outbox, and gives the subscription and attempt of each.
-    async fn send_copies(&mut self) -> Vec<(String, i32)>;
+    /// All of it, with the outbox's copies in `copies`.
+    async fn state(&mut self) -> State;
+    /// Moves the clock on, and gives the new time.
+    async fn wait(&mut self, time: Duration) -> DateTime<Utc>;
+    async fn apply(&mut self, changes: &[(Uuid, Change)]) -> Vec<Outcome>;
+    async fn lease(&mut self, subscription: &str, per_key: usize) -> Vec<Uuid>;
+    /// Claims the first publish if the relay could.
+    async fn claim(&mut self, id: Uuid) -> Option<DateTime<Utc>>;
+    /// Takes the copies that are due out of the outbox.
+    async fn send_copies(&mut self) -> Vec<(DeliveryId, NewCopy)>;
 }
 
-/// One subscription, as its queue and its consumer know it.
+/// What the consumers and the operator know of one delivery.
 #[derive(Default)]
-struct Ledger {
-    /// The attempt of each copy in the queue.
-    queue: VecDeque<i32>,
-    in_hand: Option<i32>,
-    has_had_a_copy: bool,
-    has_lost_a_copy: bool,
+struct Record {
     failures_on_this_ladder: usize,
-    resends_of_this_attempt: usize,
-    is_consumed: bool,
-    is_dead: bool,
-    is_discarded: bool,
+    /// A consumer gave up, the broker refused a copy, or healing ran out of tries.
+    may_be_dead: bool,
+    has_succeeded: bool,
+    was_handed_out: bool,
+    /// An operator has ended it, so no consumer may get it from the gateway.
+    is_stopped: bool,
+    /// It has left its line and joined again, so it need not be in its first place.
+    was_reopened: bool,
+    sequence: Option<i64>,
 }
 
 struct Play<'a, K> {
     keeper: &'a mut K,
-    ledgers: [Ledger; 3],
-    /// The answer that the relay has yet to record.
-    answer: Option<PublishChange>,
-    /// The status that the first publish alone would give.
-    of_publish: Status,
+    ids: Vec<Uuid>,
+    now: DateTime<Utc>,
+    /// As it was after the last step.
+    state: State,
+    records: BTreeMap<DeliveryId, Record>,
+    leases: Vec<workers::Lease>,
+    queues: BTreeMap<&'static str, amqp::Queue>,
+    /// The answers that the relay has yet to record.
+    answers: BTreeMap<Uuid, PublishChange>,
 }
 
-pub async fn play(keeper: &mut impl Keeper, story: &[Step]) {
-    let mut play =
-        Play { keeper, ledgers: Default::default(), answer: None, of_publish: Status::Pending };
-    for step in story {
-        play.take(step).await;
+pub async fn play(keeper: &mut impl Keeper, story: &Story) {
+    let (state, now) = (keeper.state().await, keeper.wait(NOW).await);
+    let (ids, (records, leases, queues, answers)) =
+        (state.messages.keys().copied().collect(), Default::default());
+    let mut play = Play { keeper, ids, now, state, records, leases, queues, answers };
+    for step in &story.steps {
+        play.take(step.clone()).await;
     }
-    play.take(&Step::Settle).await;
-    // The operator replays only what the status shows to be failed, so that must be enough.
-    if play.keeper.facts().await.status() == Status::Failed {
-        play.take(&Step::Operate(PublishChange::Replayed { after: NOW })).await;
-    }
-    for step in [Step::Publish(None, [true; 3]), Step::Settle] {
-        play.take(&step).await;
-    }
-    play.drain().await;
-    for which in PULL..3 {
-        if std::mem::take(&mut play.ledgers[which].has_lost_a_copy) {
-            play.take(&Step::Heal(which)).await;
+    for _ in 0..12 {
+        if play.is_all_over() {
+            break;
         }
+        play.let_all_go_well().await;
     }
-    play.drain().await;
-
-    let facts = play.keeper.facts().await;
-    assert!(
-        !matches!(facts.publish, Publish::Unsent(_))
-            && facts.unsent_copies.is_empty()
-            && facts.open.is_empty(),
-        "{facts:?}"
-    );
-    let ends = [Status::Consumed, Status::Dead, Status::Discarded, Status::Cancelled];
-    assert!(ends.contains(&facts.status()), "{facts:?}");
-    for ledger in play.ledgers.iter().filter(|_| play.of_publish == Status::Published) {
-        assert!(ledger.has_had_a_copy || ledger.is_discarded, "a listed queue never got it");
+    assert!(play.is_all_over(), "something is stranded: {:#?}", play.state);
+    for (id, delivery) in play.state.deliveries.iter().filter(|(id, _)| id.1 != "amqp-plain") {
+        let record = play.records.entry(id.clone()).or_default();
+        let is_true = match delivery.status {
+            DeliveryStatus::Consumed => record.has_succeeded,
+            DeliveryStatus::Expired => delivery.is_past_expiry(play.now),
+            _ => record.is_stopped,
+        };
+        assert!(is_true, "{id:?} is wrongly {:?}", delivery.status);
     }
 }
 
 impl<K: Keeper> Play<'_, K> {
-    async fn take(&mut self, step: &Step) {
+    async fn take(&mut self, step: Step) {
+        // No two steps happen at the same moment.
+        self.now = self.keeper.wait(Duration::from_millis(1)).await;
         match step.clone() {
-            Step::Publish(cause, queues) => self.publish(cause, queues).await,
-            Step::Settle => self.settle().await,
-            Step::SendCopies => {
-                for (name, attempt) in self.keeper.send_copies().await {
-                    self.ledgers[NAMES.iter().position(|each| *each == name).unwrap()]
-                        .receive(attempt);
+            Step::Publish(message, cause, is_taken) => {
+                self.publish(self.ids[message], cause, is_taken).await
+            }
+            Step::Settle(message) => self.settle(self.ids[message]).await,
+            Step::SendCopies { is_refused } => self.send_copies(is_refused).await,
+            Step::Pull { from, worker, per_key } => self.pull(from, worker, per_key).await,
+            Step::Call { worker, leases_ago, call } => self.call(worker, leases_ago, call).await,
+            Step::Take(name, is_kept) => self.take_copy(name, is_kept),
+            Step::Finish(name, call) => self.finish(name, call).await,
+            Step::Lose(name) => self.queues.entry(name).or_default().lose(),
+            Step::DeadLetter(name) => self.dead_letter(name).await,
+            Step::Arrive(message, name) => {
+                let (id, before) = (self.ids[message], self.state.clone());
+                if before.deliveries.contains_key(&(id, name.to_owned())) {
+                    self.apply((
+                        id,
+                        Change::Delivery(Report::from_queue(name, DeliveryChange::Arrived)),
+                    ))
+                    .await;
+                    assert_eq!(self.state, before, "a duplicate in the inlet changed something");
                 }
             }
-            Step::Take(which, is_kept) => self.hand_out(which, is_kept).await,
-            Step::Finish(which, ending) => self.finish(which, ending).await,
-            Step::Lose(which) => {
-                self.ledgers[which].queue.clear();
-                self.ledgers[which].has_lost_a_copy = true;
+            Step::Heal(name) => self.heal(name).await,
+            Step::Wait(time) => self.now = self.keeper.wait(time).await,
+            Step::Tick => self.tick().await,
+            Step::Operate(message, change) => {
+                self.operate(self.ids[message], Change::Publish(change)).await
             }
-            Step::Heal(which) => self.heal(which).await,
-            Step::Operate(change) => self.operate(change).await,
-            Step::OperateOn(which, change) => self.operate_on(which, change).await,
-        }
-        let facts = self.keeper.facts().await;
-        assert_eq!(facts.status(), self.expected_status(), "after {step:?}: {facts:?}");
-        let is_open =
-            |which: &usize| facts.subscriptions.is_some() && !self.ledgers[*which].has_ended();
-        let open = (PULL..3).filter(is_open).map(|which| NAMES[which]);
-        assert!(facts.open.keys().eq(open), "after {step:?}: {facts:?}");
-    }
-
-    /// The consumers succeed with all that is on its way to them.
-    async fn drain(&mut self) {
-        self.take(&Step::SendCopies).await;
-        for which in 0..3 {
-            while self.ledgers[which].in_hand.is_some() || !self.ledgers[which].queue.is_empty() {
-                self.take(&Step::Take(which, false)).await;
-                self.take(&Step::Finish(which, Ending::Succeed)).await;
+            Step::Erase(message) => self.operate(self.ids[message], Change::Erased).await,
+            Step::OperateOn(message, name, change) => {
+                self.operate_on(self.ids[message], name, change).await
             }
         }
-    }
-
-    async fn heal(&mut self, which: usize) {
-        let subscription = NAMES[which].to_owned();
-        let missing = Missing { subscription, expected_before: DateTime::<Utc>::MAX_UTC };
-        let outcome = self.keeper.apply(Change::Missing(missing)).await;
-        let (Some(applied), ledger) = (outcome.applied(), &mut self.ledgers[which]) else { return };
-        assert!(!ledger.has_ended(), "healed after its end");
-        if applied.delivery_status == Some(DeliveryStatus::Dead) {
-            assert!(which != PULL && ledger.resends_of_this_attempt == 3, "gave up too soon");
-            ledger.is_dead = true;
-        }
-        ledger.resends_of_this_attempt += usize::from(applied.is_recovery);
-        assert!(which == PULL || ledger.resends_of_this_attempt <= 3);
-    }
-
-    fn expected_status(&self) -> Status {
-        let any = |holds: fn(&Ledger) -> bool| self.ledgers.iter().any(holds);
-        let tracked = &self.ledgers[PULL..];
-        match self.of_publish {
-            Status::Cancelled | Status::Failed => self.of_publish,
-            _ if any(|each| each.is_dead) => Status::Dead,
-            _ if tracked.iter().any(|each| !each.is_consumed && !each.is_discarded) => {
-                self.of_publish
-            }
-            _ if any(|each| each.is_discarded) => Status::Discarded,
-            _ => Status::Consumed,
+        self.state = self.keeper.state().await;
+        for (id, delivery) in &self.state.deliveries {
+            let record = self.records.entry(id.clone()).or_default();
+            let has_earned_it = record.may_be_dead || record.failures_on_this_ladder > RETRIES;
+            assert!(
+                delivery.status != DeliveryStatus::Dead || has_earned_it,
+                "{id:?} died too soon, at {step:?}"
+            );
         }
     }
 
     /// Whether the change was applied. One that was not must leave no trace.
-    async fn apply(&mut self, change: Change) -> bool {
-        let before = self.keeper.facts().await;
-        let is_applied = self.keeper.apply(change).await.applied().is_some();
-        assert!(is_applied || self.keeper.facts().await == before);
+    async fn apply(&mut self, change: (Uuid, Change)) -> bool {
+        let is_applied =
+            self.keeper.apply(std::slice::from_ref(&change)).await[0].applied().is_some();
+        let before = std::mem::replace(&mut self.state, self.keeper.state().await);
+        assert!(
+            is_applied || self.state == before,
+            "{change:?} was not applied, yet changed something"
+        );
         is_applied
     }
 
-    /// Applies a change twice, since any message between two parties may be repeated.
-    async fn apply_with_repeat(&mut self, change: Change) -> bool {
-        let is_applied = self.apply(change.clone()).await;
-        assert!(!self.apply(change.clone()).await, "a repeat counted: {change:?}");
-        is_applied
+    fn record(&mut self, id: Uuid, name: &str) -> &mut Record {
+        self.records.entry((id, name.to_owned())).or_default()
     }
 
-    async fn publish(&mut self, cause: Option<SetbackCause>, queues: [bool; 3]) {
-        let Some(claim) = self.keeper.claim().await else { return };
-        if let Some(overtaken) = self.answer.take() {
-            assert!(!self.apply(Change::Publish(overtaken)).await, "a lost claim counted");
-        }
-        let maybe_sent =
-            matches!(cause, None | Some(SetbackCause::QueueFull | SetbackCause::NoAnswer));
-        let mut bound = Matched::default();
-        for which in (0..3).filter(|which| maybe_sent && queues[*which]) {
-            self.ledgers[which].receive(1);
-            bound.add(NAMES[which], which >= PULL);
-        }
-        self.answer = Some(match cause {
-            None => PublishChange::Confirmed { claim, bound },
-            Some(cause) => {
-                let setback = Setback { cause, error: "no".to_owned(), maybe_sent };
-                PublishChange::NotConfirmed { claim, setback }
-            }
-        });
+    fn delivery(&self, id: Uuid, name: &str) -> Option<&Delivery> {
+        self.state.deliveries.get(&(id, name.to_owned()))
     }
 
-    async fn settle(&mut self) {
-        let Some(answer) = self.answer.take() else { return };
-        let is_known_to_be_queued = self.keeper.facts().await.subscriptions.is_some();
-        if self.apply_with_repeat(Change::Publish(answer.clone())).await {
-            self.of_publish = match answer {
-                PublishChange::NotConfirmed { setback, .. } => match setback.cause {
-                    SetbackCause::Refused if !is_known_to_be_queued => Status::Failed,
-                    SetbackCause::Refused | SetbackCause::Unroutable => Status::Unroutable,
-                    _ => Status::Pending,
-                },
-                _ => Status::Published,
-            };
-        } else {
-            assert_eq!(self.of_publish, Status::Discarded, "the broker's answer was lost");
-        }
+    /// Judges a delivery that the gateway has just leased, or sent in a copy of its own.
+    fn check_hand_out(&mut self, id: Uuid, name: &str, is_beside_the_other: bool) {
+        let other = self.ids[usize::from(self.ids[0] == id)];
+        let delivery = self.delivery(id, name).expect("it has been handed out").clone();
+        let is_other_open = self.delivery(other, name).is_some_and(|it| it.position.is_some());
+        let (is_first, others_sequence) = (self.ids[0] == id, self.record(other, name).sequence);
+        let is_other_moved = self.record(other, name).was_reopened;
+        let record = self.record(id, name);
+        assert!(!record.is_stopped && !record.has_succeeded, "handed out after its end");
+        record.was_handed_out = true;
+        let Some(Position { sequence, .. }) = delivery.position else { return };
+        assert!(
+            is_first || !is_other_open || is_other_moved || is_beside_the_other,
+            "handed out of order"
+        );
+        let is_retry = std::mem::replace(&mut record.sequence, sequence) == sequence;
+        assert!(
+            sequence.is_some() && (is_retry || sequence > others_sequence),
+            "the sequence went back"
+        );
     }
 
-    async fn hand_out(&mut self, which: usize, is_kept: bool) {
-        let ledger = &mut self.ledgers[which];
-        let Some(attempt) = ledger.queue.pop_front_if(|_| ledger.in_hand.is_none()) else { return };
-        ledger.queue.extend(is_kept.then_some(attempt));
-        let has_ended = ledger.has_ended();
-        let arrival = report(which, DeliveryChange::Arrived { attempt, lease: NOW });
-        if which != PULL || self.apply_with_repeat(arrival).await {
-            assert!(which != PULL || !has_ended, "handed out after its end");
-            self.ledgers[which].in_hand = Some(attempt);
+    async fn tick(&mut self) {
+        let mut changes = Vec::new();
+        for (id, delivery) in self.state.deliveries.clone() {
+            if delivery.status == DeliveryStatus::Processing && delivery.due_at <= self.now {
+                self.record(id.0, &id.1).failures_on_this_ladder += 1;
+            }
+            changes.push(report(id.0, &id.1, DeliveryChange::LeaseRanOut { is_excused: false }));
+            changes.push(report(id.0, &id.1, DeliveryChange::Reviewed));
         }
+        changes.extend(
+            self.state
+                .copies
+                .keys()
+                .map(|(id, name)| report(*id, name, DeliveryChange::CopyExpired)),
+        );
+        for change in [PublishChange::Expired { claim: None }, PublishChange::Routed] {
+            changes.extend(self.ids.iter().map(|id| (*id, Change::Publish(change.clone()))));
+        }
+        self.keeper.apply(&changes).await;
+        self.note_new_deliveries().await;
     }
 
-    async fn finish(&mut self, which: usize, ending: Ending) {
-        let Some(attempt) = self.ledgers[which].in_hand.take() else { return };
-        let (error, retry) = (String::new(), ending != Ending::GiveUp);
-        let change = match ending {
-            // A consumer without receipts only acks the broker.
-            Ending::Succeed if which < PULL => return,
-            Ending::Succeed => DeliveryChange::Consumed { attempt: Some(attempt) },
-            _ if which != PULL => DeliveryChange::Rejected { attempt: Some(attempt), error, retry },
-            Ending::Release => DeliveryChange::Released { attempt, after: NOW },
-            Ending::RunOut => DeliveryChange::LeaseRanOut { is_excused: false },
-            Ending::Fail | Ending::GiveUp => {
-                DeliveryChange::Nacked { attempt, error, retry: Retry::by_ladder_if(retry) }
-            }
-        };
-        let is_applied = self.apply_with_repeat(report(which, change.clone())).await;
-        let ledger = &mut self.ledgers[which];
-        match change {
-            DeliveryChange::Consumed { .. } => {
-                (ledger.is_consumed, ledger.is_dead, ledger.is_discarded) = (true, false, false);
-            }
-            DeliveryChange::Released { .. } => {}
-            _ if is_applied => {
-                assert!(!ledger.has_ended(), "failed after its end");
-                ledger.failures_on_this_ladder += 1;
-                ledger.resends_of_this_attempt = 0;
-                ledger.is_dead = !retry || ledger.failures_on_this_ladder > RETRIES;
-            }
-            _ => {}
+    /// A delivery that was removed comes back if its message is routed or confirmed again.
+    async fn note_new_deliveries(&mut self) {
+        let before = std::mem::replace(&mut self.state, self.keeper.state().await);
+        for id in self.state.deliveries.keys().filter(|id| !before.deliveries.contains_key(*id)) {
+            self.records.insert(id.clone(), Record { was_reopened: true, ..Record::default() });
         }
     }
 
-    async fn operate(&mut self, change: PublishChange) {
-        let shown = self.expected_status();
-        let is_applied = self.apply_with_repeat(Change::Publish(change.clone())).await;
-        match change {
-            PublishChange::Replayed { .. } => {
-                assert_eq!(is_applied, matches!(shown, Status::Failed | Status::Unroutable));
-                self.of_publish = if is_applied { Status::Pending } else { self.of_publish };
-            }
-            PublishChange::Cancelled if is_applied => {
-                assert!(!self.ledgers.iter().any(|each| each.has_had_a_copy), "cancelled too late");
-                self.of_publish = Status::Cancelled;
-            }
-            PublishChange::Discarded if is_applied => {
-                self.of_publish = Status::Discarded;
-                self.ledgers.iter_mut().for_each(Ledger::discard);
-            }
-            _ => {}
-        }
-    }
-
-    async fn operate_on(&mut self, which: usize, change: DeliveryChange) {
-        // An operator sees only the deliveries that a message lists.
-        if self.keeper.facts().await.subscriptions.is_none() {
+    async fn operate(&mut self, id: Uuid, change: Change) {
+        if !self.apply((id, change.clone())).await
+            || matches!(change, Change::Publish(PublishChange::Replayed { .. }))
+        {
             return;
         }
-        let is_applied =
-            self.apply(Change::Delivery(Report::new(NAMES[which], change.clone()))).await;
-        let ledger = &mut self.ledgers[which];
-        match change {
-            DeliveryChange::Replayed { .. } => {
-                assert_eq!(is_applied, ledger.is_dead);
-                if is_applied {
-                    (ledger.is_dead, ledger.failures_on_this_ladder) = (false, 0);
-                    ledger.resends_of_this_attempt = 0;
-                }
+        assert!(!self.state.messages[&id].publish.is_unsent(), "it is still to be published");
+        for name in NAMES {
+            self.queues.entry(name).or_default().excuse_consumer();
+            let exists = self.delivery(id, name).is_some();
+            let record = self.record(id, name);
+            let is_cancel = change == Change::Publish(PublishChange::Cancelled);
+            assert!(!(is_cancel && (record.was_handed_out || exists)), "cancelled too late");
+            record.is_stopped = true;
+        }
+    }
+
+    async fn operate_on(&mut self, id: Uuid, name: &'static str, change: DeliveryChange) {
+        if !self.apply(report(id, name, change.clone())).await {
+            return;
+        }
+        self.queues.entry(name).or_default().excuse_consumer();
+        if change.reopens() || change == DeliveryChange::Removed {
+            let sequence = self.record(id, name).sequence;
+            *self.record(id, name) = Record { was_reopened: true, sequence, ..Record::default() };
+            self.leases.iter_mut().for_each(|lease| lease.note_replay(id, name));
+        }
+        self.record(id, name).is_stopped |= change == DeliveryChange::Discarded;
+    }
+
+    fn is_all_over(&self) -> bool {
+        self.state.copies.is_empty()
+            && !self.state.deliveries.values().any(Delivery::is_open)
+            && !self.state.messages.values().any(|message| message.publish.is_unsent())
+    }
+
+    /// The operator replays only what has failed or died, so that must be enough.
+    async fn let_all_go_well(&mut self) {
+        let mut steps = vec![Step::Wait(RECEIPT_TIMEOUT)];
+        for (message, id) in self.ids.iter().enumerate() {
+            steps.extend([
+                Step::Settle(message),
+                Step::Operate(message, PublishChange::Replayed { after: NOW }),
+            ]);
+            let dead = NAMES.into_iter().filter(|name| {
+                self.delivery(*id, name).is_some_and(|it| it.status == DeliveryStatus::Dead)
+            });
+            steps.extend(dead.map(|name| {
+                Step::OperateOn(message, name, DeliveryChange::Replayed { after: NOW })
+            }));
+        }
+        steps.extend([Step::Tick, Step::Wait(LEASE)]);
+        steps.extend(
+            [0, 1].into_iter().flat_map(|it| [Step::Publish(it, None, true), Step::Settle(it)]),
+        );
+        steps.extend(AMQP.map(Step::Heal));
+        steps.push(Step::SendCopies { is_refused: false });
+        for step in steps {
+            self.take(step).await;
+        }
+        for from in LEASED {
+            let before = self.leases.len();
+            self.take(Step::Pull { from, worker: 0, per_key: 2 }).await;
+            for leases_ago in (0..self.leases.len() - before).rev() {
+                self.take(Step::Call { worker: 0, leases_ago, call: Call::Ack }).await;
             }
-            DeliveryChange::Discarded => ledger.discard(),
-            _ => assert!(!is_applied || !ledger.has_ended()),
+        }
+        for name in AMQP {
+            while !self.queues.entry(name).or_default().is_idle() {
+                self.take(Step::Take(name, false)).await;
+                self.take(Step::Finish(name, Call::Ack)).await;
+            }
         }
     }
 }
 
-impl Ledger {
-    fn receive(&mut self, attempt: i32) {
-        self.queue.push_back(attempt);
-        self.has_had_a_copy = true;
-    }
-
-    fn discard(&mut self) {
-        (self.is_discarded, self.is_dead) = (!self.is_consumed, false);
-    }
-
-    fn has_ended(&self) -> bool {
-        self.is_consumed || self.is_dead || self.is_discarded
-    }
-}
-
-fn report(which: usize, change: DeliveryChange) -> Change {
-    Change::Delivery(Report::from_queue(NAMES[which], change))
+fn report(id: Uuid, subscription: &str, change: DeliveryChange) -> (Uuid, Change) {
+    (id, Change::Delivery(Report::new(subscription, change)))
 }

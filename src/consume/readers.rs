@@ -1,4 +1,8 @@
-//! Reads what AMQP consumers tell the gateway: their rejections, and their receipts.
+//! Reads the queues that lead to the gateway: AMQP consumers' receipts and rejections, and the inlets by which
+//! others' messages reach pull and push subscriptions.
+//!
+//! A reader acks a message only once Postgres has it. Until then it holds the message rather than requeue it,
+//! because a queue may drop what is delivered too often.
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
@@ -10,10 +14,11 @@ use uuid::Uuid;
 use super::{adopt, receipt::Receipts, reports::Reports};
 use crate::{
     broker::{self, Consumer, Incoming},
+    config::LiveConfig,
     model::{
         lifecycle::{DeliveryChange, Outcome, Report},
         limits::MIB,
-        subscription::{RECEIPTS, Subscription},
+        subscription::{Mode, RECEIPTS, Subscription},
     },
     runtime::{
         health::{Jobs, SET_ASIDE_FOR},
@@ -25,10 +30,13 @@ use crate::{
 
 const CHECK_EVERY: Duration = Duration::from_millis(500);
 const BATCH_BYTES: usize = 4 * MIB;
+/// Well within the 30 minutes after which RabbitMQ takes an unacked message back, and counts a delivery.
+const LONGEST_HOLD: Duration = Duration::from_secs(300);
 
-/// The job that keeps one [`Reader`] on the receipts, and one on each subscription's rejections.
+/// The job that keeps one [`Reader`] on each such queue.
 pub struct Readers {
     shared: Arc<Shared>,
+    config: LiveConfig,
     jobs: Jobs,
     /// By the name of the queue.
     running: HashMap<String, (Queue, AbortOnDropHandle<()>)>,
@@ -45,6 +53,7 @@ struct Shared {
 enum Queue {
     Receipts,
     RejectedBy(Arc<Subscription>),
+    InletOf(Arc<Subscription>),
 }
 
 impl Queue {
@@ -52,10 +61,18 @@ impl Queue {
         match self {
             Self::Receipts => RECEIPTS.to_owned(),
             Self::RejectedBy(subscription) => subscription.rejected_queue(),
+            Self::InletOf(subscription) => subscription.queue.clone(),
         }
     }
 
-    /// A receipt is tiny, but a rejected message is as large as its payload.
+    fn subscription(&self) -> Option<&Subscription> {
+        match self {
+            Self::Receipts => None,
+            Self::RejectedBy(subscription) | Self::InletOf(subscription) => Some(subscription),
+        }
+    }
+
+    /// A receipt is tiny, but any other message is as large as its payload.
     fn prefetch(&self) -> u16 {
         if *self == Self::Receipts { 500 } else { 32 }
     }
@@ -67,10 +84,12 @@ impl Readers {
         topology: Arc<Topology>,
         reports: Arc<Reports>,
         receipts: Arc<Receipts>,
+        config: LiveConfig,
         jobs: Jobs,
     ) -> Self {
         Self {
             shared: Arc::new(Shared { store, topology, reports, receipts }),
+            config,
             jobs,
             running: HashMap::new(),
         }
@@ -89,17 +108,33 @@ impl Job for Readers {
     async fn pass(&mut self, run: &Run) -> anyhow::Result<Duration> {
         let Ok(declared) = self.shared.topology.declared() else { return Ok(CHECK_EVERY) };
         let catalog = self.shared.store.catalog();
-        let subscriptions = declared.queues.keys().filter_map(|name| catalog.get(name).cloned());
-        let wanted: HashMap<_, _> = (subscriptions.map(Queue::RejectedBy).chain([Queue::Receipts]))
-            .map(|queue| (queue.name(), queue))
-            .collect();
+        let config = self.config.borrow().clone();
+        // The consumers on a push subscription's queue thus show whether any instance has its URL.
+        let has_inlet = |each: &Arc<Subscription>| match each.mode {
+            Mode::Push => {
+                config.endpoints.iter().any(|endpoint| endpoint.subscription == each.name)
+            }
+            _ => each.is_leased(),
+        };
+        // A pause changes nothing for a reader, so it must not end one.
+        let subscriptions = declared.queues.keys().filter_map(|name| catalog.get(name));
+        let subscriptions =
+            subscriptions.map(|each| Arc::new(Subscription { pause: None, ..(**each).clone() }));
+        let inlets = subscriptions.clone().filter(has_inlet).map(Queue::InletOf);
+        let wanted = subscriptions.map(Queue::RejectedBy).chain(inlets).chain([Queue::Receipts]);
+        let wanted = HashMap::<_, _>::from_iter(wanted.map(|queue| (queue.name(), queue)));
         self.running
             .retain(|name, (queue, task)| wanted.get(name) == Some(queue) && !task.is_finished());
         for (name, queue) in wanted {
             self.running.entry(name).or_insert_with(|| {
                 let shared = self.shared.clone();
-                let reader =
-                    Reader { shared, queue: queue.clone(), consumer: None, batch: Vec::new() };
+                let reader = Reader {
+                    shared,
+                    queue: queue.clone(),
+                    consumer: None,
+                    batch: Vec::new(),
+                    read_at: Instant::now(),
+                };
                 let task =
                     tokio::spawn(job::supervise(reader, self.jobs.clone(), run.stop.clone()));
                 (queue, AbortOnDropHandle::new(task))
@@ -116,17 +151,25 @@ struct Reader {
     consumer: Option<Consumer>,
     /// Read, but not yet recorded.
     batch: Vec<Incoming>,
+    read_at: Instant,
 }
 
 impl Job for Reader {
     fn name(&self) -> &'static str {
-        if self.queue == Queue::Receipts { "receipts" } else { "rejections" }
+        match self.queue {
+            Queue::Receipts => "receipts",
+            Queue::RejectedBy(_) => "rejections",
+            Queue::InletOf(_) => "inlets",
+        }
     }
 
     async fn wait(&mut self, _: &Run) {
         if let Some(consumer) = self.consumer.as_mut().filter(|_| self.batch.is_empty()) {
             match consumer.next().await {
-                Ok(incoming) => return self.batch.push(incoming),
+                Ok(incoming) => {
+                    self.read_at = Instant::now();
+                    return self.batch.push(incoming);
+                }
                 Err(_) => self.consumer = None,
             }
             tokio::time::sleep(CHECK_EVERY).await;
@@ -138,12 +181,20 @@ impl Job for Reader {
         let name = self.queue.name();
         if let Err(error) = self.fill_batch().await {
             (self.consumer, self.batch) = (None, Vec::new());
-            if let Queue::RejectedBy(subscription) = &self.queue {
+            if let Some(subscription) = self.queue.subscription() {
                 self.shared.topology.doubt_bindings(&subscription.name);
+                self.shared.topology.check_soon();
             }
             return Err(error).context(format!("cannot read {name}"));
         }
-        self.record_batch(run).await.context(format!("cannot record what is in {name}"))?;
+        let recorded = self.record_batch(run).await;
+        if recorded.is_err() && self.read_at.elapsed() > LONGEST_HOLD {
+            self.read_at = Instant::now();
+            if let Some(own_queue) = self.safer_queue() {
+                self.batch.drain(..).for_each(|incoming| incoming.move_to(own_queue.clone()));
+            }
+        }
+        recorded.context(format!("cannot record what is in {name}"))?;
         Ok(Duration::ZERO)
     }
 }
@@ -156,17 +207,22 @@ impl Reader {
             None => {
                 let declared =
                     self.shared.topology.declared().map_err(broker::Error::Connection)?;
-                let connection = match &self.queue {
-                    Queue::Receipts => declared.session.reader("(receipts)").await?,
-                    Queue::RejectedBy(subscription) => {
-                        declared.session.reader(&subscription.name).await?
-                    }
-                };
+                let owner = self.queue.subscription().map_or("(receipts)", |each| &each.name);
+                let connection = declared.session.reader(owner).await?;
                 self.consumer
                     .insert(Consumer::open(connection, &self.queue.name(), prefetch).await?)
             }
         };
         consumer.fill(&mut self.batch, prefetch.into(), BATCH_BYTES, Instant::now()).await
+    }
+
+    /// Someone else's queue may have a delivery limit. So what cannot be stored from it is moved to the
+    /// subscription's queue of rejections, which has none, and is read from there.
+    fn safer_queue(&self) -> Option<String> {
+        match &self.queue {
+            Queue::InletOf(each) if each.is_declared_elsewhere() => Some(each.rejected_queue()),
+            _ => None,
+        }
     }
 
     async fn record_batch(&mut self, run: &Run) -> store::Result<()> {
@@ -176,12 +232,12 @@ impl Reader {
         let reports = self.read_reports(run).await?;
         let readable = reports.iter().flatten().flatten().cloned().collect();
         let mut outcomes = self.shared.reports.record(readable).await?.into_iter();
-        let mut acks = Vec::new();
+        let (mut acks, safer_queue) = (Vec::new(), self.safer_queue());
         for (report, incoming) in reports.into_iter().zip(self.batch.drain(..)) {
             let (message_id, outcome) = match report {
                 Ok(Some((id, report))) => {
                     let outcome = outcomes.next().expect("one for each report");
-                    if let Ok(Outcome::NotFound) = outcome {
+                    if let (Ok(Outcome::NotFound), Queue::Receipts) = (&outcome, &self.queue) {
                         self.shared.receipts.refuse_unknown_message(id, &report);
                     }
                     (id, outcome)
@@ -189,18 +245,18 @@ impl Reader {
                 Ok(None) => (Uuid::nil(), Ok(Outcome::Ignored)),
                 Err(error) => (Uuid::nil(), Err(error)),
             };
-            let obstacle = match outcome {
-                Err(error) => error.to_string(),
-                Ok(Outcome::Unreadable) => Outcome::UNREADABLE.to_owned(),
-                Ok(_) => {
-                    acks.push(incoming.ack);
-                    continue;
-                }
+            let Err(error) = outcome else {
+                acks.push(incoming.ack);
+                continue;
             };
-            run.health.set_aside(message_id, obstacle);
-            incoming.ack.put_back_after(SET_ASIDE_FOR);
-            // The next pass opens another, so that such messages cannot fill the prefetch.
-            self.consumer = None;
+            run.health.set_aside(message_id, error);
+            if let Some(own_queue) = &safer_queue {
+                incoming.move_to(own_queue.clone());
+            } else {
+                incoming.ack.put_back_after(SET_ASIDE_FOR);
+                // The next pass opens another, so that such messages cannot fill the prefetch.
+                self.consumer = None;
+            }
         }
         broker::ack_all(acks);
         Ok(())
@@ -212,11 +268,18 @@ impl Reader {
         run: &Run,
     ) -> store::Result<Vec<store::Result<Option<(Uuid, Report)>>>> {
         let store = &self.shared.store;
-        if let Queue::RejectedBy(subscription) = &self.queue {
-            self.batch.iter_mut().for_each(restore_route);
+        if let Some(subscription) = self.queue.subscription() {
+            if let Queue::RejectedBy(_) = self.queue {
+                self.batch.iter_mut().for_each(restore_route);
+            }
             let ids = adopt::identify(store, subscription, &mut self.batch).await?;
             let report = |(id, incoming): (store::Result<Uuid>, &Incoming)| {
-                Ok(Some((id?, Report::from_queue(&subscription.name, rejection(incoming)))))
+                let change = if subscription.is_leased() {
+                    DeliveryChange::Arrived
+                } else {
+                    rejection(incoming)
+                };
+                Ok(Some((id?, Report::from_queue(&subscription.name, change))))
             };
             return Ok(ids.into_iter().zip(&self.batch).map(report).collect());
         }

@@ -1,32 +1,3 @@
--- What all instances on this database have in common, and no other deployment has.
-CREATE TABLE ackgate.deployment (
-    is_the_row boolean PRIMARY KEY DEFAULT true CHECK (is_the_row),
-    -- The time of the first migration, so that every backup of this database gives the same name.
-    name       text NOT NULL,
-    -- The key with which cursors are sealed.
-    secret     uuid NOT NULL DEFAULT gen_random_uuid(),
-    -- As the last start or reload had it.
-    retention_seconds double precision
-);
-INSERT INTO ackgate.deployment (name)
-SELECT to_char(installed_on AT TIME ZONE 'UTC', 'YYYY-MM-DD"T"HH24:MI:SS.US"Z"') FROM ackgate.migrations WHERE version = 1;
-
--- A batch's key is kept only as a digest, since it outlives the erasure of any one of its messages.
-UPDATE ackgate.batches SET idempotency_key = encode(sha256(convert_to(idempotency_key, 'UTF8')), 'hex');
-
-CREATE FUNCTION ackgate.microseconds() RETURNS bigint LANGUAGE sql
-RETURN extract(epoch FROM clock_timestamp()) * 1000000;
-
--- Gives a delivery its `sequence`, which consumers store, so it must never go back. A counter would go
--- back with a restore, and a clock when it is set. Each makes up for the other.
-CREATE SEQUENCE ackgate.sequences;
-CREATE FUNCTION ackgate.next_sequence() RETURNS bigint LANGUAGE sql
-RETURN (
-    SELECT CASE WHEN clock > counter THEN setval('ackgate.sequences', clock) ELSE counter END
-    FROM nextval('ackgate.sequences') AS counter, ackgate.microseconds() AS clock);
-
-REVOKE EXECUTE ON FUNCTION ackgate.microseconds, ackgate.next_sequence FROM PUBLIC;
-
 CREATE OR REPLACE FUNCTION ackgate.enqueue(
     routing_key     text,
     payload         json,
@@ -128,15 +99,24 @@ BEGIN
         ON CONFLICT (idempotency_key, source) WHERE idempotency_key IS NOT NULL DO NOTHING;
         EXIT WHEN FOUND;
     END LOOP;
-    INSERT INTO ackgate.tracker (id, changed_at) VALUES (new_id, moment);
-    INSERT INTO ackgate.outbox (message_id, due_at, payload_bytes, ordering_key, ordering_number)
-    VALUES (new_id, greatest(due, moment), length(body), ordering_key, number);
-    IF ordering_key IS NOT NULL THEN
-        INSERT INTO ackgate.keyed_messages (ordering_key, message_id, number) VALUES (ordering_key, new_id, number);
-    END IF;
-    IF expiry IS NOT NULL THEN
-        INSERT INTO ackgate.expiries (expires_at, message_id) VALUES (expiry, new_id);
-    END IF;
+    -- A gateway gives the event its deliveries. Doing that here would lock lines for as long as the caller's
+    -- transaction lasts.
+    INSERT INTO ackgate.outbox (message_id, lane, status, due_at, expires_at, payload_bytes, ordering_key, ordering_number)
+    VALUES (new_id, 'routing', CASE WHEN due > moment THEN 'scheduled' ELSE 'pending' END, greatest(due, moment), expiry,
+        length(body), ordering_key, number);
     PERFORM nextval('ackgate.enqueued');
     RETURN new_id;
+END $$;
+
+-- Only a user's own view or function, made under the first release, can still be bound to this one.
+DO $$
+BEGIN
+    DROP FUNCTION ackgate.enqueue_format_1;
+EXCEPTION WHEN dependent_objects_still_exist THEN
+    CREATE OR REPLACE FUNCTION ackgate.enqueue_format_1(
+        routing_key text, payload json, exchange text DEFAULT NULL, headers json DEFAULT NULL,
+        correlation_id text DEFAULT NULL, priority integer DEFAULT NULL, idempotency_key text DEFAULT NULL,
+        deliver_at timestamptz DEFAULT NULL, delay_seconds double precision DEFAULT NULL
+    ) RETURNS uuid LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp
+    AS 'SELECT ackgate.enqueue($1, $2, $3, $4, $5, $6, $7, $8, $9)';
 END $$;

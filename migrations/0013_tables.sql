@@ -1,0 +1,210 @@
+-- The tables of format 3. Those of format 2 are renamed here, and the next migration empties them into
+-- the new ones. Both run in one transaction.
+DROP VIEW ackgate.messages, ackgate.delivery_states;
+DROP TABLE ackgate.index_walk, ackgate.keyed_messages, ackgate.expiries, ackgate.catalog_version;
+ALTER TABLE ackgate.tracker RENAME TO old_tracker;
+ALTER TABLE ackgate.outbox RENAME TO old_outbox;
+ALTER TABLE ackgate.deliveries RENAME TO old_deliveries;
+ALTER INDEX ackgate.tracker_pkey RENAME TO old_tracker_pkey;
+ALTER INDEX ackgate.outbox_pkey RENAME TO old_outbox_pkey;
+ALTER INDEX ackgate.deliveries_pkey RENAME TO old_deliveries_pkey;
+DROP INDEX ackgate.lines, ackgate.outbox_by_due_time, ackgate.outbox_by_ordering_key, ackgate.deliveries_by_lease,
+    ackgate.dead_deliveries, ackgate.tracker_by_rare_status;
+ALTER TABLE ackgate.subscriptions DROP seen, DROP seen_at, DROP lost_since, DROP refill_since, DROP refill_until,
+    DROP refill_cursor, DROP refill_claimed_until;
+ALTER TABLE ackgate.events ADD erased_at timestamptz;
+
+-- What all instances on this database have in common, and no other deployment has.
+CREATE TABLE ackgate.deployment (
+    is_the_row        boolean PRIMARY KEY DEFAULT true CHECK (is_the_row),
+    -- The time of the first migration, so that every backup of this database gives the same name.
+    name              text NOT NULL,
+    -- The key with which cursors are sealed.
+    secret            uuid NOT NULL DEFAULT gen_random_uuid(),
+    -- As the last start or reload had it.
+    retention_seconds double precision,
+    -- Changes whenever the recorded subscriptions do, so that a statement can tell whether an instance's
+    -- copy of them is current. It is random, because a counter would repeat its values after a restore.
+    catalog_version   uuid NOT NULL DEFAULT gen_random_uuid(),
+    -- The oldest release that may use this database. A migration that raises it also renews
+    -- `catalog_version`, which makes every running instance read this row again.
+    oldest_version    integer[] NOT NULL DEFAULT '{0,3,0}'
+);
+INSERT INTO ackgate.deployment (name)
+SELECT to_char(installed_on AT TIME ZONE 'UTC', 'YYYY-MM-DD"T"HH24:MI:SS.US"Z"') FROM ackgate.migrations WHERE version = 1;
+
+CREATE OR REPLACE FUNCTION ackgate.renew_catalog_version() RETURNS trigger
+LANGUAGE plpgsql AS $$
+BEGIN
+    UPDATE ackgate.deployment SET catalog_version = DEFAULT;
+    RETURN NULL;
+END $$;
+
+-- What has yet to reach the broker: each event's first publish, and copies for one subscription.
+CREATE TABLE ackgate.outbox (
+    message_id       uuid NOT NULL,
+    -- When to try next, or when the publish failed.
+    due_at           timestamptz NOT NULL,
+    -- The end of a relay's claim, and the token that fences its result. It is in no index, so that
+    -- claiming is a heap-only update.
+    claimed_until    timestamptz,
+    unroutable_since timestamptz,
+    expires_at       timestamptz,
+    ordering_number  bigint,
+    -- What a copy for an ordered subscription tells its consumer.
+    sequence         bigint,
+    -- The version of the catalog by which the event was given its deliveries.
+    routed_under     uuid,
+    payload_bytes    integer NOT NULL,
+    -- The tries at a first publish so far, or the delivery attempt that a copy is for.
+    attempts         integer NOT NULL DEFAULT 0,
+    setbacks         integer NOT NULL DEFAULT 0,
+    maybe_sent       boolean NOT NULL DEFAULT false,
+    was_nacked       boolean NOT NULL DEFAULT false,
+    needs_no_queue   boolean NOT NULL DEFAULT false,
+    -- Who takes the row next: `routing`, `fresh` or `resend`. NULL parks it until it is replayed.
+    lane             text COLLATE "C",
+    status           text COLLATE "C" NOT NULL DEFAULT 'pending',
+    -- Empty for a first publish.
+    subscription     text COLLATE "C" NOT NULL DEFAULT '',
+    exchange         text,
+    -- Set until the event has a delivery. Later events with this key are routed after it.
+    ordering_key     text COLLATE "C",
+    history          jsonb,
+    PRIMARY KEY (message_id, subscription)
+) WITH (
+    fillfactor = 45,
+    autovacuum_vacuum_scale_factor = 0,
+    autovacuum_vacuum_threshold = 10000,
+    autovacuum_vacuum_cost_delay = 0,
+    -- Truncating takes a lock that would stall intake.
+    vacuum_truncate = false
+);
+CREATE INDEX outbox_by_due_time ON ackgate.outbox (lane, due_at) WHERE lane IS NOT NULL;
+CREATE INDEX outbox_by_ordering_key ON ackgate.outbox (ordering_key, ordering_number) WHERE ordering_key IS NOT NULL;
+CREATE INDEX outbox_by_expiry ON ackgate.outbox (expires_at) WHERE expires_at IS NOT NULL;
+CREATE INDEX outbox_by_trouble ON ackgate.outbox (status, message_id) WHERE status IN ('unroutable', 'failed');
+
+-- One row for each delivery that has not ended. This is the queue of a pull or push subscription.
+-- `model/lifecycle/delivery.rs` says what each column means.
+CREATE TABLE ackgate.deliveries (
+    message_id    uuid NOT NULL,
+    due_at        timestamptz NOT NULL,
+    open_since    timestamptz NOT NULL,
+    leased_at     timestamptz,
+    sent_after    timestamptz,
+    expires_at    timestamptz,
+    place         bigint,
+    sequence      bigint,
+    payload_bytes integer NOT NULL,
+    attempts      integer NOT NULL DEFAULT 0,
+    rank          smallint NOT NULL,
+    status        text COLLATE "C" NOT NULL,
+    subscription  text COLLATE "C" NOT NULL,
+    ordering_key  text COLLATE "C",
+    history       jsonb,
+    PRIMARY KEY (message_id, subscription)
+) WITH (
+    autovacuum_vacuum_scale_factor = 0.05,
+    autovacuum_vacuum_threshold = 10000,
+    autovacuum_vacuum_cost_delay = 0,
+    vacuum_truncate = false
+);
+CREATE INDEX deliveries_that_wait ON ackgate.deliveries (subscription, rank, due_at)
+    WHERE status IN ('queued', 'retrying');
+CREATE INDEX deliveries_by_lease_end ON ackgate.deliveries (due_at) WHERE status = 'processing';
+CREATE INDEX deliveries_by_line ON ackgate.deliveries (subscription, ordering_key, sequence, place)
+    WHERE ordering_key IS NOT NULL;
+-- An AMQP consumer may be holding the first in a line, so time alone does not end that one.
+CREATE INDEX deliveries_by_expiry ON ackgate.deliveries (expires_at)
+    WHERE expires_at IS NOT NULL AND status IN ('held', 'queued', 'retrying') AND (sequence IS NULL OR sent_after IS NULL);
+CREATE INDEX dead_letters ON ackgate.deliveries (subscription, message_id) WHERE status = 'dead';
+CREATE INDEX dead_letters_by_id ON ackgate.deliveries (message_id) WHERE status = 'dead';
+CREATE INDEX dead_letters_by_line ON ackgate.deliveries (subscription, ordering_key)
+    WHERE status = 'dead' AND ordering_key IS NOT NULL;
+
+-- One row for each ordering key that an ordered subscription has lately had. Whoever changes one of
+-- the key's deliveries locks this row first.
+CREATE TABLE ackgate.lines (
+    -- None of the line's deliveries has a lower number, so scans begin here.
+    least_sequence bigint NOT NULL DEFAULT 0,
+    least_place    bigint NOT NULL DEFAULT 0,
+    touched_at     timestamptz NOT NULL DEFAULT now(),
+    subscription   text COLLATE "C" NOT NULL,
+    ordering_key   text COLLATE "C" NOT NULL,
+    PRIMARY KEY (subscription, ordering_key)
+) WITH (autovacuum_vacuum_scale_factor = 0.05, vacuum_truncate = false);
+CREATE INDEX lines_by_age ON ackgate.lines (touched_at);
+
+-- How each first publish and each delivery ended. The next migration adds the indexes, once it has
+-- filled the table.
+CREATE TABLE ackgate.tracker (
+    message_id   uuid NOT NULL,
+    ended_at     timestamptz NOT NULL,
+    attempts     integer NOT NULL,
+    status       text COLLATE "C" NOT NULL,
+    -- Empty for a first publish.
+    subscription text COLLATE "C" NOT NULL,
+    history      jsonb
+);
+
+CREATE FUNCTION ackgate.microseconds() RETURNS bigint LANGUAGE sql
+RETURN extract(epoch FROM clock_timestamp()) * 1000000;
+
+-- Gives the first of `count` numbers for deliveries' `sequence`, which consumers store, so it must never
+-- go back. A counter would go back with a restore, and a clock when it is set. Each makes up for the other.
+CREATE SEQUENCE ackgate.sequences;
+CREATE FUNCTION ackgate.reserve_sequences(count integer) RETURNS bigint LANGUAGE plpgsql AS $$
+DECLARE
+    clock CONSTANT bigint := ackgate.microseconds();
+    first bigint := nextval('ackgate.sequences');
+BEGIN
+    IF clock > first THEN
+        first := setval('ackgate.sequences', clock);
+    END IF;
+    PERFORM nextval('ackgate.sequences') FROM generate_series(2, count);
+    RETURN first;
+END $$;
+
+REVOKE EXECUTE ON FUNCTION ackgate.microseconds, ackgate.reserve_sequences FROM PUBLIC;
+
+-- Every delivery, open or ended, as the state machine stored it.
+CREATE VIEW ackgate.delivery_states AS
+SELECT message_id, subscription, status, attempts, due_at, history,
+    history -> 'failures' -> -1 ->> 'error' AS last_error
+FROM (
+    SELECT message_id, subscription, status, attempts, due_at, history FROM ackgate.deliveries
+    UNION ALL
+    SELECT message_id, subscription, status, attempts, ended_at, history FROM ackgate.tracker WHERE subscription <> ''
+) AS open_or_ended;
+
+-- The only definition of a message's status. It follows from the statuses of the first publish and of the deliveries.
+CREATE FUNCTION ackgate.message_status(publish text, deliveries text[]) RETURNS text LANGUAGE sql IMMUTABLE
+RETURN CASE
+    -- Only a replay moves a failed publish on, so no delivery may hide it.
+    WHEN publish IN ('failed', 'cancelled') THEN publish
+    WHEN 'dead' = ANY (deliveries) THEN 'dead'
+    WHEN deliveries && '{held,queued,processing,retrying}' THEN
+        CASE WHEN publish IN ('pending', 'unroutable') THEN publish ELSE 'published' END
+    -- A message that is still to be published must not read as stopped.
+    WHEN deliveries && '{discarded,expired}' AND publish IN ('pending', 'unroutable') THEN publish
+    WHEN 'discarded' = ANY (deliveries) THEN 'discarded'
+    WHEN 'expired' = ANY (deliveries) THEN 'expired'
+    WHEN 'consumed' = ANY (deliveries) THEN 'consumed'
+    ELSE publish
+END;
+REVOKE EXECUTE ON FUNCTION ackgate.message_status FROM PUBLIC;
+
+CREATE VIEW ackgate.messages AS
+SELECT id, accepted_at, deliver_at, expires_at, erased_at, priority, source, exchange, routing_key, idempotency_key,
+    correlation_id, ordering_key, headers, properties,
+    publish.status AS publish_status, publish.attempts AS publish_attempts, publish.due_at AS publish_due_at,
+    CASE publish.status WHEN 'published' THEN publish.due_at END AS published_at,
+    publish.history, publish.history ->> 'last_error' AS last_error,
+    (SELECT ackgate.message_status(publish.status, array_agg(status)) FROM ackgate.delivery_states WHERE message_id = id) AS status
+FROM ackgate.events, LATERAL (
+    SELECT status, attempts, ended_at AS due_at, history FROM ackgate.tracker WHERE message_id = id AND subscription = ''
+    UNION ALL
+    SELECT status, attempts, due_at, history FROM ackgate.outbox WHERE message_id = id AND subscription = ''
+    LIMIT 1
+) AS publish;

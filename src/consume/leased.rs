@@ -1,0 +1,73 @@
+//! A message as a pull or a push hands it out.
+
+use chrono::{DateTime, Utc};
+use tokio::{sync::OwnedSemaphorePermit, time::Instant};
+use uuid::Uuid;
+
+use crate::{
+    model::{Event, JSON_TYPE, Properties, headers, lifecycle::Holder, traceparent},
+    store::leases::LeasedRow,
+    telemetry::traces::{Span, Step},
+};
+
+pub struct Leased {
+    pub message_id: Uuid,
+    pub event: Event,
+    pub attempt: i32,
+    pub sequence: Option<i64>,
+    pub accepted_at: DateTime<Utc>,
+    pub leased_at: DateTime<Utc>,
+    pub lease_expires_at: DateTime<Utc>,
+    /// `expires_at`, and the same moment by this instance's clock.
+    pub expiry: Option<(DateTime<Utc>, Instant)>,
+    pub span: Option<Span>,
+    /// To be kept for as long as the payload is.
+    pub memory: Option<OwnedSemaphorePermit>,
+}
+
+impl Leased {
+    pub(super) fn new(
+        row: LeasedRow,
+        subscription: &str,
+        memory: Option<OwnedSemaphorePermit>,
+    ) -> Self {
+        let parent = traceparent::of_event(row.headers.as_ref(), row.traceparent.as_deref())
+            .map(str::to_owned);
+        let span = Span::start(Step::Deliver, || parent.clone());
+        let mut headers = row.headers.unwrap_or_default();
+        // The attempt's span is the parent of whatever the consumer does.
+        let parent = span.as_ref().map(Span::traceparent).or(parent);
+        headers.extend(parent.map(|parent| (traceparent::HEADER.to_owned(), parent.into())));
+        // An adopted message has these only in its headers.
+        let [key, sequence] = [headers::ORDERING_KEY, headers::SEQUENCE]
+            .map(|name| headers.remove(name).unwrap_or_default());
+        let json =
+            || Properties { content_type: Some(JSON_TYPE.to_owned()), ..Properties::default() };
+        let time_left = |at: DateTime<Utc>| (at - row.leased_at).to_std().unwrap_or_default();
+        Self {
+            message_id: row.message_id,
+            attempt: row.attempts,
+            sequence: row.sequence.or(sequence.as_i64()),
+            accepted_at: row.accepted_at,
+            leased_at: row.leased_at,
+            lease_expires_at: row.due_at,
+            expiry: row.expires_at.map(|at| (at, Instant::now() + time_left(at))),
+            span: span.map(|span| span.about(row.message_id, subscription, &row.routing_key)),
+            memory,
+            event: Event {
+                routing_key: row.routing_key,
+                payload: row.payload.into(),
+                headers,
+                correlation_id: row.correlation_id,
+                priority: u8::try_from(row.priority).unwrap_or(u8::MAX),
+                ordering_key: row.ordering_key.or(key.as_str().map(str::to_owned)),
+                properties: Some(Box::new(row.properties.unwrap_or_else(json))),
+                ..Event::default()
+            },
+        }
+    }
+
+    pub fn holder(&self) -> Holder {
+        Holder::Lease(self.leased_at)
+    }
+}

@@ -1,0 +1,150 @@
+//! The job that acts on the passing of time: it ends the leases that have run out and the messages that have
+//! expired, and wakes the pulls for which something has come due. It works whether or not the broker is up.
+
+use std::time::{Duration, Instant};
+
+use uuid::Uuid;
+
+use crate::{
+    consume::reports,
+    model::{
+        lifecycle::{Change, DeliveryChange, Outcome, PublishChange, Report},
+        subscription::Mode,
+    },
+    runtime::job::{Job, Run},
+    store::{
+        self, Store,
+        bookmark::Bookmark,
+        due::{EndedLease, Expired, Page},
+    },
+};
+
+/// This is also how soon a pull hears of what another instance has stored.
+const LOOK_EVERY: Duration = Duration::from_millis(100);
+/// Leases, expiry and untracked retries need no such haste.
+const END_EVERY: Duration = Duration::from_millis(400);
+const PAGE: usize = 500;
+
+pub struct Clock {
+    store: Store,
+    bookmarks: [Bookmark; 4],
+    end_at: Instant,
+    started_at: Instant,
+    postgres_failed_at: Option<Instant>,
+}
+
+impl Job for Clock {
+    fn name(&self) -> &'static str {
+        "clock"
+    }
+
+    async fn pass(&mut self, run: &Run) -> anyhow::Result<Duration> {
+        let has_more = self.tick(run).await;
+        let has_more = has_more.inspect_err(|_| self.postgres_failed_at = Some(Instant::now()))?;
+        Ok(if has_more { Duration::ZERO } else { LOOK_EVERY })
+    }
+}
+
+impl Clock {
+    pub fn new(store: Store) -> Self {
+        let now = Instant::now();
+        Self {
+            store,
+            bookmarks: Default::default(),
+            end_at: now,
+            started_at: now,
+            postgres_failed_at: None,
+        }
+    }
+
+    /// True if more is due.
+    async fn tick(&mut self, run: &Run) -> store::Result<bool> {
+        self.wake_pulls().await?;
+        if Instant::now() < self.end_at {
+            return Ok(false);
+        }
+        let page = Page { except: &run.health.messages_set_aside(), limit: PAGE };
+        let mut changes = self.ended_leases(&page).await?;
+        changes.extend(self.expired(&page).await?);
+        changes.extend(self.untracked(&page).await?);
+        let outcomes = self.store.apply(&changes).await?;
+        reports::observe(&changes, &outcomes, &run.health);
+        let applied = outcomes.iter().flatten().filter_map(Outcome::applied).count();
+        let has_more = applied >= PAGE / 2;
+        self.end_at = Instant::now() + if has_more { Duration::ZERO } else { END_EVERY };
+        Ok(has_more)
+    }
+
+    async fn wake_pulls(&mut self) -> store::Result<()> {
+        let awaited = self.store.signals.awaited();
+        let catalog = self.store.catalog();
+        let is_running = |name: &&String| catalog.get(name).is_some_and(|it| it.pause().is_none());
+        let limits =
+            Vec::from_iter(awaited.iter().filter(is_running).map(|name| (name.as_str(), 1)));
+        for (_, name) in self.store.due_deliveries(&limits, &[], &mut self.bookmarks[0]).await? {
+            self.store.signals.wake_pulls(&name);
+        }
+        Ok(())
+    }
+
+    async fn ended_leases(&mut self, page: &Page<'_>) -> store::Result<Vec<(Uuid, Change)>> {
+        let leases = self.store.ended_leases(page, &mut self.bookmarks[1]).await?;
+        if !leases.is_empty() {
+            // Reads go on working while commits wait, so only a write shows that outage.
+            self.store.wait_for_standby().await?;
+        }
+        let change = |lease: &EndedLease| {
+            let change = DeliveryChange::LeaseRanOut { is_excused: self.is_excused(lease) };
+            (lease.message_id, Change::Delivery(Report::new(&lease.subscription, change)))
+        };
+        Ok(leases.iter().map(change).collect())
+    }
+
+    /// A consumer is not to blame if it may have had nowhere to send its ack.
+    fn is_excused(&self, lease: &EndedLease) -> bool {
+        let seconds_since = |time: Instant| time.elapsed().as_secs_f64();
+        // In push the lease was a gateway's own.
+        self.store.catalog().get(&lease.subscription).is_some_and(|each| each.mode == Mode::Push)
+            || lease.spans_a_restart
+            || self.postgres_failed_at.is_some_and(|at| lease.began_seconds_ago > seconds_since(at))
+            // It ran out before this instance started and is still open, so no gateway was there for the ack.
+            || lease.ended_seconds_ago > seconds_since(self.started_at)
+    }
+
+    /// Nothing would hand these out anyway, but until they end they hold up their keys.
+    async fn expired(&mut self, page: &Page<'_>) -> store::Result<Vec<(Uuid, Change)>> {
+        let change = |Expired { message_id, subscription, is_in_outbox, .. }| {
+            let change = match (subscription.as_str(), is_in_outbox) {
+                ("", _) => Change::Publish(PublishChange::Expired { claim: None }),
+                (name, true) => Change::Delivery(Report::new(name, DeliveryChange::CopyExpired)),
+                (name, false) => Change::Delivery(Report::new(name, DeliveryChange::Reviewed)),
+            };
+            (message_id, change)
+        };
+        Ok(self
+            .store
+            .expired(page, &mut self.bookmarks[2])
+            .await?
+            .into_iter()
+            .map(change)
+            .collect())
+    }
+
+    /// Without receipts, nothing more is heard of a delivery once it is due, so it ends as `untracked`.
+    async fn untracked(&mut self, page: &Page<'_>) -> store::Result<Vec<(Uuid, Change)>> {
+        let catalog = self.store.catalog();
+        let untracked = catalog.subscriptions.iter().filter(|each| !each.is_tracked());
+        let limits = Vec::from_iter(untracked.map(|each| (each.name.as_str(), page.limit)));
+        let mut due =
+            self.store.due_deliveries(&limits, page.except, &mut self.bookmarks[3]).await?;
+        if due.len() >= page.limit {
+            // The rest may lie behind the bookmark.
+            self.bookmarks[3] = Bookmark::default();
+            due.truncate(page.limit);
+        }
+        let change = |(id, name): (_, String)| {
+            (id, Change::Delivery(Report::new(&name, DeliveryChange::Reviewed)))
+        };
+        Ok(due.into_iter().map(change).collect())
+    }
+}

@@ -1,0 +1,301 @@
+//! The changes that reach a message as a whole: its first publish, and which deliveries it has.
+
+use std::time::Duration;
+
+use chrono::{DateTime, Utc};
+use uuid::Uuid;
+
+use super::{
+    Context, Delivery, DeliveryChange, Lane, Outcome, Publish, PublishChange, Report, SetbackCause,
+    State, transition::Transition,
+};
+use crate::model::{DeliveryStatus, Status, subscription::Subscription};
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct LockedMessage {
+    pub event: EventFacts,
+    pub publish: Publish,
+    /// The store takes the event's content out once this is set.
+    pub is_erased: bool,
+}
+
+/// The parts of the event that the machine reads.
+#[derive(Debug, Clone, Default, PartialEq, sqlx::FromRow)]
+pub struct EventFacts {
+    pub exchange: String,
+    pub routing_key: String,
+    pub priority: i16,
+    pub payload_bytes: i32,
+    /// When it was accepted or, if that is later, its `deliver_at`.
+    pub due_at: DateTime<Utc>,
+    pub expires_at: Option<DateTime<Utc>>,
+    pub ordering_key: Option<String>,
+    /// Grows from each keyed event to the next.
+    pub ordering_number: Option<i64>,
+}
+
+impl EventFacts {
+    fn is_past_expiry(&self, now: DateTime<Utc>) -> bool {
+        self.expires_at.is_some_and(|at| at <= now)
+    }
+}
+
+impl State {
+    pub(super) fn change_publish(
+        &mut self,
+        id: Uuid,
+        change: &PublishChange,
+        context: Context,
+    ) -> Outcome {
+        use PublishChange::*;
+        let now = context.now;
+        let has_started = self.deliveries_of(id).any(|((_, name), delivery)| context.catalog.get(name).is_some_and(|it| delivery.has_started(it)));
+        let Some(LockedMessage { event, publish, .. }) = self.messages.get_mut(&id) else {
+            return Outcome::NotFound;
+        };
+        let is_due = publish.lane == Some(Lane::Routing) && publish.due_at <= now;
+        let is_outdated = publish.routed_under != Some(context.catalog.version);
+        match change {
+            _ if !publish.is_unsent() => return Outcome::Ignored,
+            Confirmed { claim, .. } | NotConfirmed { claim, .. }
+                if publish.claimed_until != Some(*claim) =>
+            {
+                return Outcome::Ignored;
+            }
+            Routed if is_due || is_outdated && publish.may_join_lines && publish.lane.is_some() => {
+                self.route(id, context);
+            }
+            Confirmed { bound, .. } => self.confirm(id, bound, context),
+            // The event gained a delivery while this try was on its way.
+            NotConfirmed { setback, .. }
+                if setback.cause == SetbackCause::Unroutable && publish.needs_no_queue =>
+            {
+                self.confirm(id, &[], context);
+            }
+            NotConfirmed { setback, .. } => {
+                let was_taken_before = has_started && publish.maybe_sent;
+                publish.put_back(setback, was_taken_before, now);
+                if setback.cause == SetbackCause::QueueSilent {
+                    self.send_apart(id, context);
+                }
+            }
+            // A relay that has the row in hand must be left to give its answer.
+            Expired { claim }
+                if event.is_past_expiry(now)
+                    && publish.claimed_until.is_none_or(|it| Some(it) == *claim) =>
+            {
+                self.expire(id, context);
+            }
+            Cancelled if !has_started && !publish.may_have_reached_a_queue() => {
+                publish.history.add_operation("cancel", None, now);
+                publish.end(Status::Cancelled, now);
+                self.deliveries.retain(|(message_id, _), _| *message_id != id);
+            }
+            Replayed { after } if matches!(publish.status, Status::Failed | Status::Unroutable) => {
+                publish.history.add_operation("replay", None, now);
+                (publish.status, publish.lane) = (Status::Pending, Some(Lane::Routing));
+                (publish.due_at, publish.setbacks, publish.unroutable_since) =
+                    (now + *after, 0, None);
+            }
+            Discarded => {
+                publish.history.add_operation("discard", None, now);
+                publish.end(Status::Discarded, now);
+                self.for_each_delivery(id, context, |transition| {
+                    if transition.delivery.is_open() || transition.delivery.is_waiting() {
+                        transition.discard();
+                    }
+                });
+            }
+            _ => return Outcome::Ignored,
+        }
+        Outcome::applied_if(true)
+    }
+
+    /// Ends all that is open.
+    pub(super) fn erase(&mut self, id: Uuid, context: Context) -> Outcome {
+        let Some(message) = self.messages.get_mut(&id) else { return Outcome::NotFound };
+        if std::mem::replace(&mut message.is_erased, true) {
+            return Outcome::Ignored;
+        }
+        if message.publish.is_unsent() {
+            message.publish.end(Status::Discarded, context.now);
+        }
+        message.publish.history.erase();
+        self.for_each_delivery(id, context, |transition| match transition.delivery.status {
+            // Nothing says whether it was consumed, so it keeps its status.
+            DeliveryStatus::Untracked => {
+                transition.end(DeliveryStatus::Untracked);
+                transition.delivery.history.is_withdrawn = true;
+            }
+            _ if transition.delivery.is_open() => transition.discard(),
+            _ => {}
+        });
+        // What is still open belongs to a subscription that is being pruned.
+        self.deliveries.retain(|key, delivery| key.0 != id || !delivery.is_open());
+        let of_message = self.deliveries.range_mut((id, String::new())..);
+        of_message.take_while(|(key, _)| key.0 == id).for_each(|(_, it)| it.history.erase());
+        Outcome::applied_if(true)
+    }
+
+    /// Gives new events their deliveries in ordered subscriptions. Intake has written their other deliveries already.
+    pub fn join_lines(&mut self, events: &[(Uuid, EventFacts)], context: Context) {
+        for (id, event) in events {
+            let matching = context.catalog.matching(&event.exchange, &event.routing_key);
+            for subscription in matching.filter(|each| each.ordered) {
+                self.add_delivery(*id, event, subscription, context);
+            }
+        }
+        self.advance_lines(context);
+    }
+
+    /// Opens the delivery that a report is about, if the message should have one there.
+    pub(super) fn join_late(
+        &mut self,
+        id: Uuid,
+        subscription: &Subscription,
+        report: &Report,
+        context: Context,
+    ) -> bool {
+        let Some(LockedMessage { event, publish, is_erased: false }) = self.messages.get(&id)
+        else {
+            return false;
+        };
+        let is_match = subscription.matches(&event.exchange, &event.routing_key);
+        let is_published = publish.status == Status::Published;
+        let may_join = match report.change {
+            // A publish that is still to come will reach a queue that is bound to the exchange.
+            DeliveryChange::Backfilled { .. } => {
+                let is_missed =
+                    publish.status == Status::Pending && !subscription.is_bound_to_exchange();
+                is_match && (is_published || is_missed) && !event.is_past_expiry(context.now)
+            }
+            _ if !report.change.comes_from_a_copy() => false,
+            // A stray copy must start nothing in a line.
+            _ if subscription.ordered && event.ordering_key.is_some() => false,
+            _ if is_published => report.joins_subscription,
+            // The consumer of a new subscription can be quicker than the record of the broker's confirm.
+            _ => {
+                publish.may_have_reached_a_queue()
+                    && (report.joins_subscription
+                        || is_match && subscription.is_bound_to_exchange())
+            }
+        };
+        may_join && self.open_delivery(id, subscription, context)
+    }
+
+    /// False if the message has a delivery there already.
+    fn open_delivery(&mut self, id: Uuid, subscription: &Subscription, context: Context) -> bool {
+        let LockedMessage { event, publish, .. } =
+            self.messages.get_mut(&id).expect("it is locked");
+        publish.needs_no_queue |= publish.is_unsent() && !subscription.is_bound_to_exchange();
+        publish.may_join_lines = false;
+        let is_new = !self.deliveries.contains_key(&(id, subscription.name.clone()));
+        if is_new {
+            let event = event.clone();
+            self.add_delivery(id, &event, subscription, context);
+        }
+        is_new
+    }
+
+    fn add_delivery(&mut self, id: Uuid, event: &EventFacts, to: &Subscription, context: Context) {
+        self.deliveries.insert((id, to.name.clone()), Delivery::routed(event, to, context.now));
+        if !to.is_leased() && !to.gets_first_publish(&event.exchange) {
+            self.send_own_copy(id, to, context);
+        }
+    }
+
+    fn route(&mut self, id: Uuid, context: Context) {
+        let LockedMessage { event, publish, .. } = self.messages[&id].clone();
+        if event.is_past_expiry(context.now) && publish.claimed_until.is_none() {
+            return self.expire(id, context);
+        }
+        for subscription in context.catalog.matching(&event.exchange, &event.routing_key) {
+            // Later events have not waited for one that had other deliveries, so it is too late for a line.
+            let needs_line = subscription.ordered && event.ordering_key.is_some();
+            let is_listed = self.deliveries.contains_key(&(id, subscription.name.clone()));
+            if !needs_line || publish.may_join_lines || is_listed {
+                self.open_delivery(id, subscription, context);
+            }
+        }
+        let publish = &mut self.messages.get_mut(&id).expect("it is locked").publish;
+        publish.routed_under = Some(context.catalog.version);
+        if publish.lane == Some(Lane::Routing) {
+            publish.lane = Some(if publish.attempts == 0 { Lane::Fresh } else { Lane::Resend });
+        }
+        if publish.status == Status::Scheduled || publish.needs_no_queue {
+            (publish.status, publish.unroutable_since) = (Status::Pending, None);
+            publish.due_at = publish.due_at.min(context.now);
+        }
+    }
+
+    /// The broker has routed the event by the bindings of this moment, which may be newer than the
+    /// deliveries. A queue that may have been bound too late is sent a copy of its own.
+    fn confirm(&mut self, id: Uuid, bound: &[String], context: Context) {
+        let event = self.messages[&id].event.clone();
+        let matching = context.catalog.matching(&event.exchange, &event.routing_key);
+        for subscription in matching.filter(|each| each.is_bound_to_exchange()) {
+            self.open_delivery(id, subscription, context);
+            if !bound.contains(&subscription.name) {
+                self.send_own_copy(id, subscription, context);
+            }
+        }
+        let publish = &mut self.messages.get_mut(&id).expect("it is locked").publish;
+        publish.attempts += 1;
+        publish.history.last_error = None;
+        publish.end(Status::Published, context.now);
+    }
+
+    /// Gives each queue a copy of its own, so that only the one that confirms nothing waits. The first publish
+    /// still follows, for any queue that no subscription names.
+    fn send_apart(&mut self, id: Uuid, context: Context) {
+        let LockedMessage { event, publish, .. } =
+            self.messages.get_mut(&id).expect("it is locked");
+        let matching = context.catalog.matching(&event.exchange, &event.routing_key);
+        let bound = Vec::from_iter(matching.filter(|each| each.is_bound_to_exchange()));
+        if bound.len() > 1 && !std::mem::replace(&mut publish.history.was_sent_apart, true) {
+            publish.maybe_sent = true;
+            for subscription in bound {
+                self.open_delivery(id, subscription, context);
+                self.send_own_copy(id, subscription, context);
+            }
+        }
+    }
+
+    /// Does nothing if the delivery is held, or if a consumer has reported on it already.
+    fn send_own_copy(&mut self, id: Uuid, subscription: &Subscription, context: Context) {
+        let key = (id, subscription.name.clone());
+        let delivery = self.deliveries.get_mut(&key);
+        if let Some(delivery) = delivery.filter(|it| it.is_waiting() && it.attempts == 0) {
+            let mut transition = Transition::new(delivery, subscription, context.now);
+            transition.wait(DeliveryStatus::Queued, Duration::ZERO);
+            self.copies.extend(transition.into_copy().map(|copy| (key, copy)));
+        }
+    }
+
+    /// Only a publish that has yet to go out shows that an untracked delivery was not consumed. The clock
+    /// job ends the open ones.
+    fn expire(&mut self, id: Uuid, context: Context) {
+        let publish = &mut self.messages.get_mut(&id).expect("it is locked").publish;
+        publish.end(Status::Expired, context.now);
+        self.for_each_delivery(id, context, |transition| {
+            let delivery = &transition.delivery;
+            if delivery.status == DeliveryStatus::Untracked && delivery.attempts == 0 {
+                transition.end(DeliveryStatus::Expired);
+            }
+        });
+    }
+
+    fn deliveries_of(&self, id: Uuid) -> impl Iterator<Item = (&(Uuid, String), &Delivery)> {
+        self.deliveries.range((id, String::new())..).take_while(move |(key, _)| key.0 == id)
+    }
+
+    fn for_each_delivery(&mut self, id: Uuid, context: Context, change: impl Fn(&mut Transition)) {
+        let of_message = self.deliveries.range_mut((id, String::new())..);
+        for (key, delivery) in of_message.take_while(|(key, _)| key.0 == id) {
+            let Some(subscription) = context.catalog.get(&key.1) else { continue };
+            let mut transition = Transition::new(delivery, subscription, context.now);
+            change(&mut transition);
+            self.copies.extend(transition.into_copy().map(|copy| (key.clone(), copy)));
+        }
+    }
+}

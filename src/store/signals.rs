@@ -1,0 +1,49 @@
+//! How the parts of this instance hear of its own commits. Other instances find the same rows by polling,
+//! because Postgres's NOTIFY would serialise commits.
+
+use std::{collections::HashMap, sync::Arc};
+
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+
+use super::apply::News;
+use crate::{runtime::hand_over::HandOver, telemetry::metrics::METRICS};
+
+#[derive(Default)]
+pub struct Signals {
+    /// To the relay's lane for first publishes.
+    pub fresh: HandOver,
+    /// To the relay's lane for resends.
+    pub copies: HandOver,
+    /// To the job that routes events.
+    pub unrouted: Notify,
+    /// To the pulls of each subscription.
+    ready: Mutex<HashMap<String, Arc<Notify>>>,
+}
+
+impl Signals {
+    /// Notified when the subscription may have something to lease, for as long as the caller keeps it.
+    pub fn when_ready(&self, subscription: &str) -> Arc<Notify> {
+        self.ready.lock().entry(subscription.to_owned()).or_default().clone()
+    }
+
+    /// The subscriptions for which a pull is waiting.
+    pub fn awaited(&self) -> Vec<String> {
+        let mut ready = self.ready.lock();
+        ready.retain(|_, notify| Arc::strong_count(notify) > 1);
+        ready.keys().cloned().collect()
+    }
+
+    pub fn wake_pulls(&self, subscription: &str) {
+        if let Some(notify) = self.ready.lock().get(subscription) {
+            notify.notify_one();
+        }
+    }
+
+    pub(super) fn announce(&self, news: News) {
+        self.fresh.put(Vec::new(), news.has_routed);
+        self.copies.put(news.claimed, news.has_unclaimed_copies);
+        news.ready.iter().for_each(|name| self.wake_pulls(name));
+        METRICS.consumed.inc_by(news.consumed);
+    }
+}
