@@ -119,8 +119,9 @@ CREATE INDEX deliveries_by_line ON ackgate.deliveries (subscription, ordering_ke
 CREATE INDEX deliveries_by_expiry ON ackgate.deliveries (expires_at)
     WHERE expires_at IS NOT NULL AND status IN ('held', 'queued', 'retrying') AND (sequence IS NULL OR sent_after IS NULL);
 CREATE INDEX dead_letters ON ackgate.deliveries (subscription, message_id) WHERE status = 'dead';
-CREATE INDEX dead_letters_by_id ON ackgate.deliveries (message_id) WHERE status = 'dead';
-CREATE INDEX dead_letters_by_line ON ackgate.deliveries (subscription, ordering_key)
+-- Its condition is spelt otherwise, so that the planner does not walk it for one subscription's dead letters.
+CREATE INDEX dead_letters_by_id ON ackgate.deliveries (message_id) WHERE status || '' = 'dead';
+CREATE INDEX dead_letters_by_line ON ackgate.deliveries (subscription, ordering_key, sequence)
     WHERE status = 'dead' AND ordering_key IS NOT NULL;
 
 -- One row for each ordering key that an ordered subscription has lately had. Whoever changes one of

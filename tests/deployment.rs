@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use crate::{
-    replays::dead_letters,
+    maintain::replays::dead_letters,
     support::{Launch, PUSH_SECRET, Program, World, until},
 };
 

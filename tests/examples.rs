@@ -3,7 +3,7 @@
 use serde_json::json;
 
 use crate::{
-    pushing::pushed_to,
+    consume::pushing::pushed_to,
     support::{PUSH_SECRET, Program, World},
 };
 
@@ -29,9 +29,16 @@ async fn python_sends_once_and_bills_once() {
     let dead = gateway.until_status(&bad, "dead").await;
     assert_eq!(dead["deliveries"][0]["attempts"], 1);
     // As if the ack had been lost.
-    world.sql("UPDATE ackgate.deliveries SET status = 'dead', consumed_at = NULL WHERE status = 'consumed'").await;
-    gateway.post("/replays", json!({"subscription": "billing", "message_ids": [id]})).await.ok();
-    world.until_count("ackgate.deliveries WHERE status = 'consumed' AND attempts = 2", 1).await;
+    gateway
+        .post(
+            "/replays",
+            json!({"subscription": "billing", "status": "consumed", "message_ids": [id]}),
+        )
+        .await
+        .ok();
+    world
+        .until_count("ackgate.delivery_states WHERE status = 'consumed' AND attempts = 2", 1)
+        .await;
     let invoices = "import sqlite3, sys; print(sqlite3.connect(sys.argv[1]).execute('SELECT * FROM invoices').fetchall())";
     assert_eq!(python(&["-c", invoices, &database]).output().await, "[('1', 500)]");
 }

@@ -34,6 +34,8 @@ pub enum Case {
     Management,
     /// HTTP, publish, await the confirm, 202; no database
     Bridge,
+    /// The next case with release 0.2.0
+    SingleBefore,
     /// Single POSTs over 256 connections
     Single,
     /// The same, each with a fresh idempotency key
@@ -55,10 +57,12 @@ pub enum Case {
     Ordered,
     /// The same, beside a dead letter with 100,000 behind it
     Blocked,
-    /// Two commits and a way through a queue, one after another; no gateway
-    RoundTrips,
+    /// The next case with release 0.2.0
+    OneKeyBefore,
     /// One key, pulled and acked one message at a time
     OneKey,
+    /// One key, 100 messages at a time
+    PerKey,
     /// A backlog of a million over 10 keys
     LongLines,
     /// Push to endpoints that take 5 and 500 a second, from two instances
@@ -82,7 +86,7 @@ pub enum Case {
     Typescript,
     /// Five minutes of single POSTs, pulling and retention
     Steady,
-    /// Ten minutes of that, while another session holds a snapshot open
+    /// Ten minutes of that with 10,000 ordering keys, while another session holds a snapshot open
     Snapshot,
     /// Single POSTs to 300 subscriptions, each with its own topic
     Many,
@@ -103,7 +107,7 @@ pub enum Case {
     Failing,
     HungPush,
     Searches,
-    /// From the first release to this one and back, under load and with five million stored
+    /// Converting five million messages from release 0.2.0
     Upgrade,
 }
 
@@ -121,7 +125,7 @@ impl Case {
             | Self::Refill
             | Self::Backfill => Some(Self::BrokerLimit),
             Self::Single | Self::Keyed | Self::Management => Some(Self::Bridge),
-            Self::RoundTrips | Self::LongLines | Self::Search => None,
+            Self::OneKeyBefore | Self::LongLines | Self::Search => None,
             Self::Fields | Self::BarePython | Self::BareTypescript => None,
             Self::PlainPython | Self::AsyncPython => Some(Self::BarePython),
             Self::Typescript => Some(Self::BareTypescript),
@@ -135,9 +139,10 @@ impl Case {
                 Some(Self::Neighbour)
             }
             Self::Schema => Some(Self::Fields),
-            Self::Ordered => Some(Self::Pull),
+            Self::Ordered | Self::PerKey => Some(Self::Pull),
+            Self::SingleBefore => Some(Self::Single),
             Self::Blocked => Some(Self::Ordered),
-            Self::OneKey => Some(Self::RoundTrips),
+            Self::OneKey => Some(Self::OneKeyBefore),
             Self::Paced => Some(Self::PacedBridge),
             Self::Arrival => Some(Self::BridgeArrival),
         }
@@ -192,7 +197,9 @@ impl Case {
             Self::Behind => healing::behind(world).await,
             Self::Limited => pacing::limited_endpoints().await,
             Self::Steady => consuming::steady(world, single, 5, false).await,
-            Self::Snapshot => consuming::steady(world, single, 10, true).await,
+            Self::Snapshot => {
+                consuming::steady(world, single.with_ordering_keys(ordering::KEYS), 10, true).await
+            }
             Self::Many => scale::many_subscriptions(world, single).await,
             Self::FanOut => scale::fan_out(world, single).await,
             Self::Large => scale::large_payloads(world).await,
@@ -211,8 +218,10 @@ impl Case {
             Self::Push => consuming::by_push(world, single).await,
             Self::Ordered => ordering::many_keys(world, single).await,
             Self::Blocked => ordering::beside_a_blocked_key(world, single).await,
-            Self::RoundTrips => ordering::round_trips(world).await,
-            Self::OneKey => ordering::one_key(world).await,
+            Self::OneKeyBefore => ordering::one_key_before(world).await,
+            Self::OneKey => ordering::one_key(world, 1).await,
+            Self::PerKey => ordering::one_key(world, 100).await,
+            Self::SingleBefore => publishing::measure_before(world, single).await,
             Self::LongLines => ordering::long_lines(world).await,
             Self::Upgrade => upgrade::measure(world).await,
             Self::Replay => consuming::replay(world).await,

@@ -10,7 +10,7 @@ use std::{
 
 use futures_util::StreamExt;
 use lapin::options::BasicAckOptions;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use serde_json::json;
 use tokio::{
     sync::{Semaphore, mpsc},
@@ -36,7 +36,7 @@ pub fn pulled() -> String {
     format!("{ORDERS}mode = 'pull'\nretry = []\n")
 }
 
-/// Pulls 100 at a time and acks them, until dropped.
+/// Pulls 100 at a time, and acks them in the next pull, until dropped.
 pub fn pullers(
     gateway: &Gateway,
     on_acked: impl Fn(usize) + Clone + Send + 'static,
@@ -50,30 +50,61 @@ pub fn pullers_of(
     names: &[impl AsRef<str>],
     on_acked: impl Fn(usize) + Clone + Send + 'static,
 ) -> JoinSet<()> {
-    #[derive(Deserialize)]
-    struct Pulled {
-        messages: Vec<Message>,
-    }
-    #[derive(Deserialize)]
-    struct Message {
-        message_id: String,
-    }
     let pull = |name: &str| {
-        let [to_pull, to_ack] = ["pull", "ack"].map(|call| format!("/subscriptions/{name}/{call}"));
-        let (url, on_acked) = (gateway.url.clone(), on_acked.clone());
+        let (url, name, on_acked) = (gateway.url.clone(), name.to_owned(), on_acked.clone());
         async move {
-            let mut client = Client::connect(&url).await;
+            let mut puller = Puller::connect(&url, &name, 100, 1).await;
             loop {
-                let answer = client.post(&to_pull, "", r#"{"max":100}"#).await;
-                let Pulled { messages } = serde_json::from_slice(answer).unwrap();
-                let ids: Vec<_> = messages.into_iter().map(|each| each.message_id).collect();
-                let ack = json!({"message_ids": ids}).to_string();
-                client.post(&to_ack, "", &ack).await;
-                on_acked(ids.len());
+                // A pull may wait long after its acks are recorded, so they count when they are sent.
+                on_acked(puller.pull().await);
             }
         }
     };
     names.iter().map(|name| pull(name.as_ref())).collect()
+}
+
+#[derive(Deserialize, Serialize)]
+struct Lease {
+    message_id: String,
+    lease_id: String,
+}
+
+#[derive(Serialize)]
+struct Request {
+    max: usize,
+    per_key: usize,
+    ack: Vec<Lease>,
+}
+
+pub struct Puller {
+    client: Client,
+    path: String,
+    next: Request,
+}
+
+impl Puller {
+    pub async fn connect(url: &str, subscription: &str, max: usize, per_key: usize) -> Self {
+        let (path, next) = (
+            format!("/subscriptions/{subscription}/pull"),
+            Request { max, per_key, ack: Vec::new() },
+        );
+        Self { client: Client::connect(url).await, path, next }
+    }
+
+    /// Acks what the last pull gave, and says how many this one gives.
+    pub async fn pull(&mut self) -> usize {
+        #[derive(Deserialize)]
+        struct Pulled {
+            messages: Vec<Lease>,
+            stale: Vec<String>,
+        }
+        let answer =
+            self.client.post(&self.path, "", &serde_json::to_string(&self.next).unwrap()).await;
+        let Pulled { messages, stale } = serde_json::from_slice(answer).unwrap();
+        assert!(stale.is_empty());
+        self.next.ack = messages;
+        self.next.ack.len()
+    }
 }
 
 pub async fn by_pull(world: &World, load: Load) -> Sample {
@@ -88,26 +119,31 @@ pub async fn by_push(world: &World, load: Load) -> Sample {
     until_consumed(world, &world.gateway(&settings(&push)).await, load).await
 }
 
+/// The clock stops when every event is both consumed and confirmed. Prints what each then keeps on disk.
 pub async fn until_consumed(world: &World, gateway: &Gateway, load: Load) -> Sample {
     let sent = load.send_to(&gateway.url).await;
-    let backlog = world.count("ackgate.tracker WHERE status <> 'consumed'").await;
+    let backlog = world.count("ackgate.deliveries").await;
     // From the newest end, so that asking costs next to nothing until the very last time.
-    let open = "SELECT FROM ackgate.tracker WHERE status <> 'consumed' ORDER BY id DESC LIMIT 1";
+    let open = "(SELECT FROM ackgate.deliveries ORDER BY message_id DESC LIMIT 1)
+        UNION ALL (SELECT FROM ackgate.outbox ORDER BY message_id DESC LIMIT 1)";
     let mut db = world.db().await;
     while sqlx::query(open).fetch_optional(&mut db).await.unwrap().is_some() {
         assert!(sent.started.elapsed().as_secs() < 900, "the queue does not drain");
-        pause(100).await;
+        pause(25).await;
     }
-    Sample {
-        peak_mb: Some(gateway.peak_memory_mb()),
-        backlog: Some(backlog as f64),
-        ..sent.sample()
-    }
+    let sample = sent.sample();
+    assert_eq!(world.count("ackgate.messages WHERE status = 'consumed'").await, sent.events);
+    let kept = "SELECT (pg_total_relation_size('ackgate.events') + pg_total_relation_size('ackgate.tracker')
+        - sum(length(payload))) / count(*) FROM ackgate.events";
+    let kept: i64 = sqlx::query_scalar(kept).fetch_one(&mut db).await.unwrap();
+    eprintln!("A consumed event keeps {kept} bytes beyond its payload");
+    Sample { peak_mb: Some(gateway.peak_memory_mb()), backlog: Some(backlog as f64), ..sample }
 }
 
 /// Sends, pulls and deletes for some minutes. Prints each minute's rate, and gives the last.
 pub async fn steady(world: &World, load: Load, minutes: u32, holds_a_snapshot: bool) -> Sample {
-    let gateway = world.gateway(&format!("retention = '15s'\n{}", settings("mode = 'pull'"))).await;
+    let settings = settings(&format!("mode = 'pull'\nordered = {holds_a_snapshot}"));
+    let gateway = world.gateway(&format!("retention = '15s'\n{settings}")).await;
     let mut reader = world.db().await;
     if holds_a_snapshot {
         let begin = "BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT count(*) FROM ackgate.events";
@@ -132,7 +168,7 @@ pub async fn steady(world: &World, load: Load, minutes: u32, holds_a_snapshot: b
     });
     let first = rates[0];
     let last = rates[rates.len() - 1];
-    let kept = world.count("ackgate.tracker").await;
+    let kept = world.count("ackgate.events").await;
     println!("Consumed a second, by minute: {rates:.0?}; last to first {:.2}", last / first);
     println!("Retention left {kept} of {} messages\n", sent.events);
     Sample { events_per_second: last, peak_mb: Some(gateway.peak_memory_mb()), ..sent.sample() }
@@ -163,11 +199,11 @@ pub async fn arrival(world: &World, url: &str, load: Load) -> Sample {
     sent.sample().with_latencies(latencies)
 }
 
-/// One call, timed until the last message is back in its queue.
+/// One call, timed until the last message can be leased again.
 pub async fn replay(world: &World) -> Sample {
     let gateway = world.gateway(&pulled()).await;
     gateway.send_many(&["order.created"], DEAD_LETTERS).await;
-    while world.count("ackgate.tracker WHERE status = 'dead'").await < DEAD_LETTERS {
+    while world.count("ackgate.deliveries WHERE status = 'dead'").await < DEAD_LETTERS {
         gateway
             .consume("pull", json!({"max": 1000, "wait_seconds": 0, "lease_seconds": 0.001}))
             .await
@@ -181,8 +217,7 @@ pub async fn replay(world: &World) -> Sample {
         gateway.post("/replays", json!({"status": "dead"})).await.ok()["matched"],
         DEAD_LETTERS
     );
-    world.until_outbox_is_empty().await;
     let events_per_second = DEAD_LETTERS as f64 / started.elapsed().as_secs_f64();
-    assert_eq!(world.depth("orders").await, Some(DEAD_LETTERS));
+    assert_eq!(world.count("ackgate.deliveries WHERE status = 'queued'").await, DEAD_LETTERS);
     Sample { events_per_second, peak_mb: Some(gateway.peak_memory_mb()), ..Sample::default() }
 }

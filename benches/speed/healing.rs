@@ -6,7 +6,7 @@ use futures_util::future::join_all;
 use serde_json::json;
 
 use crate::{
-    consuming::pulled,
+    publishing::ORDERS,
     report::{Sample, median},
     stock,
     support::{Gateway, World, pause},
@@ -17,10 +17,14 @@ const BEHIND: usize = 100_000;
 /// Several times what healing needs to act.
 const WATCH_FOR: Duration = Duration::from_secs(75);
 
+pub fn with_receipts() -> String {
+    format!("{ORDERS}receipts = true\n")
+}
+
 /// From the link coming up until the queue has them all.
 async fn until_refilled(world: &World, count: usize) -> (Gateway, Duration) {
     world.delete("queues/VHOST/orders").await;
-    let gateway = world.gateway(&pulled()).await;
+    let gateway = world.gateway(&with_receipts()).await;
     let started = Instant::now();
     let channel = world.channel().await;
     let passive = lapin::options::QueueDeclareOptions { passive: true, ..Default::default() };
@@ -45,7 +49,7 @@ pub async fn refill(world: &World) -> Sample {
 /// Times `/stats` and a small refill, beside whatever the database holds. Leaves nothing open.
 pub async fn costs(world: &World) -> [(&'static str, f64); 2] {
     const OPEN: usize = 20_000;
-    let gateway = world.gateway(&pulled()).await;
+    let gateway = world.gateway(&with_receipts()).await;
     gateway.send_many(&["order.costs"], OPEN).await;
     world.until_outbox_is_empty().await;
     let (mut stats, mut refills) = (Vec::new(), Vec::new());
@@ -60,10 +64,10 @@ pub async fn costs(world: &World) -> [(&'static str, f64); 2] {
     for _ in 0..5 {
         refills.push(until_refilled(world, OPEN).await.1.as_secs_f64() * 1e3);
     }
-    let tables = ["tracker", "events"].map(|table| {
-        format!("DELETE FROM ackgate.{table} WHERE id IN (SELECT message_id FROM ackgate.open_deliveries);")
+    let tables = [("tracker", "message_id"), ("events", "id")].map(|(table, id)| {
+        format!("DELETE FROM ackgate.{table} WHERE {id} IN (SELECT message_id FROM ackgate.deliveries WHERE status <> 'dead');")
     });
-    world.sql(&(tables.concat() + "TRUNCATE ackgate.open_deliveries")).await;
+    world.sql(&(tables.concat() + "DELETE FROM ackgate.deliveries WHERE status <> 'dead'")).await;
     world.purge("orders").await;
     [("`/stats` with 20,000 open, ms", stats), ("Refilling those, ms", refills)].map(
         |(name, mut times)| {
@@ -79,7 +83,9 @@ pub async fn behind(world: &World) -> Sample {
     let cases = [("slow", 4, 4), ("stopped", 4, 4), ("strict", 4, 9), ("lanes", 9, 4)];
     let section = |(name, ..): (&str, u8, u8)| {
         let kind = if name == "strict" { "queue_type = 'classic'\nmax_priority = 10" } else { "" };
-        format!("[subscriptions.{name}]\ntopics = ['{name}']\nmode = 'pull'\n{kind}\n")
+        format!(
+            "[subscriptions.{name}]\ntopics = ['{name}']\nreceipts = true\nreceipt_timeout = '15s'\n{kind}\n"
+        )
     };
     let gateway = world.gateway(&cases.map(section).concat()).await;
     let send = async |name: &str, priority: u8, count: usize| {
@@ -92,17 +98,22 @@ pub async fn behind(world: &World) -> Sample {
     world.until_outbox_is_empty().await;
     let started = Instant::now();
     let consume = async |(name, _, priority)| {
-        let mut taken = 0;
+        let (mut taken, channel) = (0, world.channel().await);
         while started.elapsed() < WATCH_FOR {
             send(name, priority, 10).await;
             pause(100).await;
             if name != "stopped" || taken == 0 {
-                let path = format!("/subscriptions/{name}");
-                let pulled = gateway.post(&format!("{path}/pull"), json!({"max": 9})).await.ok();
-                let ids =
-                    pulled["messages"].as_array().unwrap().iter().map(|each| &each["message_id"]);
-                let ids = Vec::from_iter(ids);
-                gateway.post(&format!("{path}/ack"), json!({"message_ids": ids})).await.ok();
+                let mut ids = Vec::new();
+                for _ in 0..9 {
+                    let copy =
+                        channel.basic_get(name.into(), Default::default()).await.unwrap().unwrap();
+                    copy.ack(Default::default()).await.unwrap();
+                    ids.extend(copy.properties.message_id().as_ref().map(ToString::to_string));
+                }
+                gateway
+                    .post(&format!("/subscriptions/{name}/ack"), json!({"message_ids": ids}))
+                    .await
+                    .ok();
                 taken += ids.len();
             }
         }

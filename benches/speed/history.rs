@@ -15,7 +15,7 @@ use crate::{
 
 const BACKFILLED: usize = 1_000_000;
 
-/// From the call until the new queue has them all, while live events go on at 100 a second.
+/// From the call until the new subscription has them all, while live events go on at 100 a second.
 pub async fn backfill(world: &World) -> Sample {
     let name = format!("new{}", rand::random::<u32>());
     let settings = format!(
@@ -51,11 +51,8 @@ pub async fn backfill(world: &World) -> Sample {
     world.until_outbox_is_empty().await;
     let events_per_second = matched as f64 / started.elapsed().as_secs_f64();
     assert_eq!(matched, BACKFILLED);
-    assert_eq!(
-        [world.depth(&name).await, world.depth("orders").await],
-        [Some(matched + live), Some(live)]
-    );
-    world.sql(&format!("DELETE FROM ackgate.subscriptions WHERE name = '{name}'; TRUNCATE ackgate.open_deliveries")).await;
+    assert_eq!(world.count("ackgate.deliveries WHERE status = 'queued'").await, matched + 2 * live);
+    world.sql(&format!("DELETE FROM ackgate.subscriptions WHERE name = '{name}'; DELETE FROM ackgate.deliveries WHERE status = 'queued'")).await;
     Sample { events_per_second, peak_mb: Some(gateway.peak_memory_mb()), ..Sample::default() }
 }
 

@@ -8,19 +8,18 @@ use std::{
     time::{Duration, Instant},
 };
 
-use futures_util::StreamExt;
 use serde_json::{Value, json};
 
 use crate::{
     client::Client,
-    consuming::{pulled, pullers, until_consumed},
+    consuming::{Puller, pulled, pullers, until_consumed},
     load::{self, Load},
     publishing::settings,
     report::Sample,
-    support::{Gateway, World, pause},
+    support::{Gateway, Launch, World, launch_release, pause},
 };
 
-const KEYS: u32 = 10_000;
+pub const KEYS: u32 = 10_000;
 const ORDERED: &str = "mode = 'pull'\nordered = true";
 const ONE_BY_ONE: usize = 2000;
 const BEHIND_A_DEAD_LETTER: usize = 100_000;
@@ -52,8 +51,17 @@ pub async fn beside_a_blocked_key(world: &World, load: Load) -> Sample {
 
 /// A fresh gateway, once `count` messages have joined the lines of so many keys.
 async fn with_lines(world: &World, keys: usize, count: usize) -> Gateway {
+    with_lines_of(|settings| world.launch(settings), world, keys, count).await
+}
+
+async fn with_lines_of(
+    launch: impl Fn(&str) -> Launch,
+    world: &World,
+    keys: usize,
+    count: usize,
+) -> Gateway {
     let settings = format!("{}ordered = true", pulled());
-    let mut gateway = world.gateway(&settings).await;
+    let mut gateway = launch(&settings).connected().await;
     let payload: Value = serde_json::from_str(&load::payload(512)).unwrap();
     let event = |n: usize| json!({"routing_key": "order.a", "payload": payload, "ordering_key": format!("line-{}", n % keys)});
     for first in (0..count).step_by(1000) {
@@ -64,11 +72,28 @@ async fn with_lines(world: &World, keys: usize, count: usize) -> Gateway {
     }
     world.until_outbox_is_empty().await;
     gateway.terminate().await;
-    world.gateway(&settings).await
+    launch(&settings).connected().await
 }
 
-pub async fn one_key(world: &World) -> Sample {
-    let gateway = with_lines(world, 1, ONE_BY_ONE).await;
+/// One worker takes `per_key` at a time, and acks them in its next pull.
+pub async fn one_key(world: &World, per_key: usize) -> Sample {
+    let count = ONE_BY_ONE * per_key.min(25);
+    let gateway = with_lines(world, 1, count + 1).await;
+    let mut puller = Puller::connect(&gateway.url, "orders", per_key, per_key).await;
+    let (started, mut pulled) = (Instant::now(), 0);
+    while pulled <= count {
+        pulled += puller.pull().await;
+    }
+    Sample {
+        events_per_second: count as f64 / started.elapsed().as_secs_f64(),
+        ..Sample::default()
+    }
+}
+
+/// The same with release 0.2.0, which needs a call for each ack.
+pub async fn one_key_before(world: &World) -> Sample {
+    let gateway =
+        with_lines_of(|settings| launch_release(2, world, settings), world, 1, ONE_BY_ONE).await;
     let mut client = Client::connect(&gateway.url).await;
     let started = Instant::now();
     for _ in 0..ONE_BY_ONE {
@@ -78,37 +103,6 @@ pub async fn one_key(world: &World) -> Sample {
         client
             .post("/subscriptions/orders/ack", "", &json!({"message_ids": [id]}).to_string())
             .await;
-    }
-    Sample {
-        events_per_second: ONE_BY_ONE as f64 / started.elapsed().as_secs_f64(),
-        ..Sample::default()
-    }
-}
-
-/// What one message of a line needs of the servers, one step after another and with no gateway: a
-/// commit for the lease, a commit for the ack, and a way through a quorum queue.
-pub async fn round_trips(world: &World) -> Sample {
-    world.add_queue("orders", json!({"x-queue-type": "quorum"})).await;
-    world.sql("CREATE TABLE steps (n integer)").await;
-    let (mut db, channel, payload) = (world.db().await, world.channel().await, load::payload(512));
-    let consume =
-        channel.basic_consume("orders".into(), "".into(), Default::default(), Default::default());
-    let mut deliveries = consume.await.unwrap();
-    let persistent = lapin::BasicProperties::default().with_delivery_mode(2);
-    let started = Instant::now();
-    for _ in 0..ONE_BY_ONE {
-        let publish = channel.basic_publish(
-            "".into(),
-            "orders".into(),
-            Default::default(),
-            payload.as_bytes(),
-            persistent.clone(),
-        );
-        publish.await.unwrap();
-        let delivery = deliveries.next().await.unwrap().unwrap();
-        sqlx::query("INSERT INTO steps VALUES (1)").execute(&mut db).await.unwrap();
-        delivery.ack(Default::default()).await.unwrap();
-        sqlx::query("INSERT INTO steps VALUES (2)").execute(&mut db).await.unwrap();
     }
     Sample {
         events_per_second: ONE_BY_ONE as f64 / started.elapsed().as_secs_f64(),

@@ -31,7 +31,10 @@ pub async fn limited_endpoints() -> Sample {
         }
         events_per_second = count as f64 / started.elapsed().as_secs_f64();
         world
-            .until_count("ackgate.deliveries WHERE status = 'consumed' AND attempts = 1", count)
+            .until_count(
+                "ackgate.delivery_states WHERE status = 'consumed' AND attempts = 1",
+                count,
+            )
             .await;
         let refused = counts.lock().unwrap().refused as f64 / count as f64;
         println!(

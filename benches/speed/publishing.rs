@@ -9,7 +9,7 @@ use crate::{
     load::Load,
     report::Sample,
     stock,
-    support::{Gateway, World, pause},
+    support::{Gateway, World, launch_release, pause},
 };
 
 pub const ORDERS: &str = "[subscriptions.orders]\ntopics = ['order.*']\n";
@@ -25,6 +25,11 @@ pub fn settings(more: &str) -> String {
 
 pub async fn measure(world: &World, load: Load) -> Sample {
     through(world, &world.gateway(&settings("")).await, load).await
+}
+
+/// The same with release 0.2.0.
+pub async fn measure_before(world: &World, load: Load) -> Sample {
+    through(world, &launch_release(2, world, &settings("")).connected().await, load).await
 }
 
 /// Payloads of 20 fields, all required, in five kinds.
@@ -75,9 +80,15 @@ async fn wal_position(world: &World) -> f64 {
 pub async fn until_published(world: &World) -> f64 {
     let mut db = world.db().await;
     let started = Instant::now();
+    // Format 2 is measured too.
+    let has_lanes = world.count("pg_tables WHERE tablename = 'lines'").await == 1;
     let mut waiting = async |limit: i64| -> i64 {
-        let count = "SELECT count(*) FROM (SELECT FROM ackgate.outbox WHERE resend = ANY ('{f,t}') AND due_at < now() + '1h'
-            ORDER BY resend DESC, due_at DESC LIMIT $1) AS due";
+        let count = match has_lanes {
+            true => "SELECT count(*) FROM (SELECT FROM unnest('{fresh,resend,routing}'::text[]) AS wanted, LATERAL (
+                SELECT FROM ackgate.outbox WHERE lane = wanted AND due_at < now() + '1h' ORDER BY due_at DESC LIMIT $1) AS due LIMIT $1) AS due",
+            false => "SELECT count(*) FROM (SELECT FROM ackgate.outbox WHERE resend = ANY ('{f,t}') AND due_at < now() + '1h'
+                ORDER BY resend DESC, due_at DESC LIMIT $1) AS due",
+        };
         sqlx::query_scalar(count).bind(limit).fetch_one(&mut db).await.unwrap()
     };
     let backlog = waiting(100_000).await;

@@ -105,7 +105,7 @@ pub async fn large_payloads(world: &World) -> Sample {
     };
     let flood = async {
         let refused: usize = join_all((0..256).map(send)).await.into_iter().sum();
-        world.until_count("ackgate.tracker WHERE status <> 'consumed'", 0).await;
+        world.until_count("ackgate.deliveries", 0).await;
         println!("{refused} requests were refused");
     };
     tokio::select! {
@@ -113,6 +113,6 @@ pub async fn large_payloads(world: &World) -> Sample {
         _ = join_all((0..50).map(work)) => {}
     }
     let events_per_second =
-        world.count("ackgate.tracker").await as f64 / started.elapsed().as_secs_f64();
+        world.count("ackgate.events").await as f64 / started.elapsed().as_secs_f64();
     Sample { events_per_second, peak_mb: Some(gateway.peak_memory_mb()), ..Sample::default() }
 }

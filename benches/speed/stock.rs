@@ -7,25 +7,27 @@ use crate::{
     load::{self, Load},
     publishing,
     report::{Sample, median},
-    support::{World, until},
+    support::World,
 };
 
 const SMALL: usize = 500_000;
-const LARGE: usize = 5_000_000;
+pub const LARGE: usize = 5_000_000;
 /// A day ago, and a millisecond apart.
 const START: &str = "(date_trunc('day', now()) - interval '1 day')";
 /// One in a thousand is dead.
 const FINISHED: &str = "a AS (
-    INSERT INTO ackgate.tracker (id, changed_at, published_at, status, tracked, untracked)
-    SELECT id, at, at, CASE WHEN n % 1000 = 0 THEN 'dead' ELSE 'consumed' END, '{orders}', '{}' FROM new
+    INSERT INTO ackgate.tracker (message_id, subscription, status, attempts, ended_at)
+    SELECT id, name, status, 1, at FROM new, (VALUES ('', 'published'), ('orders', 'consumed')) AS ended (name, status)
+    WHERE name = '' OR n % 1000 > 0 ORDER BY id
 ), b AS (
-    INSERT INTO ackgate.deliveries (message_id, changed_at, consumed_at, attempts, rung, subscription, status, failures)
-    SELECT id, at, CASE WHEN n % 1000 > 0 THEN at END, 1, 0, 'orders', CASE WHEN n % 1000 = 0 THEN 'dead' ELSE 'consumed' END,
-        CASE WHEN n % 1000 = 0 THEN jsonb_build_array(jsonb_build_object('attempt', 1, 'at', at, 'error', 'bad')) ELSE '[]' END FROM new
+    INSERT INTO ackgate.deliveries (message_id, subscription, status, attempts, due_at, open_since, rank, payload_bytes, history)
+    SELECT id, 'orders', 'dead', 1, at, at, 4, 512,
+        jsonb_build_object('failures', jsonb_build_array(jsonb_build_object('attempt', 1, 'at', at, 'error', 'bad')))
+    FROM new WHERE n % 1000 = 0
 )";
 
 /// Adds messages `numbers`. `rows` are further statements over them, as `new`.
-async fn insert(world: &World, numbers: std::ops::Range<usize>, deliver_at: &str, rows: &str) {
+pub async fn fill(world: &World, numbers: std::ops::Range<usize>, deliver_at: &str, rows: &str) {
     let payload = load::payload(512);
     for first in numbers.clone().step_by(250_000) {
         let last = (first + 250_000).min(numbers.end) - 1;
@@ -40,10 +42,6 @@ async fn insert(world: &World, numbers: std::ops::Range<usize>, deliver_at: &str
         );
         world.sql(&sql).await;
     }
-}
-
-async fn fill(world: &World, numbers: std::ops::Range<usize>, deliver_at: &str, rows: &str) {
-    insert(world, numbers, deliver_at, rows).await;
     world.sql("VACUUM ANALYZE").await;
     world.sql("CHECKPOINT").await;
 }
@@ -52,21 +50,28 @@ async fn fill(world: &World, numbers: std::ops::Range<usize>, deliver_at: &str, 
 pub async fn unsent(world: &World, count: usize, due_at: &str) {
     world.gateway(&publishing::settings("")).await.terminate().await;
     let rows = format!(
-        "a AS (INSERT INTO ackgate.tracker (id) SELECT id FROM new),
-        b AS (INSERT INTO ackgate.outbox (message_id, due_at, payload_bytes) SELECT id, {due_at}, 512 FROM new)"
+        "a AS (
+            INSERT INTO ackgate.outbox (message_id, due_at, payload_bytes, lane, status, routed_under)
+            SELECT id, {due_at}, 512, CASE WHEN {due_at} > now() THEN 'routing' ELSE 'fresh' END,
+                CASE WHEN {due_at} > now() THEN 'scheduled' ELSE 'pending' END, catalog_version
+            FROM new, ackgate.deployment
+        ), b AS (
+            INSERT INTO ackgate.tracker (message_id, subscription, status, attempts, ended_at)
+            SELECT id, 'orders', 'untracked', 0, at FROM new WHERE {due_at} <= now()
+        )"
     );
     fill(world, 0..count, due_at, &rows).await;
 }
 
 /// Messages that were published to the subscription `orders`, and that it has yet to consume.
 pub async fn open(world: &World, count: usize) {
-    world.gateway(&consuming::pulled()).await.terminate().await;
+    world.gateway(&healing::with_receipts()).await.terminate().await;
     let rows = "a AS (
-        INSERT INTO ackgate.tracker (id, published_at, status, tracked, untracked)
-        SELECT id, at, 'published', '{orders}', '{}' FROM new
+        INSERT INTO ackgate.tracker (message_id, subscription, status, attempts, ended_at)
+        SELECT id, '', 'published', 1, at FROM new
     ), b AS (
-        INSERT INTO ackgate.open_deliveries (message_id, subscription, priority, open_since, sent_after, expected_by)
-        SELECT id, 'orders', 4, at, at, at FROM new
+        INSERT INTO ackgate.deliveries (message_id, subscription, status, due_at, open_since, sent_after, rank, payload_bytes)
+        SELECT id, 'orders', 'queued', at, at, at, 4, 512 FROM new
     )";
     fill(world, 0..count, "NULL", rows).await;
 }
@@ -87,17 +92,6 @@ pub async fn finished(world: &World) {
     for ((name, empty), (_, large)) in empty.into_iter().zip(healing::costs(world).await) {
         println!("| {name} | {empty:.1} | {large:.1} |");
     }
-    let bytes = "SELECT pg_database_size(current_database())";
-    let bytes: i64 = sqlx::query_scalar(bytes).fetch_one(&mut world.db().await).await.unwrap();
-    println!("\n{} bytes stored for each message\n", bytes as usize / LARGE);
-}
-
-/// Five million finished messages, with an autovacuum at work on them, as a busy database often has.
-pub async fn finished_and_being_vacuumed(world: &World) {
-    insert(world, 0..LARGE, "NULL", FINISHED).await;
-    world.sql("CHECKPOINT").await;
-    let vacuums = "pg_stat_progress_vacuum WHERE datname = current_database()";
-    until("an autovacuum runs", async || world.count(vacuums).await > 0).await;
 }
 
 async fn look_ups(world: &World) -> Vec<(&'static str, f64)> {

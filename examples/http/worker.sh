@@ -14,11 +14,11 @@ while true; do
   message=$(call pull '{"max": 1}' | jq -c '.messages[]') || sleep 1
   [[ $message ]] || continue
   if "$@" < <(jq .payload <<<"$message"); then
-    # An ack is safe to repeat, and counts even if it is late.
-    call ack "$(jq '{message_ids: [.message_id]}' <<<"$message")" --retry 5 --retry-all-errors
+    # An ack is safe to repeat, and a late one counts unless another worker has the message.
+    call ack "$(jq '{leases: [{message_id, lease_id}]}' <<<"$message")" --retry 5 --retry-all-errors
   else
     # If a nack is lost, the lease runs out, which has the same effect.
-    call nack "$(jq --arg error "exit code $?" '{message_id, attempt, $error}' <<<"$message")"
+    call nack "$(jq --arg error "exit code $?" '{message_id, lease_id, $error}' <<<"$message")"
   fi
   echo
 done

@@ -108,9 +108,11 @@ impl Healer {
         let mut all_progress = self.progress.lock();
         all_progress.retain(|name, _| is_unbroken && is_healed(name));
         self.queues.retain(|name, _| is_healed(name));
-        for (name, state) in declared.queues.iter().filter(|(name, _)| is_healed(name)) {
+        for subscription in catalog.subscriptions.iter().filter(|each| each.is_tracked()) {
             // A series that begins at 1 would hide the first recovery from `increase`.
-            METRICS.recovered.with_label_values(&[name]);
+            METRICS.recovered.with_label_values(&[&subscription.name]);
+        }
+        for (name, state) in declared.queues.iter().filter(|(name, _)| is_healed(name)) {
             let queue = self.queues.entry(name.clone()).or_default();
             if state.vanished_at > queue.vanished.map(|(at, _)| at) {
                 queue.vanished = state.vanished_at.map(|at| (at, false));

@@ -193,7 +193,7 @@ impl Store {
             // A page is of all subscriptions' rows, so that its cost is bounded.
             let query = sqlx::query_as(
                 "SELECT ARRAY(SELECT message_id FROM ackgate.deliveries
-                    WHERE message_id > $2 AND message_id <= coalesce(last, $3) AND subscription IS NOT DISTINCT FROM $1), last
+                    WHERE message_id > $2 AND message_id <= coalesce(last, $3) AND subscription || '' = $1), last
                 FROM (SELECT (SELECT message_id FROM ackgate.deliveries
                     WHERE message_id > $2 ORDER BY message_id OFFSET 1000 LIMIT 1) OFFSET 0) AS page (last)",
             );

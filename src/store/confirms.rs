@@ -26,7 +26,7 @@ impl Store {
         let query = sqlx::query_scalar(
             "WITH sent AS (
                 DELETE FROM ackgate.outbox USING unnest($1::uuid[], $2::timestamptz[]) AS given (id, claim)
-                WHERE message_id = ANY (ARRAY[id]) AND subscription = '' AND claimed_until = claim
+                WHERE message_id = ANY (ARRAY[id]) AND subscription || '' = '' AND claimed_until = claim
                     AND routed_under = $3 AND (SELECT catalog_version FROM ackgate.deployment) = $3
                 RETURNING message_id, attempts, history
             ), published AS (

@@ -189,8 +189,7 @@ impl Store {
                 USING unnest($1::uuid[], $2::text[], $3::timestamptz[], $4::integer[]) WITH ORDINALITY AS given (id, name, lease, attempt, position)
                 WHERE message_id = ANY (ARRAY[id]) AND subscription = ANY (ARRAY[name]) AND ordering_key IS NULL
                     AND (leased_at, attempts) = (coalesce(lease, leased_at), coalesce(attempt, attempts))
-                    -- A plain `=` would let the planner walk the index of all leases.
-                    AND status IS NOT DISTINCT FROM 'processing'
+                    AND status || '' = 'processing'
                 RETURNING id, name, attempts, history, position, extract(epoch FROM now() - open_since)::float8 AS age
             ), ended AS (
                 INSERT INTO ackgate.tracker (message_id, subscription, status, attempts, ended_at, history)

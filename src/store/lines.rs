@@ -36,7 +36,8 @@ impl Store {
             "SELECT ordering_key, message_id, due_at AS since, (
                 SELECT count(*) FROM (
                     SELECT FROM ackgate.deliveries
-                    WHERE subscription = $1 AND ordering_key = dead.ordering_key AND status = 'held' LIMIT $4) AS held
+                    WHERE subscription = $1 AND ordering_key = dead.ordering_key AND status = 'held'
+                    ORDER BY sequence, place LIMIT $4) AS held
                 ) AS waiting
             FROM (
                 SELECT DISTINCT ON (ordering_key) ordering_key, message_id, due_at FROM ackgate.deliveries
@@ -56,7 +57,7 @@ impl Store {
         let query = sqlx::query_scalar(
             "SELECT message_id FROM (
                 SELECT ordering_key AS key, max(ordering_number) AS highest FROM ackgate.events
-                WHERE id = ANY ($1) AND length(ordering_key) > 0 GROUP BY 1
+                WHERE id = ANY ($1) AND coalesce(ordering_key, '') <> '' GROUP BY 1
             ) AS keys, LATERAL (
                 SELECT id AS message_id FROM ackgate.events
                 WHERE ordering_key = key AND id > $2 AND id < $3 AND ordering_number < highest OFFSET 0
@@ -101,10 +102,10 @@ pub(super) async fn delete_if_empty(db: &mut PgConnection, lines: &[LineId]) -> 
     let query = sqlx::query(
         "DELETE FROM ackgate.lines USING unnest($1::text[], $2::text[]) AS given (name, key)
         WHERE subscription = ANY (ARRAY[name]) AND ordering_key = ANY (ARRAY[key])
-            AND NOT EXISTS (SELECT FROM ackgate.deliveries
-                WHERE subscription = name AND ordering_key = key AND sequence >= least_sequence OFFSET 0)
-            AND NOT EXISTS (SELECT FROM ackgate.deliveries
-                WHERE subscription = name AND ordering_key = key AND sequence IS NULL AND place >= least_place OFFSET 0)",
+            AND (SELECT true FROM ackgate.deliveries WHERE subscription = name AND ordering_key = key
+                AND sequence >= least_sequence ORDER BY sequence LIMIT 1) IS NULL
+            AND (SELECT true FROM ackgate.deliveries WHERE subscription = name AND ordering_key = key
+                AND sequence IS NULL AND place >= least_place ORDER BY sequence, place LIMIT 1) IS NULL",
     );
     let query = query.bind(column(lines, |(name, _)| name.as_str()));
     query.bind(column(lines, |(_, key)| key.as_str())).execute(db).await.map(drop)

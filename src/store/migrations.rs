@@ -14,10 +14,13 @@ use super::{Error, Store};
 const TRIES: usize = 10;
 
 /// Whoever migrates, the new tables must belong to the role that owns the old ones. A migration whose
-/// client has gone must not keep the tables locked.
+/// client has gone must not keep the tables locked, though Postgres on Windows cannot notice that.
 const PREPARE: &str = "
     SET LOCAL statement_timeout = 0;
-    SET LOCAL client_connection_check_interval = '1s';
+    DO $$ BEGIN
+        SET LOCAL client_connection_check_interval = '1s';
+    EXCEPTION WHEN invalid_parameter_value THEN NULL;
+    END $$;
     SET LOCAL maintenance_work_mem = '256MB';
     SET LOCAL work_mem = '64MB';
     SET LOCAL jit = off;

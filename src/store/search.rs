@@ -183,7 +183,7 @@ fn push_index(sql: &mut Sql, filter: &Filter) {
             .push("SELECT message_id FROM ackgate.deliveries WHERE status = 'dead' AND subscription = ")
             .push_bind(name),
         Filter { status: Some(Dead), .. } => {
-            sql.push("SELECT DISTINCT message_id FROM ackgate.deliveries WHERE status = 'dead'")
+            sql.push("SELECT DISTINCT message_id FROM ackgate.deliveries WHERE status || '' = 'dead'")
         }
         // The literals let the planner use the partial indexes.
         Filter { status: Some(status @ (Cancelled | Discarded | Expired)), .. } => sql

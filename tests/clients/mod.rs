@@ -4,6 +4,7 @@
 //! must pass it. A case that is only a value to send or to receive goes in `values.toml`.
 
 mod forking;
+mod packages;
 mod pushes;
 mod runtimes;
 mod sending;
@@ -43,6 +44,7 @@ scenarios! {
     values::a_value_is_received_exactly_by_pull_and_by_push,
     working::a_stop_finishes_a_handler_of_three_leases_and_gives_back_what_was_not_started,
     working::a_key_stays_in_order_through_a_retry_a_dead_letter_and_a_lost_lease,
+    working::a_keys_messages_come_together_and_those_behind_a_failure_are_not_started,
     working::a_handler_that_blocks_for_two_leases_runs_once,
     working::a_handlers_child_process_ends_as_any_other_does,
     working::a_handlers_child_can_be_interrupted_when_the_program_has_its_own_stop,

@@ -10,7 +10,7 @@ use tokio::{
 
 use super::program;
 use crate::{
-    pushing::pushed_to,
+    consume::pushing::pushed_to,
     support::{Attempt, Endpoint, PATIENCE, PUSH_SECRET, Program, World},
 };
 

@@ -7,7 +7,7 @@ use axum::http::HeaderMap;
 use super::{assert_each_answer_is_its_own, link_to, program};
 use crate::{
     PULLED,
-    access::make_key,
+    http::access::make_key,
     support::{Endpoint, World, until},
 };
 
@@ -42,7 +42,7 @@ pub async fn each_event_is_stored_once_and_consumed_through_faults(client: &str)
         assert_eq!(producer.line().await, "sent");
     }
 
-    world.until_count("ackgate.tracker WHERE status = 'consumed'", 10_000).await;
+    world.until_count("ackgate.messages WHERE status = 'consumed'", 10_000).await;
     assert_eq!(world.count("(SELECT DISTINCT payload FROM ackgate.events) AS each").await, 10_000);
     assert_eq!(world.count("ackgate.events").await, 10_000);
 }

@@ -7,7 +7,7 @@ use serde_json::json;
 use super::{program, pushes::Recorder};
 use crate::{
     PULLED,
-    pushing::pushed_to,
+    consume::pushing::pushed_to,
     support::{Running, World, eventually},
 };
 

@@ -78,6 +78,32 @@ pub async fn a_key_stays_in_order_through_a_retry_a_dead_letter_and_a_lost_lease
     }
 }
 
+pub async fn a_keys_messages_come_together_and_those_behind_a_failure_are_not_started(
+    client: &str,
+) {
+    let gateway = World::new().await.gateway(&format!("{ORDERED}retry = ['10ms']")).await;
+    let mut ids = Vec::new();
+    for payload in ["first", "fail once", "third", "last"] {
+        ids.push(send(&gateway, payload).await);
+    }
+
+    let mut worker = program(client, &gateway.url, &["work", "2", "ten per key"]).start();
+
+    let expected = "started first 1|ended first 1|started fail once 1|started fail once 2|ended fail once 2\
+        |started third 1|ended third 1|started last 1|ended last 1";
+    for line in expected.split('|') {
+        assert_eq!(worker.line().await, line, "{client}");
+    }
+    for id in &ids {
+        gateway.until_status(id, "consumed").await;
+    }
+    let releases = r#"http_requests_total{route="/subscriptions/{name}/release",status="200"}"#;
+    until("those behind the failure were in hand", async || {
+        gateway.metric(releases).await.is_some()
+    })
+    .await;
+}
+
 pub async fn a_handler_that_blocks_for_two_leases_runs_once(client: &str) {
     let world = World::new().await;
     let gateway = world.gateway(&format!("{PULLED}lease = '5s'\nretry = []")).await;
@@ -147,7 +173,7 @@ pub async fn the_log_has_the_callers_context_and_cannot_hide_a_lost_lease(client
 fn pulled(payloads: &[&str]) -> Value {
     let message = |payload| {
         json!({
-            "message_id": payload, "routing_key": "order.a", "payload": payload, "attempt": 1,
+            "message_id": payload, "routing_key": "order.a", "payload": payload, "attempt": 1, "lease_id": payload,
             "accepted_at": "2026-01-01T00:00:00Z", "headers": {}, "properties": {}, "priority": 0,
             "sequence": null,
         })

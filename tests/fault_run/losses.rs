@@ -11,20 +11,18 @@ pub async fn strike(fault: Fault, system: &System, hold: u64) {
     let world = &system.world;
     let queues = Vec::from_iter(system.consumers.iter().map(|each| each.name.as_str()));
     system.consumers.iter().for_each(|each| each.set_away(true));
-    // An ordered queue may stay empty for a while, if an earlier fault took the heads of its lines.
-    let unordered = &queues[..3];
-    for queue in unordered {
-        until("messages pile up", async || world.depth(queue).await > Some(10)).await;
-    }
+    // An ordered queue may stay empty for a while, if an earlier fault took the heads of its lines. Those
+    // of pull and push get none of the gateway's own messages.
+    until("messages pile up", async || world.depth("amqp").await > Some(10)).await;
     let count = async |condition: &str| {
-        let deliveries = "ackgate.open_deliveries WHERE subscription = 'pull'";
+        let deliveries = "ackgate.deliveries WHERE subscription = 'amqp'";
         world.try_count(&format!("{deliveries} AND {condition}")).await.ok()
     };
-    let healed = eventually("Postgres answers", async || count("resends > 0").await).await;
+    let healed = eventually("Postgres answers", async || count("history ? 'resends'").await).await;
     match fault {
         Fault::Purge => {
             for queue in &queues {
-                let is_struck = async || world.purge(queue).await > 0 || !unordered.contains(queue);
+                let is_struck = async || world.purge(queue).await > 0 || *queue != "amqp";
                 until("some are purged", is_struck).await;
             }
         }
@@ -55,15 +53,15 @@ pub async fn strike(fault: Fault, system: &System, hold: u64) {
         _ => unreachable!("{fault:?} loses nothing"),
     }
     until("the queue lacks some", async || {
-        // Any gateway that connects binds these again. The third queue goes on taking the messages, so
-        // the broker confirms them.
-        for queue in queues[..2].iter().filter(|_| fault == Fault::DeleteBinding) {
-            world.unbind("order.all", queue).await;
+        // Any gateway that connects binds this again. The event needs no queue, so the broker confirms it.
+        if fault == Fault::DeleteBinding {
+            world.unbind("order.all", "amqp").await;
         }
-        let awaited = count("expected_by < now() + '5s'").await;
+        let awaited =
+            count("status = 'queued' AND (due_at < now() OR leased_at IS NOT NULL)").await;
         // On a slow machine, healing may have filled the gap before this look at it.
-        awaited > Some(world.depth("pull").await.unwrap_or(0) + 5)
-            || count("resends > 0").await > Some(healed + 5)
+        awaited > Some(world.depth("amqp").await.unwrap_or(0) + 5)
+            || count("history ? 'resends'").await > Some(healed + 5)
     })
     .await;
     pause(hold).await;

@@ -16,14 +16,18 @@ use super::{
 use crate::support::World;
 
 pub async fn keep_deleted(world: &World) {
-    for (table, columns) in
-        [("tracker", "*"), ("deliveries", "*"), ("events", "id, payload = '' AS is_empty")]
-    {
+    let kept = [
+        ("events", "DELETE", "id, erased_at, payload = '' AS is_empty"),
+        ("tracker", "DELETE", "*"),
+        // Retention turns some rows into tombstones.
+        ("tracker", "UPDATE", "*"),
+    ];
+    for (table, change, columns) in kept {
         let sql = format!(
-            "CREATE TABLE public.deleted_{table} AS SELECT {columns}, now() AS deleted_at FROM ackgate.{table} LIMIT 0;
-            CREATE FUNCTION public.keep_{table}() RETURNS trigger LANGUAGE plpgsql AS $$
+            "CREATE TABLE IF NOT EXISTS public.deleted_{table} AS SELECT {columns}, now() AS deleted_at FROM ackgate.{table} LIMIT 0;
+            CREATE OR REPLACE FUNCTION public.keep_{table}() RETURNS trigger LANGUAGE plpgsql AS $$
                 BEGIN INSERT INTO public.deleted_{table} SELECT {columns}, now() FROM gone; RETURN NULL; END $$;
-            CREATE TRIGGER keep AFTER DELETE ON ackgate.{table} REFERENCING OLD TABLE AS gone
+            CREATE TRIGGER keep_at_{change} AFTER {change} ON ackgate.{table} REFERENCING OLD TABLE AS gone
                 FOR EACH STATEMENT EXECUTE FUNCTION public.keep_{table}()"
         );
         world.sql(&sql).await;
@@ -34,8 +38,8 @@ pub async fn keep_deleted(world: &World) {
 pub async fn unfinished(world: &World) -> Option<usize> {
     let dead_ones = [&events::DEAD_ARE_REPLAYED[..], &[events::DEAD_ARE_DISCARDED]].concat();
     let rows = format!(
-        "(SELECT FROM ackgate.outbox UNION ALL SELECT FROM ackgate.open_deliveries UNION ALL
-        SELECT FROM ackgate.deliveries WHERE status = 'dead' AND subscription = ANY ('{{{}}}')) AS rows",
+        "(SELECT FROM ackgate.outbox UNION ALL SELECT FROM ackgate.deliveries
+        WHERE status <> 'dead' OR ordering_key IS NOT NULL OR subscription = ANY ('{{{}}}')) AS rows",
         dead_ones.join(",")
     );
     world.try_count(&rows).await.ok()
@@ -43,24 +47,31 @@ pub async fn unfinished(world: &World) -> Option<usize> {
 
 pub async fn stored(world: &World) -> HashMap<String, Stored> {
     let query = sqlx::query_as(
-        "WITH messages AS (
-            SELECT tracker.*, NULL AS deleted_at, payload = '' AS is_empty FROM ackgate.tracker JOIN ackgate.events USING (id)
+        "WITH events AS (
+            SELECT id, erased_at, payload = '' AS is_empty, NULL AS deleted_at FROM ackgate.events
             UNION ALL
-            SELECT deleted_tracker.*, is_empty FROM deleted_tracker JOIN deleted_events USING (id)
-        ), deliveries AS (
-            SELECT message_id AS id, jsonb_object_agg(subscription, jsonb_build_object(
-                'status', status, 'failures', jsonb_array_length(failures),
-                'lacks_receipt', coalesce(failures -> -1 ->> 'error' ^@ 'no receipt came', false))) AS deliveries
-            FROM (
-                SELECT message_id, subscription, status, failures FROM ackgate.delivery_states
-                UNION ALL
-                SELECT message_id, subscription, status, failures FROM deleted_deliveries
-            ) AS rows GROUP BY message_id
+            SELECT * FROM deleted_events
+        ), rows AS (
+            SELECT message_id, subscription, status, ended_at, history FROM ackgate.tracker WHERE status <> 'withdrawn'
+            UNION ALL
+            SELECT message_id, subscription, status, NULL, history FROM ackgate.deliveries
+            UNION ALL
+            SELECT message_id, subscription, status, NULL, history FROM ackgate.outbox WHERE subscription = ''
+            UNION ALL
+            SELECT message_id, subscription, status, ended_at, history FROM deleted_tracker AS row
+            JOIN deleted_events ON id = message_id AND deleted_events.deleted_at = row.deleted_at
+        ), messages AS (
+            SELECT message_id AS id, max(ended_at) AS changed_at,
+                ackgate.message_status(max(status) FILTER (WHERE subscription = ''), array_agg(status) FILTER (WHERE subscription <> '')) AS status,
+                jsonb_object_agg(subscription, jsonb_build_object(
+                    'status', status, 'failures', coalesce(jsonb_array_length(history -> 'failures'), 0),
+                    'lacks_receipt', coalesce(history -> 'failures' -> -1 ->> 'error' ^@ 'no receipt came', false))) - '' AS deliveries
+            FROM rows GROUP BY message_id
         )
-        SELECT id::text, status, coalesce(deliveries, '{}'), erased_at IS NOT NULL, is_empty,
+        SELECT id::text, status, deliveries, erased_at IS NOT NULL, is_empty,
             ('x' || left(replace(id::text, '-', ''), 12))::bit(48)::bigint / 1000::float8,
-            extract(epoch FROM changed_at)::float8, extract(epoch FROM deleted_at)::float8
-        FROM messages LEFT JOIN deliveries USING (id)",
+            extract(epoch FROM coalesce(greatest(changed_at, erased_at), now()))::float8, extract(epoch FROM deleted_at)::float8
+        FROM events JOIN messages USING (id)",
     );
     type Row =
         (String, String, Json<BTreeMap<String, Delivery>>, bool, bool, f64, f64, Option<f64>);

@@ -130,9 +130,8 @@ impl Launch {
     }
 }
 
-/// Needs the binary that the scripts build from the first release's commit.
-pub fn launch_first_release(world: &World, settings: &str) -> Launch {
-    let program =
-        std::env::var("ACKGATE_FIRST_RELEASE").expect("scripts/first-release.sh sets this");
-    world.connect(Launch::of(&program, settings))
+/// Needs the binary of that format version, which the scripts build from its commit.
+pub fn launch_release(format: usize, world: &World, settings: &str) -> Launch {
+    let program = std::env::var(format!("ACKGATE_RELEASE_{format}"));
+    world.connect(Launch::of(&program.expect("scripts/releases.sh sets this"), settings))
 }

@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 pub use consumers::{Attempt, Consumer, MODES, Mode, Reply};
 pub use endpoint::Endpoint;
 pub use gateway::{Answer, Gateway, PUSH_SECRET, client, metric_in};
-pub use launch::{Launch, launch_first_release};
+pub use launch::{Launch, launch_release};
 pub use program::{Program, Running};
 pub use proxy::Proxy;
 pub use servers::Server;

@@ -80,6 +80,14 @@ impl World {
         self.as_admin("SELECT pg_reload_conf()").await;
     }
 
+    /// Gives the database the empty schema of an earlier release.
+    pub async fn migrate_to(&self, last_migration: i64) {
+        let mut migrator = sqlx::migrate!();
+        migrator.dangerous_set_table_name("ackgate.migrations");
+        migrator.create_schema("ackgate");
+        migrator.run_to(last_migration, &mut self.db().await).await.unwrap();
+    }
+
     pub async fn db(&self) -> PgConnection {
         PgConnection::connect(self.database_url.as_str()).await.unwrap()
     }

@@ -3,12 +3,15 @@ import { address } from "./address.js";
 import { envelope, keyAsText } from "./envelope.js";
 import { Gateway, type GatewaySettings } from "./gateway.js";
 import { LeaseThread } from "./lease-thread.js";
+import { MOST_IN_A_CALL } from "./leases.js";
 import type { Event, Handler, Key, Log, Options, Sent, Status } from "./types.js";
 import { Worker } from "./worker.js";
 
 export interface WorkOptions {
   /** How many handlers run at once; 1 if absent. */
   concurrency?: number;
+  /** In an ordered subscription, how many successive messages of one key a pull takes. */
+  per_key?: number;
   /** Stops the worker, in place of SIGTERM and SIGINT. */
   stop?: AbortSignal;
   /** Hears of failed attempts and outages; `console.warn` if absent. */
@@ -78,10 +81,12 @@ export class Client {
   async work<Payload = unknown>(
     subscription: string,
     handle: Handler<Payload>,
-    { concurrency = 1, stop, log = console.warn }: WorkOptions = {},
+    { concurrency = 1, per_key = 1, stop, log = console.warn }: WorkOptions = {},
   ): Promise<void> {
     if (!Number.isInteger(concurrency) || concurrency < 1)
       throw new RangeError("concurrency must be a whole number, 1 or more");
+    if (!Number.isInteger(per_key) || per_key < 1 || per_key > MOST_IN_A_CALL)
+      throw new RangeError(`per_key must be a whole number from 1 to ${MOST_IN_A_CALL}`);
     const [signalled, signals] = [new AbortController(), stop ? [] : ["SIGTERM", "SIGINT"]];
     const stopListening = () => {
       signals.forEach((name) => process.off(name, stopListening));
@@ -89,7 +94,7 @@ export class Client {
     };
     // A second signal finds no listener, and ends the process.
     signals.forEach((name) => process.on(name, stopListening));
-    const options = { concurrency, stop: stop ?? signalled.signal, log };
+    const options = { concurrency, per_key, stop: stop ?? signalled.signal, log };
     const leases = await LeaseThread.start({ gateway: this.#settings, subscription }, log);
     try {
       await new Worker(leases, handle as Handler, options).run();

@@ -14,7 +14,7 @@ export interface LeaseSettings {
 
 /** A lease is named by its serial number. */
 export type Command =
-  | { kind: "pull"; count: number }
+  | { kind: "pull"; count: number; perKey: number }
   | { kind: "probe" }
   | { kind: "untilReported"; butFor: number }
   | { kind: "ack"; serials: number[] }
@@ -49,7 +49,7 @@ export function serveLeases(port: MessagePort, { gateway, subscription }: LeaseS
   port.on("message", async (command: Command) => {
     switch (command.kind) {
       case "pull":
-        return leases.pull(command.count).then(
+        return leases.pull(command.count, command.perKey).then(
           (pulled) => post({ kind: "pulled", ...pulled }),
           (error) => post(failed(error)),
         );

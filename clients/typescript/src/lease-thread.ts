@@ -68,8 +68,9 @@ export class LeaseThread {
     private readonly log: Log,
   ) {}
 
-  async pull(count: number): Promise<Lease[]> {
-    const reply = await this.#ask({ kind: "pull", count });
+  async pull(count: number, perKey: number): Promise<Lease[]> {
+    this.#tellAcks();
+    const reply = await this.#ask({ kind: "pull", count, perKey });
     if (reply.kind === "failed" && !this.#hasPulled && (await this.#isThreadCutOff())) {
       await this.close();
       this.#serveHere("only the program's own fetch gets through to the gateway");

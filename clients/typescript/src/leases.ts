@@ -1,12 +1,15 @@
 // A worker's side of its leases: taking them, keeping them, and saying how each ended.
 
+import { setTimeout as sleep } from "node:timers/promises";
 import type { AckgateError } from "./errors.js";
 import { type Gateway, seconds } from "./gateway.js";
 import type { Message } from "./types.js";
 
 /** A pull is never cut off, since its messages would lose an attempt. So a stop may take this long. */
 const PULL_SECONDS = 2;
-const MOST_IN_A_CALL = 1000;
+export const MOST_IN_A_CALL = 1000;
+/** How long an ack waits for a pull to go with. */
+const ACK_MS = 2;
 
 /** The gateway's answer to a pull, and the serial number of each message's lease. */
 export interface Pulled {
@@ -18,14 +21,14 @@ interface Held {
   /** Tells this lease from any other on the same message. */
   serial: number;
   message_id: string;
-  attempt: number;
+  lease_id: string;
   /** When it began, or was last extended. */
   since: number;
   /** For how many seconds. */
   length: number;
 }
 
-const named = ({ message_id, attempt }: Held) => ({ message_id, attempt });
+const named = ({ message_id, lease_id }: Held) => ({ message_id, lease_id });
 
 const pathOf = (subscription: string): string =>
   `subscriptions/${encodeURIComponent(subscription)}`;
@@ -44,10 +47,11 @@ export function canWork(gateway: Gateway, subscription: string): Promise<boolean
 export class Leases {
   readonly #path: string;
   readonly #held = new Map<number, Held>();
-  readonly #unsentAcks: string[] = [];
+  readonly #unsentAcks: ReturnType<typeof named>[] = [];
   readonly #reports = new Set<Promise<void>>();
   #lastSerial = 0;
   #seconds = 0;
+  #isPulling = false;
   #isAcking = false;
   #isExtending = false;
 
@@ -59,26 +63,36 @@ export class Leases {
     this.#path = pathOf(subscription);
   }
 
-  async pull(count: number): Promise<Pulled> {
-    const { answer, text } = await this.gateway.call<{
-      messages: Message[];
-      lease_seconds: number;
-    }>({
-      path: `${this.#path}/pull`,
-      expects: "messages",
-      body: { max: Math.min(count, MOST_IN_A_CALL), wait_seconds: PULL_SECONDS },
-      wait: PULL_SECONDS,
-      deadline: 0,
-    });
+  async pull(count: number, per_key: number): Promise<Pulled> {
+    const ack = this.#unsentAcks.splice(0, MOST_IN_A_CALL);
+    this.#isPulling = true;
+    const { answer, text } = await this.gateway
+      .call<{ messages: Message[]; lease_seconds: number; stale?: string[] }>({
+        path: `${this.#path}/pull`,
+        expects: "messages",
+        body: { max: Math.min(count, MOST_IN_A_CALL), wait_seconds: PULL_SECONDS, per_key, ack },
+        wait: PULL_SECONDS,
+        deadline: 0,
+      })
+      .then((pulled) => {
+        if (pulled.answer.stale) ack.length = 0;
+        return pulled;
+      })
+      .finally(() => {
+        this.#isPulling = false;
+        // A pull is tried only once, so the acks that it may not have recorded go by themselves.
+        this.#unsentAcks.push(...ack);
+        this.ack([]);
+      });
     this.#seconds = answer.lease_seconds;
     const ids = new Set(answer.messages.map(({ message_id }) => message_id));
     for (const earlier of this.#held.values()) if (ids.has(earlier.message_id)) this.#lose(earlier);
-    const serials = answer.messages.map(({ message_id, attempt }) => {
+    const serials = answer.messages.map(({ message_id, lease_id }) => {
       const serial = ++this.#lastSerial;
       this.#held.set(serial, {
         serial,
         message_id,
-        attempt,
+        lease_id,
         since: seconds(),
         length: this.#seconds,
       });
@@ -99,9 +113,9 @@ export class Leases {
   ack(serials: number[]): void {
     for (const serial of serials) {
       const lease = this.#letGo(serial);
-      if (lease) this.#unsentAcks.push(lease.message_id);
+      if (lease) this.#unsentAcks.push(named(lease));
     }
-    if (!this.#isAcking) this.#track(this.#sendAcks());
+    if (!this.#isAcking && this.#unsentAcks.length > 0) this.#track(this.#sendAcks());
   }
 
   nack(serial: number, error: string, retry: boolean): void {
@@ -161,9 +175,10 @@ export class Leases {
   /** Whatever ends during one call goes in the next. */
   async #sendAcks(): Promise<void> {
     this.#isAcking = true;
+    if (!this.#isPulling) await sleep(ACK_MS);
     while (this.#unsentAcks.length > 0)
       await this.#report("ack", "unknown", {
-        message_ids: this.#unsentAcks.splice(0, MOST_IN_A_CALL),
+        leases: this.#unsentAcks.splice(0, MOST_IN_A_CALL),
       });
     this.#isAcking = false;
   }

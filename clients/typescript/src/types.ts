@@ -74,6 +74,7 @@ export interface Push<Payload = unknown> {
 
 /** One attempt at a message, as a handler gets it. */
 export interface Message<Payload = unknown> extends Push<Payload> {
+  lease_id: string;
   /** Present only if the body is not JSON. */
   payload_base64?: string;
   headers: Record<string, unknown>;

@@ -11,14 +11,17 @@ const GATHER_MS = 10;
 const PAUSE_MS = 1000;
 
 export class Worker {
-  readonly #lastInLine = new Map<string, Promise<void>>();
+  readonly #lastInLine = new Map<string, Promise<boolean>>();
+  /** The messages in hand, and how many of those a handler has. */
   #running = 0;
+  #handling = 0;
+  readonly #awaitingHandler: (() => void)[] = [];
   #onEnded = (): void => {};
 
   constructor(
     private readonly leases: LeaseThread,
     private readonly handle: Handler,
-    private readonly options: { concurrency: number; stop: AbortSignal; log: Log },
+    private readonly options: { concurrency: number; per_key: number; stop: AbortSignal; log: Log },
   ) {}
 
   async run(): Promise<void> {
@@ -31,16 +34,18 @@ export class Worker {
   }
 
   async #pullUntilStopped(): Promise<void> {
-    const { concurrency, stop, log } = this.options;
+    const { concurrency, per_key, stop, log } = this.options;
+    const mostInHand = concurrency * per_key;
     let lastTrouble;
     let hasPulled = false;
     while (!stop.aborted) {
       try {
-        const leases = await this.leases.pull(concurrency - this.#running);
+        const leases = await this.leases.pull(mostInHand - this.#running, per_key);
         lastTrouble = undefined;
         hasPulled = true;
         if (stop.aborted) return this.leases.release(leases);
-        leases.forEach((lease) => this.#start(lease));
+        const lines = new Set<string>();
+        leases.forEach((lease) => this.#start(lease, lines));
       } catch (error) {
         if (!(error instanceof AckgateError)) throw error;
         const isFromProxy = error.code === "unexpected_answer" && hasPulled;
@@ -50,8 +55,8 @@ export class Worker {
         await sleep(PAUSE_MS);
       }
       await Promise.race([this.#untilRunning(0), sleep(GATHER_MS)]);
-      await this.#untilRunning(concurrency - 1);
-      await this.leases.untilReported(2 * concurrency);
+      await this.#untilRunning(mostInHand - per_key);
+      await this.leases.untilReported(2 * mostInHand);
     }
   }
 
@@ -63,34 +68,50 @@ export class Worker {
     });
   }
 
-  #start(lease: Lease): void {
+  #start(lease: Lease, linesInPull: Set<string>): void {
     // A key's next message can come while a handler that has lost its lease is still at work.
     const { message_id, ordering_key, sequence } = lease.message;
     const line = sequence === null ? message_id : `key ${ordering_key}`;
     this.#running++;
-    const attempt = this.#attempt(lease, this.#lastInLine.get(line)).finally(() => {
+    const attempt = this.#takeTurn(lease, this.#lastInLine.get(line), linesInPull.has(line)).finally(() => {
       if (this.#lastInLine.get(line) === attempt) this.#lastInLine.delete(line);
       this.#running--;
       this.#onEnded();
     });
     this.#lastInLine.set(line, attempt);
+    linesInPull.add(line);
   }
 
-  async #attempt(lease: Lease, ahead?: Promise<void>): Promise<void> {
-    const { message } = lease;
-    if (ahead) {
-      await ahead;
-      if (this.options.stop.aborted || message.lease_lost.aborted)
-        return this.leases.release([lease]);
+  /** True if the message was handled. If not, the gateway takes back those that came behind it. */
+  async #takeTurn(lease: Lease, ahead: Promise<boolean> | undefined, cameWithIt: boolean): Promise<boolean> {
+    const isTakenBack = ahead !== undefined && !(await ahead) && cameWithIt;
+    const isBusy = this.#handling >= this.options.concurrency;
+    if (isBusy) await new Promise<void>((resume) => this.#awaitingHandler.push(resume));
+    else this.#handling++;
+    try {
+      const isTooLate = (ahead || isBusy) && (this.options.stop.aborted || lease.lost.signal.aborted);
+      if (!isTakenBack && !isTooLate) return await this.#attempt(lease);
+      this.leases.release([lease]);
+      return false;
+    } finally {
+      const next = this.#awaitingHandler.shift();
+      if (next) next();
+      else this.#handling--;
     }
+  }
+
+  async #attempt(lease: Lease): Promise<boolean> {
+    const { message } = lease;
     try {
       if (types.isGeneratorObject(await this.handle.call(undefined, message)))
         throw new TypeError("the handler is a generator, so none of it has run");
       this.leases.ack(lease);
+      return !lease.lost.signal.aborted;
     } catch (error) {
       this.leases.nack(lease, error);
       if (!(error instanceof GiveUp))
         this.options.log(`ackgate: attempt ${message.attempt} at ${message.message_id}:`, error);
+      return false;
     }
   }
 }

@@ -81,7 +81,8 @@ impl Delivery {
     /// Whether a consumer may have had the message by any other way than the first publish.
     pub(super) fn has_started(&self, subscription: &Subscription) -> bool {
         let has_own_copy = self.sent_after.is_some() && !subscription.is_bound_to_exchange();
-        let is_untouched = self.attempts == 0 && self.leased_at.is_none() && self.history.unless_empty().is_none();
+        let is_untouched =
+            self.attempts == 0 && self.leased_at.is_none() && self.history.unless_empty().is_none();
         has_own_copy || !is_untouched || self.status == DeliveryStatus::Expired
     }
 

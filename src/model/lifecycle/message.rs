@@ -49,7 +49,9 @@ impl State {
     ) -> Outcome {
         use PublishChange::*;
         let now = context.now;
-        let has_started = self.deliveries_of(id).any(|((_, name), delivery)| context.catalog.get(name).is_some_and(|it| delivery.has_started(it)));
+        let has_started = self.deliveries_of(id).any(|((_, name), delivery)| {
+            context.catalog.get(name).is_some_and(|it| delivery.has_started(it))
+        });
         let Some(LockedMessage { event, publish, .. }) = self.messages.get_mut(&id) else {
             return Outcome::NotFound;
         };

@@ -59,7 +59,8 @@ impl Locked {
         let query = sqlx::query_as(
             "SELECT front.* FROM unnest($1::text[], $2::text[], $3::bigint[], $4::bigint[], $5::bigint[])
                 AS line (name, key, least_sequence, least_place, changes), LATERAL (
-                SELECT * FROM ackgate.deliveries WHERE subscription = name AND ordering_key = key AND sequence >= least_sequence
+                (SELECT * FROM ackgate.deliveries
+                    WHERE subscription = name AND ordering_key = key AND sequence >= least_sequence ORDER BY sequence)
                 UNION ALL (
                     SELECT * FROM ackgate.deliveries
                     WHERE subscription = name AND ordering_key = key AND sequence IS NULL AND place >= least_place

@@ -135,7 +135,7 @@ impl Store {
         let query = sqlx::query_as(
             "SELECT now(), catalog_version, ARRAY(
                 SELECT (id, ordering_key, exchange, routing_key) FROM ackgate.events
-                WHERE id = ANY ($1) AND length(ordering_key) > 0)
+                WHERE id = ANY ($1) AND coalesce(ordering_key, '') <> '')
             FROM ackgate.deployment",
         );
         let known = self.catalog();

@@ -166,7 +166,7 @@ async fn write_unsent_publishes(db: &mut PgConnection, locked: &Locked) -> sqlx:
             $8::timestamptz[], $9::integer[], $10::boolean[], $11::boolean[], $12::boolean[], $13::boolean[], $14::jsonb[])
             AS given (id, status, attempts, due_at, lane, routed_under, claimed_until,
                 unroutable_since, setbacks, maybe_sent, was_nacked, needs_no_queue, may_join_lines, history)
-        WHERE message_id = ANY (ARRAY[id]) AND subscription = ''",
+        WHERE message_id = ANY (ARRAY[id]) AND subscription || '' = ''",
     )
     .bind(column(&rows, |(id, _)| *id))
     .bind(column(&rows, |(_, it)| it.status))

@@ -5,7 +5,8 @@
 
 use std::path::Path;
 
-use sqlx::{AssertSqlSafe, Executor, SqlSafeStr, Statement};
+use serde_json::Value;
+use sqlx::{AssertSqlSafe, Executor, Row, SqlSafeStr, Statement};
 use syn::{Expr, ExprCall, ExprLit, Lit, visit::Visit};
 
 use super::new_store;
@@ -58,6 +59,41 @@ async fn every_statement_fits_the_schema() {
         let prepared = db.prepare(AssertSqlSafe(sql.clone()).into_sql_str()).await;
         let prepared = prepared.unwrap_or_else(|error| panic!("{error} in:\n{sql}"));
         assert!(prepared.parameters().unwrap().unwrap_left().len() <= MOST_BINDS, "{sql}");
+    }
+}
+
+/// The indexes that a plan uses without a condition on their first column.
+fn walked_indexes(plan: &Value, found: &mut Vec<String>) {
+    let first_column = match plan["Index Name"].as_str().unwrap_or_default() {
+        "events_pkey" => "id",
+        "outbox_pkey" | "deliveries_pkey" | "tracker_pkey" => "message_id",
+        "events_by_ordering_key" | "outbox_by_ordering_key" => "ordering_key",
+        _ => "",
+    };
+    let condition = plan["Index Cond"].as_str().unwrap_or("(");
+    if !condition.trim_start_matches('(').starts_with(first_column) {
+        found.push(plan["Index Name"].to_string());
+    }
+    plan["Plans"].as_array().into_iter().flatten().for_each(|part| walked_indexes(part, found));
+}
+
+/// While a table looks empty, walking all of an index seems to cost no more than a look-up.
+#[tokio::test]
+async fn no_statement_walks_a_whole_index_of_a_table_that_was_analysed_while_empty() {
+    let (store, mut statements) = (new_store().await, Statements::default());
+    statements.read(&Path::new(env!("CARGO_MANIFEST_DIR")).join("src/store"));
+    store.sql("VACUUM ANALYZE").await;
+
+    for sql in statements.0 {
+        let explain = store.run(async |db| {
+            let count = db.prepare(AssertSqlSafe(sql.clone()).into_sql_str()).await?.parameters().unwrap().unwrap_left().len();
+            let nulls = if count > 0 { format!("({})", vec!["NULL"; count].join(", ")) } else { String::new() };
+            let script = format!("PREPARE checked AS {sql}; EXPLAIN (FORMAT JSON) EXECUTE checked {nulls}; DEALLOCATE checked");
+            sqlx::raw_sql(AssertSqlSafe(script)).fetch_all(db).await
+        });
+        let mut walked = Vec::new();
+        walked_indexes(&explain.await.unwrap()[0].get::<Value, _>(0)[0]["Plan"], &mut walked);
+        assert!(walked.is_empty(), "{walked:?} in:\n{sql}");
     }
 }
 

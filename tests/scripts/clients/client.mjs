@@ -146,6 +146,7 @@ function work() {
   if (process.argv.includes("say when stopping"))
     process.once("SIGTERM", () => console.log("stopping"));
   const options = { concurrency: Number(argument) };
+  if (process.argv.includes("ten per key")) options.per_key = 10;
   if (process.argv.includes("show log")) options.log = console.log;
   if (process.argv.includes("reroute fetch")) rerouteFetch();
   if (process.argv.includes("reroute dispatcher")) rerouteDispatcher();

@@ -272,7 +272,8 @@ def work():
     if "say when stopping" in arguments:
         stop = threading.Event()
         signal.signal(signal.SIGTERM, lambda *_: (stop.set(), print("stopping", flush=True)))
-    done(gate.work("orders", handler, concurrency=int(arguments[0]), stop=stop))
+    per_key = 10 if "ten per key" in arguments else 1
+    done(gate.work("orders", handler, concurrency=int(arguments[0]), per_key=per_key, stop=stop))
 
 
 def verify():

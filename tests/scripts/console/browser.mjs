@@ -1,4 +1,4 @@
-// What the console's tests share. tests/console.rs starts each, and plays the faults that it asks for.
+// What the console's tests share. tests/http/console.rs starts each, and plays the faults that it asks for.
 import assert from "node:assert/strict";
 import { execSync } from "node:child_process";
 import { createInterface } from "node:readline";

@@ -44,8 +44,9 @@ class LeaseThread:
             self._mailbox = Mailbox(self._workers_loop)
             self._keeping = asyncio.create_task(self._keep())
 
-    async def pull(self, count: int) -> list[Message]:
-        return await self._ask(self._leases.pull(count))
+    async def pull(self, count: int, per_key: int) -> list[Message]:
+        self._post_acks()
+        return await self._ask(self._leases.pull(count, per_key))
 
     def ack(self, message: Message) -> None:
         """Handlers that end in one turn of the worker's loop share one call to the gateway."""

@@ -17,6 +17,8 @@ from ._types import Message
 # A pull is never cut off, since its messages would lose an attempt. So a stop may take this long.
 PULL_SECONDS = 2
 MOST_IN_A_CALL = 1000
+# How long an ack waits for a pull to go with.
+ACK_SECONDS = 0.002
 
 log = logging.getLogger("ackgate")
 
@@ -30,7 +32,7 @@ def warn(text: str, *arguments: object) -> None:
 
 
 def _named(messages: list[Message]) -> list[dict[str, object]]:
-    return [{"message_id": each.message_id, "attempt": each.attempt} for each in messages]
+    return [{"message_id": each.message_id, "lease_id": each.lease_id} for each in messages]
 
 
 class Leases:
@@ -41,15 +43,26 @@ class Leases:
         self.seconds = 0.0
         # By id, each with when its lease began or was last extended, and for how many seconds.
         self.held: dict[str, tuple[Message, float, float]] = {}
-        self.unsent_acks: list[str] = []
+        self.unsent_acks: list[dict[str, object]] = []
+        self.is_pulling = False
         self.is_acking = False
         self.is_extending = False
         self.reports: set[asyncio.Task[None]] = set()
 
-    async def pull(self, count: int) -> list[Message]:
-        body = {"max": min(count, MOST_IN_A_CALL), "wait_seconds": PULL_SECONDS}
+    async def pull(self, count: int, per_key: int) -> list[Message]:
+        acks = self._take_acks()
+        body: dict[str, object] = {"max": min(count, MOST_IN_A_CALL), "wait_seconds": PULL_SECONDS}
+        body |= {"per_key": per_key, "ack": acks}
         call = Call(f"{self.path}/pull", "messages", encode(body), wait=PULL_SECONDS)
-        answer = await call.run_async(self.connections, deadline=0)
+        self.is_pulling = True
+        try:
+            answer = await call.run_async(self.connections, deadline=0)
+            if "stale" in answer.value:
+                acks = []
+        finally:
+            self.is_pulling = False
+            # A pull is tried only once, so the acks that it may not have recorded go by themselves.
+            self._queue_acks(acks)
         self.seconds = answer.value["lease_seconds"]
         messages = [Message._read(answer, index) for index in range(len(answer.value["messages"]))]
         for message in messages:
@@ -71,7 +84,14 @@ class Leases:
             self._start(self._extend(due[:MOST_IN_A_CALL]))
 
     def ack(self, messages: list[Message]) -> None:
-        self.unsent_acks += [each.message_id for each in messages if self._let_go(each)]
+        self._queue_acks(_named([each for each in messages if self._let_go(each)]))
+
+    def _take_acks(self) -> list[dict[str, object]]:
+        taken, self.unsent_acks = self.unsent_acks[:MOST_IN_A_CALL], self.unsent_acks[MOST_IN_A_CALL:]
+        return taken
+
+    def _queue_acks(self, leases: list[dict[str, object]]) -> None:
+        self.unsent_acks += leases
         if self.unsent_acks and not self.is_acking:
             self.is_acking = True
             self._start(self._send_acks())
@@ -131,9 +151,10 @@ class Leases:
 
     async def _send_acks(self) -> None:
         """Whatever ends during one call goes in the next."""
-        while ids := self.unsent_acks[:MOST_IN_A_CALL]:
-            del self.unsent_acks[:MOST_IN_A_CALL]
-            await self._report("ack", "unknown", {"message_ids": ids})
+        if not self.is_pulling:
+            await asyncio.sleep(ACK_SECONDS)
+        while leases := self._take_acks():
+            await self._report("ack", "unknown", {"leases": leases})
         self.is_acking = False
 
     async def _report(self, action: str, expects: str | None, body: object) -> None:

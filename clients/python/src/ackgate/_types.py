@@ -152,6 +152,7 @@ class Message(Push):
     expires_at: datetime | None
     raw: dict[str, Any] = field(repr=False)
     lease_lost: threading.Event = field(default_factory=threading.Event, repr=False)
+    lease_id: str = ""
 
     @classmethod
     def _read(cls, answer: Document, index: int) -> Self:
@@ -166,6 +167,7 @@ class Message(Push):
             correlation_id=raw.get("correlation_id"),
             ordering_key=raw.get("ordering_key"),
             sequence=raw.get("sequence"),
+            lease_id=raw["lease_id"],
             headers=raw["headers"],
             properties=raw["properties"],
             priority=raw["priority"],

@@ -8,7 +8,7 @@ from ._connections import Connections
 from ._errors import Error, GiveUp, Refused
 from ._forks import exit_if_forked
 from ._lease_thread import LeaseThread
-from ._leases import Leases, log, warn
+from ._leases import MOST_IN_A_CALL, Leases, log, warn
 from ._stop import Stop
 from ._threads import Threads
 from ._types import Handler, Message
@@ -26,18 +26,23 @@ class Worker:
         subscription: str,
         handle: Handler,
         concurrency: int,
+        per_key: int,
         stop: Stop,
     ) -> None:
         if concurrency < 1:
             raise ValueError("concurrency must be 1 or more")
+        if not 1 <= per_key <= MOST_IN_A_CALL:
+            raise ValueError(f"per_key must be 1 to {MOST_IN_A_CALL}")
         self.handle = handle
         self.is_async = inspect.iscoroutinefunction(handle)
-        self.concurrency = concurrency
+        self.per_key = per_key
+        self.most_in_hand = concurrency * per_key
+        self.handlers = asyncio.Semaphore(concurrency)
         self.stop = stop
         self.is_cancelled = False
         self.threads = Threads(handle, concurrency)
-        self.running: set[asyncio.Task[None]] = set()
-        self.last_in_line: dict[str, asyncio.Task[None]] = {}
+        self.running: set[asyncio.Task[bool]] = set()
+        self.last_in_line: dict[str, asyncio.Task[bool]] = {}
         self.leases = LeaseThread(Leases(connections, deadline, subscription))
 
     async def run(self) -> None:
@@ -65,7 +70,8 @@ class Worker:
         last_trouble, has_pulled = None, False
         while not self._is_stopping():
             try:
-                messages = await self.leases.pull(self.concurrency - len(self.running))
+                room = self.most_in_hand - len(self.running)
+                messages = await self.leases.pull(room, self.per_key)
             except Error as error:
                 is_from_proxy = error.code == "unexpected_answer" and has_pulled
                 if isinstance(error, Refused) and not is_from_proxy:
@@ -79,37 +85,49 @@ class Worker:
             if self._is_stopping():
                 self.leases.release(messages)
                 return
+            lines: set[str] = set()
             for message in messages:
-                self._start(message)
+                self._start(message, lines)
             await self._until_there_is_room()
 
     async def _until_there_is_room(self) -> None:
         if self.running:
             await asyncio.wait(self.running, timeout=GATHER_SECONDS)
-        while len(self.running) >= self.concurrency:
+        while len(self.running) > self.most_in_hand - self.per_key:
             await asyncio.wait(self.running, return_when=asyncio.FIRST_COMPLETED)
-        await self.leases.until_reported(but_for=2 * self.concurrency)
+        await self.leases.until_reported(but_for=2 * self.most_in_hand)
 
-    def _start(self, message: Message) -> None:
+    def _start(self, message: Message, lines_in_pull: set[str]) -> None:
         # A key's next message can come while a handler that has lost its lease is still at work.
         is_ordered = message.sequence is not None
         line = f"key {message.ordering_key}" if is_ordered else message.message_id
-        task = asyncio.create_task(self._attempt(message, self.last_in_line.get(line)))
+        ahead = self.last_in_line.get(line)
+        task = asyncio.create_task(self._take_turn(message, ahead, line in lines_in_pull))
+        lines_in_pull.add(line)
         self.running.add(task)
         self.last_in_line[line] = task
         task.add_done_callback(partial(self._forget, line))
 
-    def _forget(self, line: str, task: asyncio.Task[None]) -> None:
+    def _forget(self, line: str, task: asyncio.Task[bool]) -> None:
         self.running.discard(task)
         if self.last_in_line.get(line) is task:
             del self.last_in_line[line]
 
-    async def _attempt(self, message: Message, ahead: asyncio.Task[None] | None) -> None:
+    async def _take_turn(
+        self, message: Message, ahead: asyncio.Task[bool] | None, came_with_it: bool
+    ) -> bool:
+        """True if the message was handled. If not, the gateway takes back those that came behind it."""
+        has_waited = ahead is not None or self.handlers.locked()
         if ahead:
             await asyncio.wait([ahead])
-            if self._is_stopping() or message.lease_lost.is_set():
+        is_taken_back = ahead and came_with_it and (ahead.cancelled() or not ahead.result())
+        async with self.handlers:
+            if is_taken_back or has_waited and (self._is_stopping() or message.lease_lost.is_set()):
                 self.leases.release([message])
-                return
+                return False
+            return await self._attempt(message)
+
+    async def _attempt(self, message: Message) -> bool:
         try:
             with exit_if_forked():
                 result = self.handle(message) if self.is_async else await self.threads.call(message)
@@ -128,3 +146,5 @@ class Worker:
             log.exception("attempt %d at %s failed", message.attempt, message.message_id)
         else:
             self.leases.ack(message)
+            return not message.lease_lost.is_set()
+        return False

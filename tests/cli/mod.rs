@@ -1,0 +1,5 @@
+//! The subcommands.
+
+pub mod check;
+mod commands;
+mod list_commands;

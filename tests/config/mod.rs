@@ -1,0 +1,5 @@
+//! Settings and server addresses.
+
+pub mod settings;
+mod tls;
+mod urls;

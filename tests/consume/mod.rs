@@ -1,0 +1,17 @@
+//! Pull, push and AMQP consumers.
+
+mod adoption;
+mod consumer_faults;
+mod inlet;
+mod leases;
+mod order;
+mod order_blocked;
+mod other_clients;
+mod pausing;
+mod pulling;
+mod push_headers;
+mod push_pace;
+pub mod pushing;
+mod receipts;
+mod recipes;
+mod retries;

@@ -1,0 +1,77 @@
+//! The console, in a real browser. The steps and their checks are in `scripts/console`.
+//! `CONSOLE_SCREENSHOTS=FOLDER` keeps a picture of each view, wide and narrow.
+
+use crate::{
+    ORDERED, PULLED,
+    http::access::make_key,
+    support::{Consumer, Mode, Program, Proxy, Reply, Running, World},
+};
+
+fn browse(script: &str, url: &str, key: &str) -> Running {
+    let node = Program::new("node", &[&format!("tests/scripts/console/{script}.mjs")]);
+    node.env("ACKGATE_URL", url.trim_end_matches('/')).env("ACKGATE_KEY", key).start()
+}
+
+#[tokio::test]
+#[ignore = "needs Node and Chromium: run scripts/test"]
+async fn dead_letters_are_grouped_and_exactly_those_that_were_shown_are_changed() {
+    let (key, settings) = make_key("on-call --operator --publish # --subscription orders").await;
+    let gateway = World::new().await.gateway(&format!("{PULLED}{settings}")).await;
+    let policy = gateway.get("/console").await.headers["content-security-policy"].clone();
+    assert!(policy.to_str().unwrap().starts_with("default-src 'none'"));
+
+    assert_eq!(browse("dead-letters", &gateway.url, &key).line().await, "finished");
+}
+
+#[tokio::test]
+#[ignore = "needs Node and Chromium: run scripts/test"]
+async fn the_keyboard_reaches_everything_and_the_focus_and_the_place_stay() {
+    let gateway = World::new().await.gateway(PULLED).await;
+
+    assert_eq!(browse("keyboard", &gateway.url, "").line().await, "finished");
+}
+
+#[tokio::test]
+#[ignore = "needs Node and Chromium: run scripts/test"]
+async fn every_view_and_call_works_and_no_markup_runs() {
+    let gateway = World::new().await.gateway(ORDERED).await;
+    let mut browser = browse("operating", &gateway.url, "");
+
+    loop {
+        match &*browser.line().await {
+            "break the settings" => gateway.hang_up_with("'<b>not a setting</b>' = 1"),
+            "add a subscription" => {
+                gateway.reload(&format!("{ORDERED}{}", PULLED.replace("orders", "late"))).await
+            }
+            last => return assert_eq!(last, "finished"),
+        }
+        browser.tell("done").await;
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs Node and Chromium: run scripts/test"]
+async fn a_stalled_push_a_broker_outage_a_hang_and_a_restart_are_each_shown() {
+    let world = World::new().await;
+    let pushed = Consumer::new(Mode::Push, |_| Reply::Succeed).await;
+    pushed.set_away(true);
+    let broker = Proxy::to(&world.amqp_url).await;
+    let start = || world.launch(&pushed.settings).env("AMQP_URL", &broker.url).connected();
+    let mut gateway = start().await;
+    let front = Proxy::to(&gateway.url.parse().unwrap()).await;
+    let mut browser = browse("outages", front.url.as_str(), "");
+
+    loop {
+        match &*browser.line().await {
+            "cut the broker off" => broker.cut(),
+            "let the broker back" => broker.heal(),
+            "freeze the gateway" => gateway.freeze(),
+            "restart the gateway" => {
+                gateway = start().await;
+                front.lead_to(&gateway.url.parse().unwrap());
+            }
+            last => return assert_eq!(last, "finished"),
+        }
+        browser.tell("done").await;
+    }
+}

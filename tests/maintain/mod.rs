@@ -1,0 +1,9 @@
+//! Expiry, healing, retention and operators' calls.
+
+mod audit;
+mod backfill;
+mod erasure;
+mod expiry;
+mod healing;
+pub mod replays;
+mod retention;

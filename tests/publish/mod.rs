@@ -1,0 +1,8 @@
+//! From the outbox to the broker.
+
+pub mod broker_faults;
+mod instances;
+mod neighbours;
+mod routing;
+mod scheduling;
+mod topics;

@@ -1,0 +1,5 @@
+//! Jobs, starting and stopping.
+
+mod draining;
+mod jobs;
+mod running;

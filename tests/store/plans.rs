@@ -1,0 +1,97 @@
+//! Work stays in proportion, whatever the planner believes. Counted in rows read, not in time.
+
+use crate::{
+    PULLED,
+    support::{Gateway, Proxy, World, heavy_turn},
+};
+
+#[tokio::test]
+async fn tables_that_were_analysed_while_empty_are_never_walked_whole() {
+    const MESSAGES: usize = 10_000;
+    let _turn = heavy_turn().await;
+    let world = World::new().await;
+    let proxy = Proxy::to(&world.amqp_url).await;
+    let mut gateway = world
+        .launch(&format!("{PULLED}retry = ['0s']"))
+        .env("AMQP_URL", &proxy.url)
+        .connected()
+        .await;
+    gateway.send("order.first").await;
+    world.until_outbox_is_empty().await;
+    for table in ["events", "tracker", "outbox", "deliveries", "lines"] {
+        world.sql(&format!("ALTER TABLE ackgate.{table} SET (autovacuum_enabled = off)")).await;
+    }
+    world.sql("VACUUM ANALYZE").await;
+    let use_everything = async |round: usize| {
+        let path = format!("/topics/order.x?idempotency_key={round}&wait=published");
+        let id = gateway.post_raw(&path, &[], "1").await.id();
+        gateway.post_raw(&path, &[], "1").await.id();
+        gateway.message(&id).await;
+        gateway.get("/messages?limit=5").await.ok();
+        let pulled = gateway.pull(1).await.remove(0);
+        gateway.consume("nack", serde_json::json!({"message_id": pulled["message_id"], "attempt": pulled["attempt"]})).await.ok();
+    };
+    use_everything(0).await;
+
+    gateway.send_many(&["order.created"], MESSAGES).await;
+    for round in 1..=30 {
+        use_everything(round).await;
+    }
+
+    stop_and_await_counts(&world, &mut gateway).await;
+    let reads = "SELECT string_agg(relname || ' ' || seq_tup_read + idx_tup_fetch, ', ') FROM pg_stat_user_tables WHERE seq_tup_read + idx_tup_fetch > $1";
+    let excessive: Option<String> = sqlx::query_scalar(reads)
+        .bind(12 * MESSAGES as i64)
+        .fetch_one(&mut world.db().await)
+        .await
+        .unwrap();
+    assert_eq!(excessive, None);
+    assert_eq!(
+        world
+            .count(&format!(
+                "pg_stat_user_tables WHERE relname = 'outbox' AND n_tup_del > {MESSAGES}"
+            ))
+            .await,
+        1
+    );
+}
+
+/// A session reports its counts as it ends.
+async fn stop_and_await_counts(world: &World, gateway: &mut Gateway) {
+    gateway.terminate().await;
+    let sessions =
+        "pg_stat_activity WHERE datname = current_database() AND application_name = 'ackgate'";
+    world.until_count(sessions, 0).await;
+}
+
+#[tokio::test]
+async fn the_rows_read_for_a_delivery_do_not_grow_with_the_number_of_subscriptions() {
+    const MESSAGES: usize = 200;
+    let rows_for_each = async |subscriptions: usize| {
+        let world = World::new().await;
+        let names = Vec::from_iter((0..subscriptions).map(|number| format!("s{number}")));
+        let settings = String::from_iter(names.iter().map(|name| PULLED.replace("orders", name)));
+        let mut gateway =
+            world.launch(&settings).env("AMQP_URL", "amqp://127.0.0.1:1").listening().await;
+        let ids = gateway.send_many(&["order.a"], MESSAGES).await;
+        for name in &names {
+            let call = async |call, body| {
+                gateway.post(&format!("/subscriptions/{name}/{call}"), body).await.ok()
+            };
+            call("pull", serde_json::json!({"max": MESSAGES})).await;
+            let leases =
+                ids[..50].iter().map(|id| serde_json::json!({"message_id": id, "attempt": 1}));
+            call("extend", serde_json::json!({"leases": Vec::from_iter(leases)})).await;
+            call("ack", serde_json::json!({"message_ids": ids})).await;
+        }
+        stop_and_await_counts(&world, &mut gateway).await;
+        let reads = "SELECT sum(seq_tup_read + idx_tup_fetch)::bigint FROM pg_stat_user_tables
+            WHERE relname IN ('events', 'outbox', 'deliveries', 'tracker')";
+        let reads: i64 = sqlx::query_scalar(reads).fetch_one(&mut world.db().await).await.unwrap();
+        reads as f64 / (subscriptions * MESSAGES) as f64
+    };
+
+    let (few, many) = (rows_for_each(2).await, rows_for_each(30).await);
+
+    assert!(few > 1.0 && many < few + 1.5, "{few} rows with 2 subscriptions, and {many} with 30");
+}
