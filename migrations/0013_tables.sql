@@ -143,7 +143,8 @@ CREATE TABLE ackgate.tracker (
     message_id   uuid NOT NULL,
     ended_at     timestamptz NOT NULL,
     attempts     integer NOT NULL,
-    status       text COLLATE "C" NOT NULL,
+    -- NULL for the usual ending, `published` or `consumed`, which saves a tenth of the table.
+    status       text COLLATE "C",
     -- Empty for a first publish.
     subscription text COLLATE "C" NOT NULL,
     history      jsonb
@@ -167,7 +168,49 @@ BEGIN
     RETURN first;
 END $$;
 
-REVOKE EXECUTE ON FUNCTION ackgate.microseconds, ackgate.reserve_sequences FROM PUBLIC;
+-- Takes lines in the order of their bytes. Locks them, adding those that are new, and then reads the front of each: all its deliveries that have had a
+-- turn, and one more held delivery than `changes` says may leave it or be leased. An empty line gives one row too.
+-- This is a function because the reading must see what was committed during the wait for the locks, and a
+-- statement of its own would cost each step of a busy key another round trip.
+CREATE FUNCTION ackgate.lock_lines(names text[], keys text[], changes bigint[])
+RETURNS TABLE (line ackgate.lines, next_sequence bigint, next_place bigint, delivery ackgate.deliveries)
+LANGUAGE plpgsql STRICT AS $$
+DECLARE
+    locked ackgate.lines[];
+BEGIN
+    -- Postgres grants a lock to whoever has waited longest. Without a timeout, a long queue would give each
+    -- transaction its locks just before its deadline, and none would ever commit.
+    PERFORM set_config('lock_timeout', '2s', true);
+    -- This goes round only if another transaction adds one of the lines at the same moment.
+    LOOP
+        WITH found AS MATERIALIZED (
+            SELECT name, key, (SELECT lines FROM ackgate.lines WHERE subscription = name AND ordering_key = key FOR UPDATE) AS stored
+            FROM unnest(names, keys) AS given (name, key)
+        ), added AS (
+            INSERT INTO ackgate.lines (subscription, ordering_key) SELECT name, key FROM found WHERE stored IS NULL
+            ON CONFLICT DO NOTHING RETURNING lines
+        )
+        SELECT array_agg(stored ORDER BY (stored).subscription, (stored).ordering_key) INTO locked
+        FROM (SELECT stored FROM found WHERE stored IS NOT NULL UNION ALL SELECT lines FROM added) AS both_kinds;
+        EXIT WHEN cardinality(locked) = cardinality(names);
+    END LOOP;
+    -- The numbers are drawn once the locks are held, so they are higher than any in these lines.
+    next_sequence := ackgate.reserve_sequences((SELECT max(count)::integer + 1 FROM unnest(changes) AS count));
+    next_place := min(nextval('ackgate.ordering_numbers')) FROM generate_series(0, (SELECT sum(count)::integer FROM unnest(changes) AS count));
+    RETURN QUERY
+    SELECT stored, next_sequence, next_place, front
+    FROM (SELECT unnest(locked) AS stored, unnest(changes) AS count) AS given LEFT JOIN LATERAL (
+        (SELECT deliveries FROM ackgate.deliveries
+            WHERE subscription = (stored).subscription AND ordering_key = (stored).ordering_key
+                AND sequence >= (stored).least_sequence ORDER BY sequence)
+        UNION ALL
+        (SELECT deliveries FROM ackgate.deliveries
+            WHERE subscription = (stored).subscription AND ordering_key = (stored).ordering_key
+                AND sequence IS NULL AND place >= (stored).least_place ORDER BY sequence, place LIMIT count + 1)
+    ) AS fronts (front) ON true;
+END $$;
+
+REVOKE EXECUTE ON FUNCTION ackgate.microseconds, ackgate.reserve_sequences, ackgate.lock_lines FROM PUBLIC;
 
 -- Every delivery, open or ended, as the state machine stored it.
 CREATE VIEW ackgate.delivery_states AS
@@ -176,7 +219,8 @@ SELECT message_id, subscription, status, attempts, due_at, history,
 FROM (
     SELECT message_id, subscription, status, attempts, due_at, history FROM ackgate.deliveries
     UNION ALL
-    SELECT message_id, subscription, status, attempts, ended_at, history FROM ackgate.tracker WHERE subscription <> ''
+    SELECT message_id, subscription, coalesce(status, 'consumed'), attempts, ended_at, history
+    FROM ackgate.tracker WHERE subscription <> ''
 ) AS open_or_ended;
 
 -- The only definition of a message's status. It follows from the statuses of the first publish and of the deliveries.
@@ -186,7 +230,7 @@ RETURN CASE
     WHEN publish IN ('failed', 'cancelled') THEN publish
     WHEN 'dead' = ANY (deliveries) THEN 'dead'
     WHEN deliveries && '{held,queued,processing,retrying}' THEN
-        CASE WHEN publish IN ('pending', 'unroutable') THEN publish ELSE 'published' END
+        CASE WHEN publish IN ('published', 'unroutable') THEN publish ELSE 'pending' END
     -- A message that is still to be published must not read as stopped.
     WHEN deliveries && '{discarded,expired}' AND publish IN ('pending', 'unroutable') THEN publish
     WHEN 'discarded' = ANY (deliveries) THEN 'discarded'
@@ -204,7 +248,8 @@ SELECT id, accepted_at, deliver_at, expires_at, erased_at, priority, source, exc
     publish.history, publish.history ->> 'last_error' AS last_error,
     (SELECT ackgate.message_status(publish.status, array_agg(status)) FROM ackgate.delivery_states WHERE message_id = id) AS status
 FROM ackgate.events, LATERAL (
-    SELECT status, attempts, ended_at AS due_at, history FROM ackgate.tracker WHERE message_id = id AND subscription = ''
+    SELECT coalesce(status, 'published') AS status, attempts, ended_at AS due_at, history
+    FROM ackgate.tracker WHERE message_id = id AND subscription = ''
     UNION ALL
     SELECT status, attempts, due_at, history FROM ackgate.outbox WHERE message_id = id AND subscription = ''
     LIMIT 1

@@ -39,12 +39,12 @@ BEGIN
                 ON message_id = id AND subscription = name AND message_id > after AND message_id <= last
         ), ended AS (
             INSERT INTO ackgate.tracker (message_id, subscription, status, attempts, ended_at, history)
-            SELECT id, '', publish_ending, publish_attempts, coalesce(published_at, changed_at),
+            SELECT id, '', nullif(publish_ending, 'published'), publish_attempts, coalesce(published_at, changed_at),
                 CASE WHEN last_error IS NOT NULL OR operations IS NOT NULL
                     THEN jsonb_strip_nulls(jsonb_build_object('last_error', last_error, 'operations', operations)) END
             FROM messages WHERE publish_ending IS NOT NULL
             UNION ALL
-            SELECT id, name, status, attempts, coalesce(consumed_at, changed_at),
+            SELECT id, name, nullif(status, 'consumed'), attempts, coalesce(consumed_at, changed_at),
                 CASE WHEN failures IS NOT NULL OR status = 'discarded' OR erased_at IS NOT NULL THEN
                     jsonb_strip_nulls(jsonb_build_object('failures', failures,
                         'ladder_start', CASE status WHEN 'untracked' THEN attempts - rung END,

@@ -56,7 +56,8 @@ pub fn pullers_of(
             let mut puller = Puller::connect(&url, &name, 100, 1).await;
             loop {
                 // A pull may wait long after its acks are recorded, so they count when they are sent.
-                on_acked(puller.pull().await);
+                let count = puller.pull().await;
+                on_acked(count);
             }
         }
     };

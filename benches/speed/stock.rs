@@ -16,8 +16,8 @@ pub const LARGE: usize = 5_000_000;
 const START: &str = "(date_trunc('day', now()) - interval '1 day')";
 /// One in a thousand is dead.
 const FINISHED: &str = "a AS (
-    INSERT INTO ackgate.tracker (message_id, subscription, status, attempts, ended_at)
-    SELECT id, name, status, 1, at FROM new, (VALUES ('', 'published'), ('orders', 'consumed')) AS ended (name, status)
+    INSERT INTO ackgate.tracker (message_id, subscription, attempts, ended_at)
+    SELECT id, name, 1, at FROM new, unnest(ARRAY['', 'orders']) AS name
     WHERE name = '' OR n % 1000 > 0 ORDER BY id
 ), b AS (
     INSERT INTO ackgate.deliveries (message_id, subscription, status, attempts, due_at, open_since, rank, payload_bytes, history)
@@ -68,7 +68,7 @@ pub async fn open(world: &World, count: usize) {
     world.gateway(&healing::with_receipts()).await.terminate().await;
     let rows = "a AS (
         INSERT INTO ackgate.tracker (message_id, subscription, status, attempts, ended_at)
-        SELECT id, '', 'published', 1, at FROM new
+        SELECT id, '', NULL, 1, at FROM new
     ), b AS (
         INSERT INTO ackgate.deliveries (message_id, subscription, status, due_at, open_since, sent_after, rank, payload_bytes)
         SELECT id, 'orders', 'queued', at, at, at, 4, 512 FROM new

@@ -35,6 +35,10 @@ use crate::{
 const PULL_BYTES: usize = 4 * MIB;
 /// What a subscription may have on its way to consumers, in pushes and in pulls' answers.
 const HANDED_OUT_BYTES: usize = 4 * PULL_BYTES;
+/// A statement costs about as much as leasing this many messages. So a round that finds as many, and empties the
+/// queue, is followed by a rest in which more can gather. Light traffic never waits.
+const BUSY_ROUND: usize = 10;
+const GATHER: Duration = Duration::from_millis(8);
 /// A subscription's task outlasts the gaps between a worker's pulls, and so keeps its bookmark.
 const IDLE: Duration = Duration::from_secs(60);
 
@@ -162,7 +166,14 @@ impl Server {
         while let Some(deadline) = self.waiting.iter().map(|each| each.deadline).min() {
             tokio::select! {
                 () = ready.notified() => return,
-                Some(arrival) = self.arrivals.recv() => return self.waiting.push_back(arrival),
+                Some(arrival) = self.arrivals.recv() => {
+                    // One that waits will be woken with the others.
+                    let must_look = arrival.pull.wait < Duration::from_secs(1);
+                    self.waiting.push_back(arrival);
+                    if must_look {
+                        return;
+                    }
+                }
                 _ = timeout_at(deadline, self.puller.stop.cancelled()) => self.answer(Waiting::is_over),
             }
         }
@@ -193,7 +204,7 @@ impl Server {
         }
         let lease = Lease { subscription: &self.subscription, count, bytes: PULL_BYTES, duration };
         let (mut rows, is_full) = self.puller.store.lease(&lease, &mut self.bookmark).await?;
-        let has_more = is_full || !rows.is_empty() && served < self.waiting.len();
+        let is_busy = rows.len() >= BUSY_ROUND;
         if per_key > 1 && !is_full {
             rows = with_those_behind(&self.puller.store, rows, per_key, lease).await;
         }
@@ -218,10 +229,11 @@ impl Server {
             }
         }
         self.release(rows.map(|row| Leased::new(row, &self.subscription, None)).collect());
-        if !is_full {
+        if is_busy && !is_full {
             self.answer(|each| !each.leased.is_empty());
+            tokio::time::sleep(GATHER).await;
         }
-        Ok(has_more)
+        Ok(is_full)
     }
 
     fn answer(&mut self, is_done: impl Fn(&Waiting) -> bool) {

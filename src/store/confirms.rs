@@ -30,8 +30,8 @@ impl Store {
                     AND routed_under = $3 AND (SELECT catalog_version FROM ackgate.deployment) = $3
                 RETURNING message_id, attempts, history
             ), published AS (
-                INSERT INTO ackgate.tracker (message_id, subscription, status, attempts, ended_at, history)
-                SELECT message_id, '', 'published', attempts + 1, now(), nullif(history - 'last_error', '{}') FROM sent
+                INSERT INTO ackgate.tracker (message_id, subscription, attempts, ended_at, history)
+                SELECT message_id, '', attempts + 1, now(), nullif(history - 'last_error', '{}') FROM sent
             )
             SELECT id FROM unnest($1) AS id WHERE (SELECT count(*) FROM sent) < cardinality($1)
             EXCEPT SELECT message_id FROM sent",

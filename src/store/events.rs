@@ -77,8 +77,8 @@ impl<'a> Rare<'a> {
 
 /// What the insert found in the database, and what it gave the events.
 #[derive(sqlx::FromRow)]
-pub(super) struct Inserted {
-    pub now: DateTime<Utc>,
+struct Inserted {
+    now: DateTime<Utc>,
     catalog_version: Uuid,
     are_keys_new: bool,
     /// The number of the first keyed event, of the second, and so on.
@@ -233,7 +233,7 @@ async fn insert(
             INSERT INTO ackgate.tracker (message_id, subscription, status, attempts, ended_at)
             SELECT id, name, status, 0, now() FROM routed WHERE status = 'untracked'
             UNION ALL
-            SELECT id, '', 'published', 0, now() FROM plan, new WHERE is_adopted
+            SELECT id, '', NULL, 0, now() FROM plan, new WHERE is_adopted
         )
         SELECT now(), current_version AS catalog_version, are_keys_new, ordering_numbers, keys_behind FROM plan",
     )
@@ -345,7 +345,7 @@ impl Store {
                     ordered
                         .map(|(new, _, number)| (new.id, facts(new.event, number, inserted.now))),
                 );
-                news = self.join_lines(db, &events, catalog, &inserted).await?;
+                news = self.join_lines(db, &events, catalog).await?;
             }
             Ok((inserted, news))
         };

@@ -72,7 +72,7 @@ impl Store {
         let query = sqlx::query(
             "WITH due AS MATERIALIZED (
                 SELECT found.*, lane FROM unnest($6::float8[]) WITH ORDINALITY AS ranks (look_back, lane), LATERAL (
-                    SELECT ctid, payload_bytes, extract(epoch FROM now() - due_at)::float8 AS age FROM ackgate.deliveries
+                    SELECT ctid, payload_bytes, date_part('epoch', now() - due_at) AS age FROM ackgate.deliveries
                     WHERE subscription = $1 AND rank = ($5 + 1 - lane)::smallint AND status IN ('queued', 'retrying')
                         AND due_at BETWEEN coalesce(now() - make_interval(secs => look_back), '-infinity') AND now()
                         AND (expires_at <= now()) IS NOT TRUE
@@ -190,10 +190,10 @@ impl Store {
                 WHERE message_id = ANY (ARRAY[id]) AND subscription = ANY (ARRAY[name]) AND ordering_key IS NULL
                     AND (leased_at, attempts) = (coalesce(lease, leased_at), coalesce(attempt, attempts))
                     AND status || '' = 'processing'
-                RETURNING id, name, attempts, history, position, extract(epoch FROM now() - open_since)::float8 AS age
+                RETURNING id, name, attempts, history, position, date_part('epoch', now() - open_since) AS age
             ), ended AS (
-                INSERT INTO ackgate.tracker (message_id, subscription, status, attempts, ended_at, history)
-                SELECT id, name, 'consumed', attempts, now(), history FROM closed
+                INSERT INTO ackgate.tracker (message_id, subscription, attempts, ended_at, history)
+                SELECT id, name, attempts, now(), history FROM closed
             )
             SELECT ARRAY(SELECT (position, age) FROM closed), count(*)
             FROM (SELECT id, count(*) AS closed FROM closed GROUP BY id) AS consumed

@@ -75,7 +75,7 @@ async fn a_lease_id_counts_only_for_its_own_message_and_subscription() {
     assert_eq!(acked["stale"].as_array().unwrap().len(), 2);
     let unnamed =
         gateway.consume("ack", json!({"leases": [{"message_id": other["message_id"]}]})).await;
-    assert!(unnamed.problem(422, "invalid_field")["detail"].as_str().unwrap().contains("lease_id"));
+    assert!(unnamed.problem(422, "invalid")["detail"].as_str().unwrap().contains("lease_id"));
 }
 
 #[tokio::test]
@@ -119,7 +119,7 @@ async fn a_pull_acks_before_it_leases_and_acks_nothing_if_it_is_refused() {
     let gateway = World::new().await.gateway(ORDERED).await;
     let ids = gateway.send_keyed(&["a"; 2]).await;
     let ack = json!([lease(&gateway.pull(1).await[0])]);
-    gateway.consume("pull", json!({"ack": ack, "per_key": 0})).await.problem(422, "invalid_field");
+    gateway.consume("pull", json!({"ack": ack, "per_key": 0})).await.problem(422, "invalid");
     assert_eq!(gateway.message(&ids[0]).await["deliveries"][0]["status"], "processing");
 
     let answer = gateway.consume("pull", json!({"ack": ack, "wait_seconds": 0})).await.ok();

@@ -52,7 +52,7 @@ pub async fn stored(world: &World) -> HashMap<String, Stored> {
             UNION ALL
             SELECT * FROM deleted_events
         ), rows AS (
-            SELECT message_id, subscription, status, ended_at, history FROM ackgate.tracker WHERE status <> 'withdrawn'
+            SELECT message_id, subscription, status, ended_at, history FROM ackgate.tracker WHERE status IS DISTINCT FROM 'withdrawn'
             UNION ALL
             SELECT message_id, subscription, status, NULL, history FROM ackgate.deliveries
             UNION ALL
@@ -66,7 +66,10 @@ pub async fn stored(world: &World) -> HashMap<String, Stored> {
                 jsonb_object_agg(subscription, jsonb_build_object(
                     'status', status, 'failures', coalesce(jsonb_array_length(history -> 'failures'), 0),
                     'lacks_receipt', coalesce(history -> 'failures' -> -1 ->> 'error' ^@ 'no receipt came', false))) - '' AS deliveries
-            FROM rows GROUP BY message_id
+            FROM (
+                SELECT message_id, subscription, ended_at, history,
+                    coalesce(status, CASE subscription WHEN '' THEN 'published' ELSE 'consumed' END) AS status FROM rows
+            ) AS rows GROUP BY message_id
         )
         SELECT id::text, status, deliveries, erased_at IS NOT NULL, is_empty,
             ('x' || left(replace(id::text, '-', ''), 12))::bit(48)::bigint / 1000::float8,

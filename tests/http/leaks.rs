@@ -107,7 +107,13 @@ impl Scene {
             .until_stats(|stats| stats.to_string().contains("give the subscription `topics`"))
             .await;
         let adopted = "ackgate.deliveries WHERE status = 'dead' AND subscription <> 'orders'";
-        world.until_count(adopted, 5 * self.secret_ids.len()).await;
+        world.until_count(adopted, 4 * self.secret_ids.len()).await;
+        world
+            .until_count(
+                "ackgate.events WHERE source = 'adopted:pulled'",
+                2 * self.secret_ids.len(),
+            )
+            .await;
     }
 
     /// A request for each route of the spec, with each id and each subscription that it can name.

@@ -274,8 +274,7 @@ impl State {
         }
     }
 
-    /// Only a publish that has yet to go out shows that an untracked delivery was not consumed. The clock
-    /// job ends the open ones.
+    /// Only a publish that has yet to go out shows that an untracked delivery was not consumed.
     fn expire(&mut self, id: Uuid, context: Context) {
         let publish = &mut self.messages.get_mut(&id).expect("it is locked").publish;
         publish.end(Status::Expired, context.now);
@@ -283,6 +282,8 @@ impl State {
             let delivery = &transition.delivery;
             if delivery.status == DeliveryStatus::Untracked && delivery.attempts == 0 {
                 transition.end(DeliveryStatus::Expired);
+            } else {
+                transition.review();
             }
         });
     }

@@ -293,7 +293,7 @@ impl<'a> Transition<'a> {
     }
 
     /// False if the delivery is as it should be.
-    fn review(&mut self) -> bool {
+    pub fn review(&mut self) -> bool {
         let (delivery, subscription) = (&mut *self.delivery, self.subscription);
         let (status, has_copy) = (delivery.status, delivery.sent_after.is_some());
         if !matches!(status, Held | Queued | Retrying) {

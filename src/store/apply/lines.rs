@@ -5,14 +5,12 @@
 
 use std::collections::BTreeMap;
 
-use sqlx::PgConnection;
+use sqlx::{FromRow, PgConnection, Row};
+use uuid::Uuid;
 
 use super::read::{DeliveryRow, Locked};
 use crate::{
-    model::{
-        Catalog,
-        lifecycle::{Delivery, DeliveryId, EventFacts, LineId},
-    },
+    model::lifecycle::{Delivery, DeliveryId, LineId},
     store::column,
 };
 
@@ -26,12 +24,12 @@ pub(super) struct LineStart {
     place: i64,
 }
 
-pub(super) fn of_event<'a>(
-    event: &'a EventFacts,
-    catalog: &'a Catalog,
-) -> impl Iterator<Item = LineId> + 'a {
-    let ordered = catalog.matching(&event.exchange, &event.routing_key).filter(|it| it.ordered);
-    ordered.filter_map(|each| Some((each.name.clone(), event.ordering_key.clone()?)))
+/// Says that a line is needed, by a subscription's name and a key or a message that may have one.
+pub(super) struct Need<'a> {
+    pub subscription: &'a str,
+    pub ordering_key: Option<&'a str>,
+    /// A delivery that may leave the line or be leased. `None` for one that only joins.
+    pub message_id: Option<Uuid>,
 }
 
 pub(super) fn of_delivery(((_, name), delivery): (&DeliveryId, &Delivery)) -> Option<LineId> {
@@ -39,80 +37,44 @@ pub(super) fn of_delivery(((_, name), delivery): (&DeliveryId, &Delivery)) -> Op
 }
 
 impl Locked {
-    /// Each line comes with the number of its deliveries that may end or be leased. The front that is read
-    /// has all that have had a turn, that many more, and the one behind those.
+    /// Also sets `now`, and gives the catalog's current version.
     pub(super) async fn lock_lines(
         &mut self,
         db: &mut PgConnection,
-        changes: BTreeMap<LineId, usize>,
-    ) -> sqlx::Result<()> {
-        if changes.is_empty() {
-            return Ok(());
-        }
-        let mut missing = Vec::from_iter(changes.keys());
-        let most_turns = changes.values().max().unwrap_or(&0) + 1;
-        // This goes round only if another transaction adds one of the lines at the same moment.
-        while !missing.is_empty() {
-            self.lock_or_add(db, &missing, most_turns, changes.values().sum()).await?;
-            missing.retain(|line| !self.lines.contains_key(*line));
-        }
-        let query = sqlx::query_as(
-            "SELECT front.* FROM unnest($1::text[], $2::text[], $3::bigint[], $4::bigint[], $5::bigint[])
-                AS line (name, key, least_sequence, least_place, changes), LATERAL (
-                (SELECT * FROM ackgate.deliveries
-                    WHERE subscription = name AND ordering_key = key AND sequence >= least_sequence ORDER BY sequence)
-                UNION ALL (
-                    SELECT * FROM ackgate.deliveries
-                    WHERE subscription = name AND ordering_key = key AND sequence IS NULL AND place >= least_place
-                    ORDER BY sequence, place LIMIT changes + 1)) AS front",
-        );
-        let lines = Vec::from_iter(changes);
-        let query = query
-            .bind(column(&lines, |((name, _), _)| name.as_str()))
-            .bind(column(&lines, |((_, key), _)| key.as_str()))
-            .bind(column(&lines, |(line, _)| self.lines[line].sequence))
-            .bind(column(&lines, |(line, _)| self.lines[line].place))
-            .bind(column(&lines, |(_, changes)| *changes as i64));
-        let rows: Vec<DeliveryRow> = query.fetch_all(db).await?;
-        self.stored.deliveries.extend(rows.into_iter().map(<(_, _)>::from));
-        Ok(())
-    }
-
-    /// The numbers are drawn once the locks are held, so they are higher than any in these lines.
-    ///
-    /// Postgres grants a lock to whoever has waited longest. Without `lock_timeout`, a long queue would give
-    /// each transaction its locks just before its deadline, and none would ever commit.
-    async fn lock_or_add(
-        &mut self,
-        db: &mut PgConnection,
-        lines: &[&LineId],
-        most_turns: usize,
-        most_replays: usize,
-    ) -> sqlx::Result<()> {
-        let query = sqlx::query_as(
-            "WITH found AS MATERIALIZED (
-                SELECT name, key, least_sequence, least_place
-                FROM set_config('lock_timeout', '2s', true), unnest($1::text[], $2::text[]) AS given (name, key)
-                LEFT JOIN LATERAL (
-                    SELECT least_sequence, least_place FROM ackgate.lines
-                    WHERE subscription = name AND ordering_key = key FOR UPDATE) AS line ON true
-            ), added AS (
-                INSERT INTO ackgate.lines (subscription, ordering_key) SELECT name, key FROM found WHERE least_place IS NULL
-                ON CONFLICT DO NOTHING RETURNING subscription, ordering_key, least_sequence, least_place
-            )
-            SELECT coalesce(array_agg((name, key, least_sequence, least_place)), '{}'), ackgate.reserve_sequences($3),
-                (SELECT min(nextval('ackgate.ordering_numbers')) FROM generate_series(0, $4))
-            FROM (SELECT * FROM found WHERE least_place IS NOT NULL UNION ALL SELECT * FROM added) AS locked",
+        needs: &[Need<'_>],
+    ) -> sqlx::Result<Uuid> {
+        let query = sqlx::query(
+            "SELECT now(), catalog_version, (line).subscription AS name, (line).ordering_key AS key, (line).least_sequence,
+                (line).least_place, next_sequence, next_place, (delivery).*
+            FROM ackgate.deployment LEFT JOIN (
+                SELECT array_agg(name) AS names, array_agg(key) AS keys, array_agg(count) AS changes FROM (
+                    SELECT name COLLATE \"C\", key COLLATE \"C\", count(id) FROM (
+                        SELECT name, coalesce(key, (SELECT ordering_key FROM ackgate.events WHERE id = given.id)) AS key, id
+                        FROM unnest($1::text[], $2::text[], $3::uuid[]) AS given (name, key, id) OFFSET 0) AS needs
+                    WHERE key IS NOT NULL GROUP BY 1, 2 ORDER BY 1, 2) AS lines
+            ) AS wanted ON true LEFT JOIN LATERAL ackgate.lock_lines(names, keys, changes) ON true",
         )
-        .bind(column(lines, |(name, _)| name.as_str()))
-        .bind(column(lines, |(_, key)| key.as_str()))
-        .bind(most_turns as i32)
-        .bind(most_replays as i32);
-        let locked: Vec<(String, String, i64, i64)>;
-        (locked, self.next_sequence, self.next_place) = query.fetch_one(db).await?;
-        let line = |(name, key, sequence, place)| ((name, key), LineStart { sequence, place });
-        self.lines.extend(locked.into_iter().map(line));
-        Ok(())
+        .bind(column(needs, |need| need.subscription))
+        .bind(column(needs, |need| need.ordering_key))
+        .bind(column(needs, |need| need.message_id));
+        let rows = query.fetch_all(db).await?;
+        for row in &rows {
+            let Some(name) = row.try_get("name")? else { continue };
+            let start = LineStart {
+                sequence: row.try_get("least_sequence")?,
+                place: row.try_get("least_place")?,
+            };
+            self.lines.insert((name, row.try_get("key")?), start);
+            (self.next_sequence, self.next_place) =
+                (row.try_get("next_sequence")?, row.try_get("next_place")?);
+            if row.try_get::<Option<Uuid>, _>("message_id")?.is_some() {
+                let (id, delivery) = DeliveryRow::from_row(row)?.into();
+                self.stored.deliveries.insert(id, delivery);
+            }
+        }
+        let first = rows.first().ok_or(sqlx::Error::RowNotFound)?;
+        self.now = first.try_get("now")?;
+        first.try_get("catalog_version")
     }
 
     /// A start must move back for a delivery that joins ahead of it, as one from a backfill does.

@@ -9,11 +9,12 @@ mod write;
 
 use std::collections::BTreeSet;
 
+use lines::Need;
 use read::Locked;
 use sqlx::PgConnection;
 use uuid::Uuid;
 
-use super::{Result, Store, audit::Audit, events::Inserted};
+use super::{Result, Store, audit::Audit};
 use crate::model::{
     Catalog, Outgoing,
     lifecycle::{Change, EventFacts, Outcome},
@@ -85,12 +86,20 @@ impl Store {
         db: &mut PgConnection,
         events: &[(Uuid, EventFacts)],
         catalog: &std::sync::Arc<Catalog>,
-        inserted: &Inserted,
     ) -> sqlx::Result<News> {
-        let mut locked = Locked::new(catalog.clone(), inserted.now);
-        let lines = events.iter().flat_map(|(_, event)| lines::of_event(event, catalog));
-        // Nothing leaves these lines, so only their first held delivery can come to have the turn.
-        locked.lock_lines(db, lines.map(|line| (line, 0)).collect()).await?;
+        let mut needs = Vec::new();
+        for (_, event) in events {
+            let ordered =
+                catalog.matching(&event.exchange, &event.routing_key).filter(|each| each.ordered);
+            let ordering_key = event.ordering_key.as_deref();
+            needs.extend(ordered.map(|each| Need {
+                subscription: &each.name,
+                ordering_key,
+                message_id: None,
+            }));
+        }
+        let mut locked = Locked::new(catalog.clone());
+        locked.lock_lines(db, &needs).await?;
         locked.apply(|state, context| state.join_lines(events, context));
         write::all(db, &locked, self.signals.copies.is_open()).await
     }

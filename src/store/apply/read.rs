@@ -18,7 +18,7 @@ use chrono::{DateTime, Utc};
 use sqlx::PgConnection;
 use uuid::Uuid;
 
-use super::lines::{self, LineStart};
+use super::lines::{self, LineStart, Need};
 use crate::{
     model::{
         Catalog, DeliveryStatus, Status,
@@ -26,6 +26,7 @@ use crate::{
             Change, Context, Delivery, DeliveryId, EventFacts, History, LineId, LockedMessage,
             Position, Publish, State,
         },
+        subscription::Subscription,
     },
     store::{Store, column},
 };
@@ -99,11 +100,25 @@ impl Store {
         db: &mut PgConnection,
         changes: &[(Uuid, Change)],
     ) -> sqlx::Result<Locked> {
-        let (mut locked, lines) = self.find_lines(db, changes).await?;
-        locked.lock_lines(db, lines).await?;
+        let mut locked = Locked::new(self.catalog());
+        loop {
+            let catalog = locked.catalog.clone();
+            let needs = lines_needed(db, changes, &catalog).await?;
+            let version = locked.lock_lines(db, &needs).await?;
+            if version == catalog.version {
+                break;
+            }
+            locked.catalog = self.catalog_at(db, version).await?;
+        }
         let whole = changes.iter().filter(|(_, change)| change.needs_message());
         locked.lock_messages(db, whole.map(|(id, _)| *id).collect()).await?;
         let mut rest = BTreeSet::from_iter(changes.iter().map(wanted));
+        // Only a waiting delivery can change without its line's lock.
+        let is_safe = |id, name: &str| {
+            let in_line = locked.stored.deliveries.get(&(id, name.to_owned()));
+            in_line.is_some_and(|delivery| !delivery.is_waiting())
+        };
+        rest.retain(|(id, name)| name.is_none_or(|name| !is_safe(*id, name)));
         locked.lock_open_deliveries(db, &rest).await?;
 
         let is_open =
@@ -120,66 +135,63 @@ impl Store {
         locked.read_ended_deliveries(db, &rest).await?;
 
         // The settings may have changed since a delivery joined its line. Its lock then comes out of order.
-        let all = locked.stored.deliveries.iter().filter_map(lines::of_delivery);
-        let missed = all.filter(|line| !locked.lines.contains_key(line));
-        locked.lock_lines(db, missed.map(|line| (line, changes.len())).collect()).await?;
+        let in_lines = locked
+            .stored
+            .deliveries
+            .iter()
+            .filter_map(|entry| Some((entry.0.0, lines::of_delivery(entry)?)));
+        let missed = Vec::from_iter(in_lines.filter(|(_, line)| !locked.lines.contains_key(line)));
+        if !missed.is_empty() {
+            let needs = column(&missed, |(id, (name, key))| Need {
+                subscription: name,
+                ordering_key: Some(key),
+                message_id: Some(*id),
+            });
+            locked.lock_lines(db, &needs).await?;
+        }
         Ok(locked)
-    }
-
-    /// The lines that the changes may move, each with how many of the changes are to it.
-    async fn find_lines(
-        &self,
-        db: &mut PgConnection,
-        changes: &[(Uuid, Change)],
-    ) -> sqlx::Result<(Locked, BTreeMap<LineId, usize>)> {
-        let query = sqlx::query_as(
-            "SELECT now(), catalog_version, ARRAY(
-                SELECT (id, ordering_key, exchange, routing_key) FROM ackgate.events
-                WHERE id = ANY ($1) AND coalesce(ordering_key, '') <> '')
-            FROM ackgate.deployment",
-        );
-        let known = self.catalog();
-        let may_be_in_line = |change: &&(Uuid, Change)| {
-            let (_, name) = wanted(change);
-            let mut ordered = known.subscriptions.iter().filter(|each| each.ordered);
-            ordered.any(|each| name.is_none_or(|it| it == each.name))
-        };
-        let candidates = Vec::from_iter(changes.iter().filter(may_be_in_line));
-        let query = query.bind(column(&candidates, |(id, _)| *id));
-        let (now, version, keyed): (_, _, Vec<(Uuid, String, String, String)>) =
-            query.fetch_one(&mut *db).await?;
-        let catalog = self.catalog_at(db, version).await?;
-        if catalog.version != known.version {
-            return Box::pin(self.find_lines(db, changes)).await;
-        }
-        let event = |(id, key, exchange, routing_key)| {
-            (
-                id,
-                EventFacts {
-                    ordering_key: Some(key),
-                    exchange,
-                    routing_key,
-                    ..EventFacts::default()
-                },
-            )
-        };
-        let events = HashMap::<_, _>::from_iter(keyed.into_iter().map(event));
-        let mut found = BTreeMap::new();
-        for (id, name) in candidates.into_iter().map(wanted) {
-            let Some(event) = events.get(&id) else { continue };
-            let lines = match name {
-                Some(name) => Vec::from_iter(Some(name.to_owned()).zip(event.ordering_key.clone())),
-                None => lines::of_event(event, &catalog).collect(),
-            };
-            lines.into_iter().for_each(|line| *found.entry(line).or_default() += 1);
-        }
-        Ok((Locked::new(catalog, now), found))
     }
 }
 
+/// A change to a whole message may move its line in each ordered subscription that matches it.
+async fn lines_needed<'a>(
+    db: &mut PgConnection,
+    changes: &[(Uuid, Change)],
+    catalog: &'a Catalog,
+) -> sqlx::Result<Vec<Need<'a>>> {
+    let need = |id, subscription: &'a Subscription| {
+        subscription.ordered.then_some(Need {
+            subscription: &subscription.name,
+            ordering_key: None,
+            message_id: Some(id),
+        })
+    };
+    let (mut needs, mut whole) = (Vec::new(), Vec::new());
+    for (id, name) in changes.iter().map(wanted) {
+        match name {
+            Some(name) => {
+                needs.extend(catalog.get(name).and_then(|subscription| need(id, subscription)))
+            }
+            None => whole.push(id),
+        }
+    }
+    if !whole.is_empty() && catalog.subscriptions.iter().any(|each| each.ordered) {
+        let query = sqlx::query_as(
+            "SELECT id, exchange, routing_key FROM ackgate.events WHERE id = ANY ($1) AND coalesce(ordering_key, '') <> ''",
+        );
+        let keyed: Vec<(Uuid, String, String)> = query.bind(whole).fetch_all(db).await?;
+        for (id, exchange, routing_key) in keyed {
+            needs.extend(
+                catalog.matching(&exchange, &routing_key).filter_map(|each| need(id, each)),
+            );
+        }
+    }
+    Ok(needs)
+}
+
 impl Locked {
-    pub(super) fn new(catalog: Arc<Catalog>, now: DateTime<Utc>) -> Self {
-        let (stored, changed, lines) = Default::default();
+    pub(super) fn new(catalog: Arc<Catalog>) -> Self {
+        let (stored, changed, lines, now) = Default::default();
         Self { stored, changed, lines, catalog, now, next_sequence: 0, next_place: 0 }
     }
 
@@ -250,6 +262,9 @@ impl Locked {
         db: &mut PgConnection,
         wanted: &BTreeSet<Wanted<'_>>,
     ) -> sqlx::Result<()> {
+        if wanted.is_empty() {
+            return Ok(());
+        }
         // No subscription's name comes after a tilde.
         let query = sqlx::query_as(
             "SELECT found.* FROM unnest($1::uuid[], $2::text[]) AS given (id, name), LATERAL (
@@ -304,7 +319,8 @@ where
         return Ok(Vec::new());
     }
     let query = sqlx::query_as(
-        "SELECT message_id, subscription, status, attempts, ended_at, coalesce(history, '{}') AS history
+        "SELECT message_id, subscription, coalesce(status, CASE name WHEN '' THEN 'published' ELSE 'consumed' END) AS status,
+            attempts, ended_at, coalesce(history, '{}') AS history
         FROM unnest($1::uuid[], $2::text[]) AS given (id, name), LATERAL (
             SELECT * FROM ackgate.tracker
             WHERE message_id = id AND subscription BETWEEN coalesce(name, ' ') AND coalesce(name, '~') OFFSET 0) AS found",

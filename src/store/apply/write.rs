@@ -126,7 +126,8 @@ async fn write_endings(
             SELECT * FROM unnest($1::uuid[], $2::text[], $3::text[] || $4::text[], $5::integer[], $6::timestamptz[], $7::jsonb[])
                 AS given (id, name, status, attempts, ended_at, history)
         ), ended AS (
-            INSERT INTO ackgate.tracker (message_id, subscription, status, attempts, ended_at, history) SELECT * FROM given
+            INSERT INTO ackgate.tracker (message_id, subscription, status, attempts, ended_at, history)
+            SELECT id, name, nullif(nullif(status, 'published'), 'consumed'), attempts, ended_at, history FROM given
             ON CONFLICT (message_id, subscription) DO UPDATE
             SET status = excluded.status, attempts = excluded.attempts, ended_at = excluded.ended_at, history = excluded.history
         ), closed AS (

@@ -162,8 +162,8 @@ impl Both<'_> {
                 Status::Consumed => !is_open && has(DeliveryStatus::Consumed),
                 Status::Discarded | Status::Expired | Status::Cancelled => !is_open && !is_unsent,
                 Status::Dead => has(DeliveryStatus::Dead),
-                Status::Published => !is_unsent && !has(DeliveryStatus::Dead),
-                unsent => unsent == expected.messages[&id].publish.status,
+                Status::Pending => is_open || is_unsent,
+                other => other == expected.messages[&id].publish.status,
             };
             assert!(is_true, "{status:?} in {expected:#?}");
         }
