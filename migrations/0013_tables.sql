@@ -124,8 +124,8 @@ CREATE INDEX dead_letters_by_id ON ackgate.deliveries (message_id) WHERE status 
 CREATE INDEX dead_letters_by_line ON ackgate.deliveries (subscription, ordering_key, sequence)
     WHERE status = 'dead' AND ordering_key IS NOT NULL;
 
--- One row for each ordering key that an ordered subscription has lately had. Whoever changes one of
--- the key's deliveries locks this row first.
+-- One row for each ordering key for which an ordered subscription has, or lately had, an open delivery.
+-- Whoever changes one of the key's deliveries locks this row first.
 CREATE TABLE ackgate.lines (
     -- None of the line's deliveries has a lower number, so scans begin here.
     least_sequence bigint NOT NULL DEFAULT 0,
@@ -168,8 +168,9 @@ BEGIN
     RETURN first;
 END $$;
 
--- Takes lines in the order of their bytes. Locks them, adding those that are new, and then reads the front of each: all its deliveries that have had a
--- turn, and one more held delivery than `changes` says may leave it or be leased. An empty line gives one row too.
+-- Takes lines in the order of their bytes. Locks them, adding those that are new, and then reads the front of
+-- each: all its deliveries that have had a turn, and one more held delivery than `changes` says may leave it
+-- or be leased. An empty line gives one row too.
 -- This is a function because the reading must see what was committed during the wait for the locks, and a
 -- statement of its own would cost each step of a busy key another round trip.
 CREATE FUNCTION ackgate.lock_lines(names text[], keys text[], changes bigint[])
@@ -184,10 +185,13 @@ BEGIN
     -- This goes round only if another transaction adds one of the lines at the same moment.
     LOOP
         WITH found AS MATERIALIZED (
-            SELECT name, key, (SELECT lines FROM ackgate.lines WHERE subscription = name AND ordering_key = key FOR UPDATE) AS stored
+            -- Reading backwards finds the row before its old versions, which pile up while a snapshot is held.
+            SELECT name, key, (SELECT lines FROM ackgate.lines WHERE subscription = name AND ordering_key BETWEEN key AND key
+                ORDER BY ordering_key DESC LIMIT 1 FOR UPDATE) AS stored
             FROM unnest(names, keys) AS given (name, key)
         ), added AS (
-            INSERT INTO ackgate.lines (subscription, ordering_key) SELECT name, key FROM found WHERE stored IS NULL
+            INSERT INTO ackgate.lines (subscription, ordering_key, least_sequence)
+            SELECT name, key, (SELECT ackgate.reserve_sequences(1)) FROM found WHERE stored IS NULL
             ON CONFLICT DO NOTHING RETURNING lines
         )
         SELECT array_agg(stored ORDER BY (stored).subscription, (stored).ordering_key) INTO locked

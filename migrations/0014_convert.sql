@@ -104,6 +104,9 @@ FROM ackgate.old_outbox AS old JOIN ackgate.old_tracker ON old_tracker.id = mess
 WHERE subscription = '' OR old.exchange ^@ 'ackgate.dead.'
     OR subscription IN (SELECT name FROM ackgate.subscriptions WHERE settings -> 'mode' ? 'amqp');
 
+INSERT INTO ackgate.lines (subscription, ordering_key)
+SELECT DISTINCT subscription, ordering_key FROM ackgate.deliveries WHERE ordering_key IS NOT NULL;
+
 UPDATE ackgate.events SET erased_at = old.erased_at
 FROM ackgate.old_tracker AS old WHERE old.id = events.id AND old.erased_at IS NOT NULL;
 

@@ -11,7 +11,7 @@ use crate::{
     config::LiveConfig,
     publish::Relay,
     runtime::job::{Job, Run},
-    store::{self, Store},
+    store::{self, Store, bookmark::Bookmark},
     telemetry::metrics::METRICS,
 };
 
@@ -27,6 +27,7 @@ pub struct Retention {
     relay: Arc<Relay>,
     config: LiveConfig,
     cursor: Uuid,
+    idle_lines: Bookmark,
     /// Shrinks when a page takes long, as one of large payloads does, or fails.
     page: u64,
     lap_started: Instant,
@@ -55,6 +56,7 @@ impl Retention {
             relay,
             config,
             cursor: Uuid::nil(),
+            idle_lines: Bookmark::default(),
             page: LARGEST_PAGE,
             lap_started: Instant::now(),
             kept_pace_to: 0,
@@ -88,7 +90,8 @@ impl Retention {
         }
         let has_more_keys =
             self.store.delete_old_batch_keys(config.retention, self.page).await? == self.page;
-        let has_more_lines = self.store.delete_idle_lines(self.page).await? == self.page;
+        let has_more_lines =
+            self.store.delete_idle_lines(self.page, &mut self.idle_lines).await? == self.page;
         self.store.delete_old_tombstones(LARGEST_PAGE).await?;
         self.store.delete_old_audit_entries(config.audit_retention, LARGEST_PAGE).await?;
         Ok(if !page.is_full && !has_more_keys && !has_more_lines {

@@ -7,7 +7,9 @@ use utoipa::ToSchema;
 use uuid::Uuid;
 
 use super::{
-    Result, Store, column,
+    Result, Store,
+    bookmark::Bookmark,
+    column,
     counts::COUNT_LIMIT,
     search::{CLOCK_SKEW, id_at},
 };
@@ -79,18 +81,28 @@ impl Store {
 
     /// Looks at the lines that have gone untouched for a minute, and deletes the empty ones. Gives how many
     /// it has looked at.
-    pub async fn delete_idle_lines(&self, limit: u64) -> Result<u64> {
+    pub async fn delete_idle_lines(&self, limit: u64, bookmark: &mut Bookmark) -> Result<u64> {
         let touch = sqlx::query_as(
-            "UPDATE ackgate.lines SET touched_at = now() WHERE ctid = ANY (ARRAY(
-                SELECT ctid FROM ackgate.lines WHERE touched_at < now() - interval '1min'
-                ORDER BY touched_at LIMIT $1 FOR UPDATE SKIP LOCKED))
-            RETURNING subscription, ordering_key",
+            "WITH idle AS MATERIALIZED (
+                SELECT ctid AS row_id, date_part('epoch', now() - touched_at) - 60 AS age FROM ackgate.lines
+                WHERE touched_at BETWEEN coalesce(now() - make_interval(secs => 60 + $2), '-infinity') AND now() - interval '1min'
+                ORDER BY touched_at LIMIT $1 FOR UPDATE SKIP LOCKED
+            )
+            UPDATE ackgate.lines SET touched_at = now() FROM idle WHERE ctid = row_id
+            RETURNING subscription, ordering_key, age",
         );
-        self.run_atomically(async |db| {
-            let lines: Vec<LineId> = touch.bind(limit as i64).fetch_all(&mut *db).await?;
-            delete_if_empty(db, &lines).await.map(|()| lines.len() as u64)
-        })
-        .await
+        let sweep = async |look_back: Option<f64>| {
+            let work = async |db: &mut PgConnection| {
+                let query = touch.bind(limit as i64).bind(look_back);
+                let rows: Vec<(String, String, f64)> = query.fetch_all(&mut *db).await?;
+                let lines = column(&rows, |(name, key, _)| (name.clone(), key.clone()));
+                delete_if_empty(db, &lines).await?;
+                let count = rows.len() as u64;
+                Ok((count, rows.last().filter(|_| count == limit).map(|(.., age)| *age)))
+            };
+            self.run_atomically(work).await
+        };
+        bookmark.scan(sweep).await
     }
 }
 

@@ -47,9 +47,12 @@ pub async fn record(config: &Config, store: &Store) -> anyhow::Result<()> {
         // Keys that stopped under "hold" go on now.
         let frees_keys = wanted.on_dead == OnDead::Skip
             && !store.blocked_keys(&wanted.name, "", 1).await?.is_empty();
-        if frees_keys
-            || before.get(&wanted.name).is_some_and(|it| it.is_leased() != wanted.is_leased())
-        {
+        let needs_review = match before.get(&wanted.name) {
+            Some(recorded) => recorded.is_leased() != wanted.is_leased(),
+            // A prune that was cut short may have left lines in which nothing has the turn.
+            None => wanted.ordered,
+        };
+        if frees_keys || needs_review {
             store
                 .change_open_deliveries(&wanted.name, Some(DeliveryChange::Reviewed), None)
                 .await?;

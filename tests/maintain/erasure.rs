@@ -188,6 +188,9 @@ async fn what_is_erased_or_discarded_never_comes_back_once_retention_has_taken_i
     }
     world.until_count("ackgate.events WHERE routing_key = 'marker'", 2).await;
     assert_eq!(world.count("ackgate.events WHERE routing_key <> 'marker'").await, 0);
+    assert!(!gateway.log().contains("ERROR"), "{}", gateway.log());
+    let acked = gateway.consume("ack", json!({"message_ids": ids})).await.ok();
+    assert_eq!(acked["unknown"], json!(ids));
     assert_eq!(
         gateway.consume("pull", json!({"wait_seconds": 0})).await.ok()["messages"],
         json!([])

@@ -143,3 +143,35 @@ async fn a_pruned_subscription_has_no_say_in_a_messages_status() {
 
     assert_eq!(gateway.message(&id).await["status"], "consumed");
 }
+
+const ORDERED: &str = "[subscriptions.orders]\nmode = 'pull'\nordered = true\ntopics = ['order.*'";
+
+#[tokio::test]
+async fn a_line_goes_on_when_messages_of_a_pruned_topic_leave_it() {
+    let world = World::new().await;
+    let gateway = world.gateway(&format!("{ORDERED}, 'old.*']")).await;
+    let mut ids = Vec::new();
+    for topic in ["old.a", "old.a", "old.a", "order.a", "order.a"] {
+        let event = json!({"routing_key": topic, "ordering_key": "k", "payload": 1});
+        ids.push(gateway.post("/messages", event).await.id());
+    }
+    world.launch(&format!("{ORDERED}]")).output(&["prune", "--yes"]).await;
+
+    let next = ids.remove(3);
+    gateway.post("/erasures", json!({"message_ids": ids})).await.ok();
+
+    gateway.consume_next(&next).await;
+}
+
+#[tokio::test]
+async fn a_subscription_that_comes_back_after_half_a_prune_takes_up_its_lines() {
+    let world = World::new().await;
+    let gateway = world.gateway(&format!("{ORDERED}]")).await;
+    let ids = gateway.send_keyed(&["k", "k"]).await;
+    drop(gateway);
+    world
+        .sql("UPDATE ackgate.subscriptions SET is_pruned = true; DELETE FROM ackgate.deliveries WHERE status = 'queued'")
+        .await;
+
+    world.gateway(&format!("{ORDERED}]")).await.consume_next(&ids[1]).await;
+}

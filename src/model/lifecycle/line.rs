@@ -80,10 +80,10 @@ fn advance<'a>(mut line: Line<'a>, on_dead: OnDead, context: Context) -> Line<'a
                 (delivery.status, delivery.due_at) = (Held, context.now);
                 delivery.attempts -= 1;
             }
-            // A held retry keeps its `due_at`.
-            Queued | Retrying if !is_first => delivery.status = Held,
+            Queued | Retrying if !is_first => transition.hold(),
             _ => {}
         }
+        let delivery = &mut *transition.delivery;
         are_all_ahead_leased &= delivery.status == Processing;
         // The clock job ends one that has expired, in a transaction that gives the next its turn.
         if delivery.status == Held && is_first && !delivery.is_past_expiry(context.now) {

@@ -190,13 +190,19 @@ impl State {
         let LockedMessage { event, publish, .. } =
             self.messages.get_mut(&id).expect("it is locked");
         publish.needs_no_queue |= publish.is_unsent() && !subscription.is_bound_to_exchange();
-        publish.may_join_lines = false;
-        let is_new = !self.deliveries.contains_key(&(id, subscription.name.clone()));
-        if is_new {
+        // An event that has yet to be routed still holds back the later ones of its key.
+        publish.may_join_lines &= publish.lane == Some(Lane::Routing);
+        let Some(delivery) = self.deliveries.get_mut(&(id, subscription.name.clone())) else {
             let event = event.clone();
             self.add_delivery(id, &event, subscription, context);
+            return true;
+        };
+        // The subscription was in mode `amqp` when the event came, and the publish will now pass it by.
+        if delivery.status == DeliveryStatus::Untracked && subscription.is_leased() {
+            let mut transition = Transition::new(delivery, subscription, context.now);
+            transition.wait(DeliveryStatus::Queued, Duration::ZERO);
         }
-        is_new
+        false
     }
 
     fn add_delivery(&mut self, id: Uuid, event: &EventFacts, to: &Subscription, context: Context) {
@@ -207,23 +213,25 @@ impl State {
     }
 
     fn route(&mut self, id: Uuid, context: Context) {
-        let LockedMessage { event, publish, .. } = self.messages[&id].clone();
+        let LockedMessage { event, publish, .. } =
+            self.messages.get_mut(&id).expect("it is locked");
         if event.is_past_expiry(context.now) && publish.claimed_until.is_none() {
             return self.expire(id, context);
         }
-        for subscription in context.catalog.matching(&event.exchange, &event.routing_key) {
-            // Later events have not waited for one that had other deliveries, so it is too late for a line.
-            let needs_line = subscription.ordered && event.ordering_key.is_some();
-            let is_listed = self.deliveries.contains_key(&(id, subscription.name.clone()));
-            if !needs_line || publish.may_join_lines || is_listed {
-                self.open_delivery(id, subscription, context);
-            }
-        }
-        let publish = &mut self.messages.get_mut(&id).expect("it is locked").publish;
         publish.routed_under = Some(context.catalog.version);
         if publish.lane == Some(Lane::Routing) {
             publish.lane = Some(if publish.attempts == 0 { Lane::Fresh } else { Lane::Resend });
         }
+        let (event, may_join_lines) = (event.clone(), publish.may_join_lines);
+        for subscription in context.catalog.matching(&event.exchange, &event.routing_key) {
+            // Later events have not waited for one that had other deliveries, so it is too late for a line.
+            let needs_line = subscription.ordered && event.ordering_key.is_some();
+            let is_listed = self.deliveries.contains_key(&(id, subscription.name.clone()));
+            if !needs_line || may_join_lines || is_listed {
+                self.open_delivery(id, subscription, context);
+            }
+        }
+        let publish = &mut self.messages.get_mut(&id).expect("it is locked").publish;
         if publish.status == Status::Scheduled || publish.needs_no_queue {
             (publish.status, publish.unroutable_since) = (Status::Pending, None);
             publish.due_at = publish.due_at.min(context.now);
@@ -235,9 +243,9 @@ impl State {
     fn confirm(&mut self, id: Uuid, bound: &[String], context: Context) {
         let event = self.messages[&id].event.clone();
         let matching = context.catalog.matching(&event.exchange, &event.routing_key);
-        for subscription in matching.filter(|each| each.is_bound_to_exchange()) {
+        for subscription in matching.filter(|each| !each.ordered) {
             self.open_delivery(id, subscription, context);
-            if !bound.contains(&subscription.name) {
+            if subscription.is_bound_to_exchange() && !bound.contains(&subscription.name) {
                 self.send_own_copy(id, subscription, context);
             }
         }

@@ -14,6 +14,8 @@ mod publish;
 mod report;
 #[cfg(test)]
 pub mod simulation;
+#[cfg(test)]
+mod tests;
 mod transition;
 
 use std::{collections::BTreeMap, time::Duration};

@@ -215,6 +215,14 @@ impl<'a> Transition<'a> {
         }));
     }
 
+    /// A held retry keeps its `due_at`.
+    pub fn hold(&mut self) {
+        self.delivery.status = Held;
+        if self.delivery.sent_after.take().is_some() {
+            self.copy = Some(None);
+        }
+    }
+
     fn release(&mut self, after: Duration) {
         self.delivery.attempts -= 1;
         self.wait(Queued, after);

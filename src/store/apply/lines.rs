@@ -15,7 +15,7 @@ use crate::{
 };
 
 /// About one in so many changes to a line moves its start on.
-const MOVE_START_EVERY: u32 = 32;
+const MOVE_START_EVERY: u32 = 16;
 
 /// None of a line's deliveries has a lower `sequence`, and none without one has a lower `place`.
 #[derive(Clone, Copy, PartialEq)]

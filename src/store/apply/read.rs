@@ -7,7 +7,8 @@
 //! 3. open deliveries.
 //!
 //! A consumer's report locks only its delivery, and its line if it has one. Rows of `tracker` are never
-//! locked. Whoever changes one, or opens a delivery, holds the message's lock.
+//! locked. Whoever changes one, or opens a delivery, holds the message's lock. A report finds out late that
+//! it needs that lock, so it can deadlock with a bulk change. Postgres then ends one, which is tried again.
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
@@ -134,15 +135,20 @@ impl Store {
         }
         locked.read_ended_deliveries(db, &rest).await?;
 
-        // The settings may have changed since a delivery joined its line. Its lock then comes out of order.
-        let in_lines = locked
-            .stored
-            .deliveries
-            .iter()
-            .filter_map(|entry| Some((entry.0.0, lines::of_delivery(entry)?)));
-        let missed = Vec::from_iter(in_lines.filter(|(_, line)| !locked.lines.contains_key(line)));
-        if !missed.is_empty() {
-            let needs = column(&missed, |(id, (name, key))| Need {
+        // The settings may have changed since a delivery joined its line. Its lock then comes out of order,
+        // or the front that was read is too short.
+        let in_lines = locked.stored.deliveries.iter();
+        let in_lines = Vec::from_iter(
+            in_lines.filter_map(|entry| Some((entry.0.0, lines::of_delivery(entry)?))),
+        );
+        let was_missed = |(id, line): &(Uuid, LineId)| {
+            let event = locked.stored.messages.get(id).map(|message| &message.event);
+            let both = event.zip(locked.catalog.get(&line.0));
+            !locked.lines.contains_key(line)
+                || both.is_some_and(|(event, it)| !it.matches(&event.exchange, &event.routing_key))
+        };
+        if in_lines.iter().any(was_missed) {
+            let needs = column(&in_lines, |(id, (name, key))| Need {
                 subscription: name,
                 ordering_key: Some(key),
                 message_id: Some(*id),
@@ -242,7 +248,7 @@ impl Locked {
         let mut publishes =
             HashMap::<_, _>::from_iter(unsent.into_iter().map(|row| (row.message_id, row.publish)));
         ids.retain(|id| !publishes.contains_key(id));
-        let ended = ended_rows::<Status>(db, ids.into_iter().map(|id| (id, Some("")))).await?;
+        let ended = ended_rows::<Status>(db, column(&ids, |id| (*id, Some("")))).await?;
         publishes.extend(ended.into_iter().map(|row| {
             (row.message_id, Publish::new(row.status, row.attempts, row.ended_at, row.history))
         }));
@@ -282,8 +288,10 @@ impl Locked {
         db: &mut PgConnection,
         wanted: &BTreeSet<Wanted<'_>>,
     ) -> sqlx::Result<()> {
-        for row in ended_rows(db, wanted.iter().copied()).await? {
-            let Some(message) = self.stored.messages.get(&row.message_id) else { continue };
+        // Without its message a row is a tombstone, which is no delivery.
+        let wanted = wanted.iter().copied().filter(|(id, _)| self.stored.messages.contains_key(id));
+        for row in ended_rows(db, wanted.collect()).await? {
+            let message = &self.stored.messages[&row.message_id];
             let delivery = Delivery {
                 attempts: row.attempts,
                 history: row.history,
@@ -309,12 +317,12 @@ struct EndedRow<S> {
 /// The empty name stands for the first publish, and no name for all the deliveries.
 async fn ended_rows<S>(
     db: &mut PgConnection,
-    wanted: impl Iterator<Item = Wanted<'_>>,
+    wanted: Vec<Wanted<'_>>,
 ) -> sqlx::Result<Vec<EndedRow<S>>>
 where
     S: for<'r> sqlx::Decode<'r, sqlx::Postgres> + sqlx::Type<sqlx::Postgres> + Send + Unpin,
 {
-    let (ids, names): (Vec<_>, Vec<_>) = wanted.unzip();
+    let (ids, names): (Vec<_>, Vec<_>) = wanted.into_iter().unzip();
     if ids.is_empty() {
         return Ok(Vec::new());
     }

@@ -268,6 +268,8 @@ impl<K: Keeper> Play<'_, K> {
         if change.reopens() || change == DeliveryChange::Removed {
             let sequence = self.record(id, name).sequence;
             *self.record(id, name) = Record { was_reopened: true, sequence, ..Record::default() };
+        }
+        if change.reopens() {
             self.leases.iter_mut().for_each(|lease| lease.note_replay(id, name));
         }
         self.record(id, name).is_stopped |= change == DeliveryChange::Discarded;
