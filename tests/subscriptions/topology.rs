@@ -153,7 +153,7 @@ async fn a_line_goes_on_when_messages_of_a_pruned_topic_leave_it() {
     let mut ids = Vec::new();
     for topic in ["old.a", "old.a", "old.a", "order.a", "order.a"] {
         let event = json!({"routing_key": topic, "ordering_key": "k", "payload": 1});
-        ids.push(gateway.post("/messages", event).await.id());
+        ids.push(gateway.post("/events", event).await.id());
     }
     world.launch(&format!("{ORDERED}]")).output(&["prune", "--yes"]).await;
 

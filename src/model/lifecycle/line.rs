@@ -6,7 +6,8 @@
 //! - The first in the line has the turn. It becomes `queued`, and so may be leased or sent to its queue.
 //! - The others stay `held`. The exception is a pull with `per_key`, which may also lease those directly
 //!   behind the first. If one of those leases fails or is released, the ones behind it are given back.
-//! - A dead letter keeps its place and so stops the line, unless `on_dead` is `skip`.
+//! - A dead letter keeps its place and so stops the line, as `on_dead = "hold"` has it by default. With
+//!   `"skip"` it leaves the line.
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -68,7 +69,7 @@ impl State {
 
 type Line<'a> = Vec<(&'a DeliveryId, Transition<'a>)>;
 
-/// Takes the front of one line, in order: all that have had a turn, and at least one that has not.
+/// `line` is the front of one line, in order: all that have had a turn, and at least one that has not.
 fn advance<'a>(mut line: Line<'a>, on_dead: OnDead, context: Context) -> Line<'a> {
     let (mut is_first, mut are_all_ahead_leased) = (true, true);
     let mut sequences = context.next_sequence..;
@@ -76,6 +77,7 @@ fn advance<'a>(mut line: Line<'a>, on_dead: OnDead, context: Context) -> Line<'a
         let delivery = &mut *transition.delivery;
         match delivery.status {
             Dead if on_dead == OnDead::Skip => delivery.position = None,
+            // One ahead of it has failed or was released, so it is given back with its attempt unused.
             Processing if !are_all_ahead_leased => {
                 (delivery.status, delivery.due_at) = (Held, context.now);
                 delivery.attempts -= 1;

@@ -125,6 +125,7 @@ impl<'a> Transition<'a> {
             {
                 self.wait(Queued, Duration::ZERO);
             }
+            // The clock job sends this when a delivery has expired, and a reload when the mode has changed.
             Change::Reviewed => {
                 if !self.review() {
                     return Outcome::Ignored;
@@ -311,7 +312,7 @@ impl<'a> Transition<'a> {
         if delivery.is_past_expiry(self.now) && !(has_copy && delivery.position.is_some()) {
             self.end(Expired);
         } else if status != Held && has_copy == subscription.is_leased() {
-            // The subscription's mode has changed.
+            // Only mode `amqp` has copies, so the subscription's mode has changed.
             let is_retry = status == Retrying && delivery.leased_at.is_none_or(|_| !has_copy);
             let delay = (delivery.due_at - self.now).to_std().ok().filter(|_| is_retry);
             self.wait(status, delay.unwrap_or_default());

@@ -110,9 +110,10 @@ impl Both<'_> {
                 );
                 // Only a prune removes a delivery, and that changes the catalog.
                 let state = self.twin.state().await;
-                let is_taken =
-                    bound.iter().all(|name| state.deliveries.contains_key(&(*id, name.clone())))
-                        && self.store.confirm_plainly(copies, version).await.unwrap().is_empty();
+                let is_taken = simulation::NAMES
+                    .iter()
+                    .all(|name| state.deliveries.contains_key(&(*id, (*name).to_owned())))
+                    && self.store.confirm_plainly(copies, version).await.unwrap().is_empty();
                 self.shortcuts.confirms += usize::from(is_taken);
                 is_taken
             }
