@@ -61,6 +61,7 @@ fn describe(message: &Value) {
     let items = |value: &Value| value.as_array().cloned().unwrap_or_default();
     for field in [
         "status",
+        "publish_status",
         "routing_key",
         "correlation_id",
         "ordering_key",

@@ -14,7 +14,7 @@ use crate::{
     store::column,
 };
 
-/// About one in so many changes to a line moves its start on.
+/// About one in so many transactions moves the starts of its lines on.
 const MOVE_START_EVERY: u32 = 16;
 
 /// None of a line's deliveries has a lower `sequence`, and none without one has a lower `place`.
@@ -93,23 +93,25 @@ impl Locked {
                 None => start.place = start.place.min(position.place),
             }
         }
+        let moves_all = rand::random_ratio(1, MOVE_START_EVERY);
         let moved = self.lines.iter().filter_map(|(line, stored)| {
             let found = starts.get(line).copied();
             let start = LineStart {
                 sequence: found.map_or(i64::MAX, |it| it.sequence).min(self.next_sequence),
                 place: found.map_or(i64::MAX, |it| it.place).min(self.next_place),
             };
-            let is_due = start.place < stored.place || rand::random_ratio(1, MOVE_START_EVERY);
-            is_due.then_some((line, start))
+            (moves_all || start.place < stored.place).then_some((line, start))
         });
         let moved = Vec::from_iter(moved);
         if moved.is_empty() {
             return Ok(());
         }
+        // Each row is found as `lock_lines` finds it, ahead of its old versions.
         let query = sqlx::query(
             "UPDATE ackgate.lines SET least_sequence = sequence, least_place = place, touched_at = now()
             FROM unnest($1::text[], $2::text[], $3::bigint[], $4::bigint[]) AS given (name, key, sequence, place)
-            WHERE subscription = ANY (ARRAY[name]) AND ordering_key = ANY (ARRAY[key])",
+            WHERE ctid = ANY (ARRAY(SELECT ctid FROM ackgate.lines WHERE subscription = name AND ordering_key BETWEEN key AND key
+                ORDER BY ordering_key DESC LIMIT 1))",
         )
         .bind(column(&moved, |((name, _), _)| name.as_str()))
         .bind(column(&moved, |((_, key), _)| key.as_str()))
