@@ -73,7 +73,11 @@ export class Worker {
     const { message_id, ordering_key, sequence } = lease.message;
     const line = sequence === null ? message_id : `key ${ordering_key}`;
     this.#running++;
-    const attempt = this.#takeTurn(lease, this.#lastInLine.get(line), linesInPull.has(line)).finally(() => {
+    const attempt = this.#takeTurn(
+      lease,
+      this.#lastInLine.get(line),
+      linesInPull.has(line),
+    ).finally(() => {
       if (this.#lastInLine.get(line) === attempt) this.#lastInLine.delete(line);
       this.#running--;
       this.#onEnded();
@@ -83,13 +87,18 @@ export class Worker {
   }
 
   /** True if the message was handled. If not, the gateway takes back those that came behind it. */
-  async #takeTurn(lease: Lease, ahead: Promise<boolean> | undefined, cameWithIt: boolean): Promise<boolean> {
+  async #takeTurn(
+    lease: Lease,
+    ahead: Promise<boolean> | undefined,
+    cameWithIt: boolean,
+  ): Promise<boolean> {
     const isTakenBack = ahead !== undefined && !(await ahead) && cameWithIt;
     const isBusy = this.#handling >= this.options.concurrency;
     if (isBusy) await new Promise<void>((resume) => this.#awaitingHandler.push(resume));
     else this.#handling++;
     try {
-      const isTooLate = (ahead || isBusy) && (this.options.stop.aborted || lease.lost.signal.aborted);
+      const isTooLate =
+        (ahead || isBusy) && (this.options.stop.aborted || lease.lost.signal.aborted);
       if (!isTakenBack && !isTooLate) return await this.#attempt(lease);
       this.leases.release([lease]);
       return false;

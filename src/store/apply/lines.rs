@@ -106,12 +106,10 @@ impl Locked {
         if moved.is_empty() {
             return Ok(());
         }
-        // Each row is found as `lock_lines` finds it, ahead of its old versions.
         let query = sqlx::query(
             "UPDATE ackgate.lines SET least_sequence = sequence, least_place = place, touched_at = now()
             FROM unnest($1::text[], $2::text[], $3::bigint[], $4::bigint[]) AS given (name, key, sequence, place)
-            WHERE ctid = ANY (ARRAY(SELECT ctid FROM ackgate.lines WHERE subscription = name AND ordering_key BETWEEN key AND key
-                ORDER BY ordering_key DESC LIMIT 1))",
+            WHERE subscription = ANY (ARRAY[name]) AND ordering_key = ANY (ARRAY[key])",
         )
         .bind(column(&moved, |((name, _), _)| name.as_str()))
         .bind(column(&moved, |((_, key), _)| key.as_str()))

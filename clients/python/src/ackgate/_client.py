@@ -99,7 +99,13 @@ class Client(_BaseClient):
         return Status._read(self._run(_status(message_id, wait, timeout)))
 
     def work(
-        self, subscription: str, handle: Handler, *, concurrency: int = 1, per_key: int = 1, stop: Stop | None = None
+        self,
+        subscription: str,
+        handle: Handler,
+        *,
+        concurrency: int = 1,
+        per_key: int = 1,
+        stop: Stop | None = None,
     ) -> None:
         """Handles messages until `stop` is set or, without one, until SIGTERM or SIGINT."""
 
@@ -144,12 +150,24 @@ class AsyncClient(_BaseClient):
         return Status._read(await self._run(_status(message_id, wait, timeout)))
 
     async def work(
-        self, subscription: str, handle: Handler, *, concurrency: int = 1, per_key: int = 1, stop: Stop | None = None
+        self,
+        subscription: str,
+        handle: Handler,
+        *,
+        concurrency: int = 1,
+        per_key: int = 1,
+        stop: Stop | None = None,
     ) -> None:
         """Cancelling its task is a clean stop too."""
         with stop_or_signal(stop) as signal:
             await Worker(
-                self._connections, self._deadline, subscription, handle, concurrency, per_key, signal
+                self._connections,
+                self._deadline,
+                subscription,
+                handle,
+                concurrency,
+                per_key,
+                signal,
             ).run()
 
     async def close(self) -> None:

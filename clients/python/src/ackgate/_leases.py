@@ -87,7 +87,10 @@ class Leases:
         self._queue_acks(_named([each for each in messages if self._let_go(each)]))
 
     def _take_acks(self) -> list[dict[str, object]]:
-        taken, self.unsent_acks = self.unsent_acks[:MOST_IN_A_CALL], self.unsent_acks[MOST_IN_A_CALL:]
+        taken, self.unsent_acks = (
+            self.unsent_acks[:MOST_IN_A_CALL],
+            self.unsent_acks[MOST_IN_A_CALL:],
+        )
         return taken
 
     def _queue_acks(self, leases: list[dict[str, object]]) -> None:
