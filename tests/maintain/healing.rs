@@ -183,6 +183,7 @@ async fn consumers_that_are_slow_stopped_or_busy_with_other_priorities_cause_no_
             gateway.recovered("purged").await == round
         })
         .await;
+        until("its copy has come", async || world.depth("purged").await == Some(1)).await;
         work(&channel, &gateway, "purged", 1).await;
     }
 

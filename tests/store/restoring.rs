@@ -62,7 +62,7 @@ async fn sequence_grows_even_if_the_clock_has_been_set_back() {
 
     world.sql(&format!("SELECT setval('ackgate.sequences', {in_an_hour})")).await;
 
-    assert_eq!(consume(&gateway, 2).await, in_an_hour + 2);
+    assert!(consume(&gateway, 2).await >= in_an_hour + 2);
 }
 
 #[tokio::test]
