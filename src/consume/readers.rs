@@ -179,6 +179,10 @@ impl Job for Reader {
 
     async fn pass(&mut self, run: &Run) -> anyhow::Result<Duration> {
         let name = self.queue.name();
+        if self.is_no_longer_an_inlet() {
+            (self.consumer, self.batch) = (None, Vec::new());
+            return Ok(CHECK_EVERY);
+        }
         if let Err(error) = self.fill_batch().await {
             (self.consumer, self.batch) = (None, Vec::new());
             if let Some(subscription) = self.queue.subscription() {
@@ -214,6 +218,13 @@ impl Reader {
             }
         };
         consumer.fill(&mut self.batch, prefetch.into(), BATCH_BYTES, Instant::now()).await
+    }
+
+    /// Once the mode has become `amqp`, the queue's messages are for its consumers. Taking one would have it
+    /// sent again, and twice if this reader were ended before its ack.
+    fn is_no_longer_an_inlet(&self) -> bool {
+        let Queue::InletOf(subscription) = &self.queue else { return false };
+        self.shared.store.catalog().get(&subscription.name).is_some_and(|it| !it.is_leased())
     }
 
     /// Someone else's queue may have a delivery limit. So what cannot be stored from it is moved to the
