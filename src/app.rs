@@ -53,6 +53,7 @@ pub async fn serve(
     let mut interrupt = signal(SignalKind::interrupt())?;
     let pending = store.pending_migrations().await?;
     ensure!(pending == 0, "the database lacks {pending} migrations; run `ackgate migrate`");
+    // This fails if the database needs a newer version, before anything is written to it.
     store.current_catalog().await?;
     store.catch_up_counters().await?;
     let deployment = store.deployment().await?;
@@ -142,12 +143,12 @@ pub async fn serve(
         }
     };
     let crash = tokio::select! {
-           () = drained => None,
-           // A gateway that accepts events but no longer relays them must not look healthy.
-           (crash, ..) = any_crash => Some(crash),
-           reason = topology.refusal() => Some(reason.to_owned()),
-    reason = store.until_outdated() => Some(reason.to_owned()),
-       };
+        () = drained => None,
+        // A gateway that accepts events but no longer relays them must not look healthy.
+        (crash, ..) = any_crash => Some(crash),
+        reason = topology.refusal() => Some(reason.to_owned()),
+        reason = store.until_outdated() => Some(reason.to_owned()),
+    };
     tracing::info!("shutting down");
     for stage in stages {
         stage.finish().await;

@@ -155,9 +155,9 @@ impl Editor {
         match part {
             Part::Exchange { name, kind, alternate } => {
                 let mut arguments = none;
-                alternate
-                    .iter()
-                    .for_each(|name| set_text(&mut arguments, "alternate-exchange", name));
+                if let Some(name) = alternate {
+                    set_text(&mut arguments, "alternate-exchange", name);
+                }
                 let options =
                     ExchangeDeclareOptions { passive, durable: true, ..Default::default() };
                 in_time(channel.exchange_declare(short(name)?, kind.clone(), options, arguments))

@@ -8,7 +8,7 @@ use uuid::Uuid;
 use crate::{
     model::{
         DeliveryStatus, Filter, Invalid, Status,
-        lifecycle::{Change, DeliveryChange, PublishChange, Report},
+        lifecycle::{Change, DeliveryChange, PublishChange},
     },
     store::{self, Store, search::Direction},
 };
@@ -116,7 +116,7 @@ impl Action {
                 Self::Erase => Change::Erased,
                 Self::Backfill => {
                     let change = DeliveryChange::Backfilled { after: next_delay() };
-                    Change::Delivery(Report::new(subscription, change))
+                    Change::to_delivery(subscription, change)
                 }
             };
             return Ok(ids.iter().map(|id| (*id, change())).collect());
@@ -142,7 +142,7 @@ impl Action {
                 }
                 _ => DeliveryChange::SentAgain { after: next_delay() },
             };
-            (id, Change::Delivery(Report::new(&name, change)))
+            (id, Change::to_delivery(&name, change))
         };
         let of_publishes =
             unsent.into_iter().map(|id| (id, Change::Publish(PublishChange::Discarded)));

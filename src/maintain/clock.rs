@@ -8,7 +8,7 @@ use uuid::Uuid;
 use crate::{
     consume::reports,
     model::{
-        lifecycle::{Change, DeliveryChange, Outcome, PublishChange, Report},
+        lifecycle::{Change, DeliveryChange, Outcome, PublishChange},
         subscription::Mode,
     },
     runtime::job::{Job, Run},
@@ -95,7 +95,7 @@ impl Clock {
         }
         let change = |lease: &EndedLease| {
             let change = DeliveryChange::LeaseRanOut { is_excused: self.is_excused(lease) };
-            (lease.message_id, Change::Delivery(Report::new(&lease.subscription, change)))
+            (lease.message_id, Change::to_delivery(&lease.subscription, change))
         };
         Ok(leases.iter().map(change).collect())
     }
@@ -116,8 +116,8 @@ impl Clock {
         let change = |Expired { message_id, subscription, is_in_outbox, .. }| {
             let change = match (subscription.as_str(), is_in_outbox) {
                 ("", _) => Change::Publish(PublishChange::Expired { claim: None }),
-                (name, true) => Change::Delivery(Report::new(name, DeliveryChange::CopyExpired)),
-                (name, false) => Change::Delivery(Report::new(name, DeliveryChange::Reviewed)),
+                (name, true) => Change::to_delivery(name, DeliveryChange::CopyExpired),
+                (name, false) => Change::to_delivery(name, DeliveryChange::Reviewed),
             };
             (message_id, change)
         };
@@ -142,9 +142,8 @@ impl Clock {
             self.bookmarks[3] = Bookmark::default();
             due.truncate(page.limit);
         }
-        let change = |(id, name): (_, String)| {
-            (id, Change::Delivery(Report::new(&name, DeliveryChange::Reviewed)))
-        };
+        let change =
+            |(id, name): (_, String)| (id, Change::to_delivery(&name, DeliveryChange::Reviewed));
         Ok(due.into_iter().map(change).collect())
     }
 }

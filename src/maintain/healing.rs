@@ -15,7 +15,7 @@ use crate::{
     model::{
         DeliveryStatus,
         healing::ByPriority,
-        lifecycle::{Change, DeliveryChange, Missing, Outcome, Report, SLACK},
+        lifecycle::{Change, DeliveryChange, Missing, Outcome, SLACK},
     },
     runtime::job::{Job, Run},
     store::{self, Store, due::Page},
@@ -182,8 +182,7 @@ async fn heal(
     if overdue.is_empty() {
         return Ok(false);
     }
-    let change =
-        |(id, missing)| (id, Change::Delivery(Report::new(name, DeliveryChange::Missing(missing))));
+    let change = |(id, missing)| (id, Change::to_delivery(name, DeliveryChange::Missing(missing)));
     let changes = Vec::from_iter(overdue.into_iter().map(change));
     store.signals.copies.keep_pace(changes.len()).await;
     let outcomes = store.apply(&changes).await?;

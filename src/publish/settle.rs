@@ -7,7 +7,7 @@ use crate::{
     broker::{Answer, Reply},
     model::{
         Outgoing,
-        lifecycle::{Change, DeliveryChange, PublishChange, Report, Setback, SetbackCause},
+        lifecycle::{Change, DeliveryChange, PublishChange, Setback, SetbackCause},
     },
     runtime::health::{Health, SET_ASIDE_FOR},
     store,
@@ -82,10 +82,7 @@ impl Relay {
                         // No later try would fare better, and the delivery may be holding up its key.
                         if setback.cause == SetbackCause::Refused {
                             let change = DeliveryChange::CopyRefused { error: setback.error };
-                            changes.push((
-                                copy,
-                                Change::Delivery(Report::new(&copy.subscription, change)),
-                            ));
+                            changes.push((copy, Change::to_delivery(&copy.subscription, change)));
                         }
                         postponed.push((copy, setback.cause.retry_after(copy.setbacks)));
                     }

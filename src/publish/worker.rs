@@ -14,7 +14,7 @@ use crate::{
     broker::{Answer, Reply},
     model::{
         Outgoing,
-        lifecycle::{Change, DeliveryChange, Lane, PublishChange, Report},
+        lifecycle::{Change, DeliveryChange, Lane, PublishChange},
     },
     runtime::{
         hand_over::{BATCH_BYTES, BATCH_ROWS},
@@ -165,9 +165,7 @@ impl Worker {
         let change = |copy: Outgoing| {
             let change = match copy.is_first_publish() {
                 true => Change::Publish(PublishChange::Expired { claim: Some(copy.claimed_until) }),
-                false => {
-                    Change::Delivery(Report::new(&copy.subscription, DeliveryChange::CopyExpired))
-                }
+                false => Change::to_delivery(&copy.subscription, DeliveryChange::CopyExpired),
             };
             (copy.message_id, change)
         };

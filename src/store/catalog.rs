@@ -8,7 +8,7 @@ use uuid::Uuid;
 use super::{Result, Store, audit::Audit, column};
 use crate::model::{
     Catalog, EventRules,
-    lifecycle::{Change, DeliveryChange, Report},
+    lifecycle::{Change, DeliveryChange},
     subscription::{Binding, Pause, Subscription},
 };
 
@@ -187,7 +187,7 @@ impl Store {
         change: Option<DeliveryChange>,
         mut audit: Option<&mut Audit>,
     ) -> Result<u64> {
-        let change = change.map(|change| Change::Delivery(Report::new(subscription, change)));
+        let change = change.map(|change| Change::to_delivery(subscription, change));
         let (mut next, mut count) = (Some(Uuid::nil()), 0);
         while let Some(after) = next {
             // A page is of all subscriptions' rows, so that its cost is bounded.

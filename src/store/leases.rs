@@ -14,7 +14,7 @@ use super::{
 };
 use crate::model::{
     Headers, Properties,
-    lifecycle::{Change, Delivery, DeliveryChange, Holder, Report},
+    lifecycle::{Change, Delivery, DeliveryChange, Holder},
 };
 
 pub struct Lease<'a> {
@@ -149,7 +149,7 @@ impl Store {
         .bind(lease.bytes as i64);
         let mut ids: Vec<Uuid> = self.run(async |db| next.fetch_all(db).await).await?;
         let change = DeliveryChange::Leased { duration: lease.duration, behind: Some(behind) };
-        let change = Change::Delivery(Report::new(lease.subscription, change));
+        let change = Change::to_delivery(lease.subscription, change);
         let changes = Vec::from_iter(ids.iter().map(|id| (*id, change.clone())));
         let outcomes = self.apply(&changes).await?;
         let ends =

@@ -110,6 +110,10 @@ impl State {
 }
 
 impl Change {
+    pub fn to_delivery(subscription: &str, change: DeliveryChange) -> Self {
+        Self::Delivery(Report::new(subscription, change))
+    }
+
     /// Whether it needs the event and the first publish, even if its delivery is open.
     pub fn needs_message(&self) -> bool {
         match self {

@@ -44,7 +44,7 @@ fn apply(state: &mut State, subscriptions: &[(&str, &str)], changes: &[(Uuid, Ch
 }
 
 fn report(id: Uuid, change: DeliveryChange) -> (Uuid, Change) {
-    (id, Change::Delivery(Report::new("a", change)))
+    (id, Change::to_delivery("a", change))
 }
 
 fn status(state: &State, id: Uuid, name: &str) -> Option<DeliveryStatus> {

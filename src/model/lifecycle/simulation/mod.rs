@@ -322,5 +322,5 @@ impl<K: Keeper> Play<'_, K> {
 }
 
 fn report(id: Uuid, subscription: &str, change: DeliveryChange) -> (Uuid, Change) {
-    (id, Change::Delivery(Report::new(subscription, change)))
+    (id, Change::to_delivery(subscription, change))
 }
