@@ -169,6 +169,8 @@ async fn a_pull_is_filled_by_priority_and_live_messages_go_before_a_backfill() {
         gateway.post("/events/batch", json!(vec![event; count])).await.ids()
     };
     let past = [send(10, 1000).await, send(10, 1000).await].concat();
+    // An event that is still to be published would go to the new subscription by itself.
+    world.until_outbox_is_empty().await;
     gateway.reload(PULLED).await;
     assert_eq!(gateway.consume("backfill", json!({})).await.ok()["matched"], past.len());
     let (low, high, middle) = (send(0, 1).await, send(6, 1).await, send(5, 1).await);

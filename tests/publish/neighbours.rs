@@ -70,6 +70,14 @@ async fn many_subscriptions_share_their_connections_and_each_is_still_watched() 
         |n| format!("[subscriptions.s{n}]\ntopics = ['t{n}']\nmode = 'pull'\nretry = []\n");
     let launch = world.launch(&String::from_iter((0..25).map(section)));
     let gateway = launch.env("AMQP_URL", &link.url).connected().await;
+    // The broker closes a connection that begins to consume from a queue while that is being deleted.
+    let channel = world.channel().await;
+    until("its inlet is read", async || {
+        let passive = lapin::options::QueueDeclareOptions { passive: true, ..Default::default() };
+        let queue = channel.queue_declare("s17".into(), passive, Default::default()).await;
+        queue.unwrap().consumer_count() == 1
+    })
+    .await;
 
     world.delete("queues/VHOST/s17").await;
     world.delete("exchanges/VHOST/ackgate.work.s3").await;
