@@ -10,7 +10,7 @@
  *   idempotency_key: string | null, ordering_key: string | null, headers: Record<string, unknown>,
  *   properties: Record<string, string>, accepted_at: string, deliver_at: string | null,
  *   expires_at: string | null, published_at: string | null, erased_at: string | null,
- *   publish_attempts: number, last_error: string | null, deliveries: Delivery[],
+ *   publish_status: string, publish_attempts: number, last_error: string | null, deliveries: Delivery[],
  *   operations: Operation[]}} Message
  * @typedef {{name: string, mode: string, queue: string, url: string | null, state: string,
  *   detail: string | null, paused_by: string | null, state_since: string, depth: number | null,

@@ -47,7 +47,7 @@ spec:
             matchLabels: { app.kubernetes.io/name: ackgate }
       containers:
         - name: ackgate
-          image: ackgate:0.2.0
+          image: ackgate:0.3.0
           args: [serve]
           env:
             - { name: ACKGATE_CONFIG, value: /etc/ackgate/ackgate.toml }

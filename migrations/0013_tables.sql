@@ -133,7 +133,8 @@ CREATE TABLE ackgate.lines (
     touched_at     timestamptz NOT NULL DEFAULT now(),
     subscription   text COLLATE "C" NOT NULL,
     ordering_key   text COLLATE "C" NOT NULL,
-    PRIMARY KEY (subscription, ordering_key)
+    -- A backward scan would read the entries that Postgres has merged oldest first.
+    PRIMARY KEY (subscription, ordering_key) WITH (deduplicate_items = off)
 ) WITH (autovacuum_vacuum_scale_factor = 0.05, vacuum_truncate = false);
 CREATE INDEX lines_by_age ON ackgate.lines (touched_at);
 
@@ -168,14 +169,10 @@ BEGIN
     RETURN first;
 END $$;
 
--- Takes lines in the order of their bytes. Locks them, adding those that are new, and then reads the front of
--- each: all its deliveries that have had a turn, and one more held delivery than `changes` says may leave it
--- or be leased. An empty line gives one row too.
--- This is a function because the reading must see what was committed during the wait for the locks, and a
--- statement of its own would cost each step of a busy key another round trip.
-CREATE FUNCTION ackgate.lock_lines(names text[], keys text[], changes bigint[])
-RETURNS TABLE (line ackgate.lines, next_sequence bigint, next_place bigint, delivery ackgate.deliveries)
-LANGUAGE plpgsql STRICT AS $$
+-- Takes lines in the order of their bytes, and locks them, adding those that are new.
+-- The next two functions read after they have called this. They are functions because the reading must see what
+-- was committed during the wait for the locks, and a statement of its own would cost another round trip.
+CREATE FUNCTION ackgate.lock_lines(names text[], keys text[]) RETURNS ackgate.lines[] LANGUAGE plpgsql AS $$
 DECLARE
     locked ackgate.lines[];
 BEGIN
@@ -196,8 +193,40 @@ BEGIN
         )
         SELECT array_agg(stored ORDER BY (stored).subscription, (stored).ordering_key) INTO locked
         FROM (SELECT stored FROM found WHERE stored IS NOT NULL UNION ALL SELECT lines FROM added) AS both_kinds;
-        EXIT WHEN cardinality(locked) = cardinality(names);
+        IF cardinality(locked) = cardinality(names) THEN
+            RETURN locked;
+        END IF;
     END LOOP;
+END $$;
+
+-- Locks lines that new events are about to join. Gives the `sequence` of the first turn for each that is empty,
+-- and NULL for the others. None of the events has a lower number than `first_place`.
+CREATE FUNCTION ackgate.first_turns(names text[], keys text[], first_place bigint) RETURNS bigint[] LANGUAGE plpgsql STRICT AS $$
+DECLARE
+    locked CONSTANT ackgate.lines[] := ackgate.lock_lines(names, keys);
+    next_sequence CONSTANT bigint := ackgate.reserve_sequences(1);
+BEGIN
+    -- Another transaction may have moved a line's start past the events since they drew their numbers.
+    UPDATE ackgate.lines SET least_place = first_place FROM unnest(locked) AS line
+    WHERE line.least_place > first_place
+        AND lines.subscription = ANY (ARRAY[line.subscription]) AND lines.ordering_key = ANY (ARRAY[line.ordering_key]);
+    RETURN ARRAY(
+        SELECT CASE WHEN (SELECT true FROM ackgate.deliveries WHERE subscription = line.subscription AND ordering_key = line.ordering_key
+                AND sequence >= least_sequence ORDER BY sequence LIMIT 1) IS NULL
+            AND (SELECT true FROM ackgate.deliveries WHERE subscription = line.subscription AND ordering_key = line.ordering_key
+                AND sequence IS NULL AND place >= least_place ORDER BY sequence, place LIMIT 1) IS NULL
+            THEN next_sequence END
+        FROM unnest(locked) AS line);
+END $$;
+
+-- Locks lines, and reads the front of each: all its deliveries that have had a turn, and one more held delivery
+-- than `changes` says may leave it or be leased. An empty line gives one row too.
+CREATE FUNCTION ackgate.line_fronts(names text[], keys text[], changes bigint[])
+RETURNS TABLE (line ackgate.lines, next_sequence bigint, next_place bigint, delivery ackgate.deliveries)
+LANGUAGE plpgsql STRICT AS $$
+DECLARE
+    locked CONSTANT ackgate.lines[] := ackgate.lock_lines(names, keys);
+BEGIN
     -- The numbers are drawn once the locks are held, so they are higher than any in these lines.
     next_sequence := ackgate.reserve_sequences((SELECT max(count)::integer + 1 FROM unnest(changes) AS count));
     next_place := min(nextval('ackgate.ordering_numbers')) FROM generate_series(0, (SELECT sum(count)::integer FROM unnest(changes) AS count));
@@ -214,7 +243,8 @@ BEGIN
     ) AS fronts (front) ON true;
 END $$;
 
-REVOKE EXECUTE ON FUNCTION ackgate.microseconds, ackgate.reserve_sequences, ackgate.lock_lines FROM PUBLIC;
+REVOKE EXECUTE ON FUNCTION ackgate.microseconds, ackgate.reserve_sequences, ackgate.lock_lines, ackgate.first_turns,
+    ackgate.line_fronts FROM PUBLIC;
 
 -- Every delivery, open or ended, as the state machine stored it.
 CREATE VIEW ackgate.delivery_states AS

@@ -82,6 +82,7 @@ function details(message) {
     "priority",
     "correlation_id",
     "idempotency_key",
+    "publish_status",
     "publish_attempts",
   ]).filter((name) => message[name] !== null);
   const [headers, properties] = [message.headers, message.properties].map(Object.entries);

@@ -24,7 +24,7 @@ use crate::{
         health::Jobs,
         job::{Job, Run},
     },
-    store::{self, Store, events::Start},
+    store::{self, Bisection, Store, events::Start},
     telemetry::metrics::METRICS,
 };
 
@@ -173,19 +173,20 @@ impl Writer {
         submissions: Vec<Arc<Submission>>,
         replies: Vec<Reply<store::Result<Answer>>>,
     ) -> store::Result<()> {
-        let result = match self.write(&submissions).await {
-            // One request may be at fault, and must not take its neighbours with it.
-            Err(error) if error.may_be_one_rows_fault() && submissions.len() > 1 => {
-                let mut result = Err(error);
-                for (alone, reply) in submissions.chunks(1).zip(replies) {
-                    result = result.or(batch::answer(vec![reply], self.write(alone).await));
-                }
-                result
+        let mut bisection = Bisection::of(submissions.len());
+        while let Some(part) = bisection.next_part() {
+            if let Err(error) = bisection.record(self.write(&submissions[part]).await) {
+                bisection.results.resize(submissions.len(), Err(error));
+                break;
             }
-            answers => batch::answer(replies, answers),
-        };
+        }
         // Data that Postgres refuses is the sender's fault, and says nothing of intake's health.
-        result.or_else(|error| if error.is_about_data() { Ok(()) } else { Err(error) })
+        let is_failure =
+            |result: &store::Result<_>| result.as_ref().is_err_and(|error| !error.is_about_data());
+        let failure =
+            bisection.results.iter().all(is_failure).then(|| bisection.results[0].clone());
+        replies.into_iter().zip(bisection.results).for_each(|(reply, answer)| reply.send(answer));
+        failure.transpose().map(drop)
     }
 
     /// Most keys are new, so the first try takes all for new. If one is not, the insert stores nothing,

@@ -23,20 +23,21 @@ const MOVED_FROM: &str = "ackgate-moved-from";
 const KEPT_HEADERS: [&str; 3] = [headers::ORIGINAL_ID, headers::ORDERING_KEY, headers::SEQUENCE];
 
 pub fn of(copy: &Outgoing) -> Result<BasicProperties> {
-    let mut table = copy.headers.as_ref().map(to_table).transpose()?.unwrap_or_default();
-    if let Some(parent) = copy.traceparent() {
+    let mut table = copy.event.headers.as_ref().map(to_table).transpose()?.unwrap_or_default();
+    if let Some(parent) = copy.event.traceparent() {
         table.insert(traceparent::HEADER.into(), AMQPValue::LongString(parent.into()));
     }
     if let Some(attempt) = copy.attempt {
         table.insert(headers::ATTEMPT.into(), AMQPValue::LongInt(attempt));
     }
-    if let Some(key) = &copy.ordering_key {
+    if let Some(key) = &copy.event.ordering_key {
         table.insert(headers::ORDERING_KEY.into(), AMQPValue::LongString(key.as_str().into()));
     }
     if let Some(sequence) = copy.sequence {
         table.insert(headers::SEQUENCE.into(), AMQPValue::LongLongInt(sequence));
     }
-    let mark = copy.needs_no_queue.then(|| topology::own_mark(&copy.exchange, &copy.routing_key));
+    let mark =
+        copy.needs_no_queue.then(|| topology::own_mark(&copy.exchange, &copy.event.routing_key));
     if let Some(key) = mark.flatten() {
         table.insert(
             "BCC".into(),
@@ -46,10 +47,10 @@ pub fn of(copy: &Outgoing) -> Result<BasicProperties> {
     let properties = BasicProperties::default()
         .with_delivery_mode(PERSISTENT)
         .with_message_id(copy.message_id.to_string().into())
-        .with_timestamp(copy.accepted_at.timestamp().unsigned_abs())
-        .with_priority(u8::try_from(copy.priority).unwrap_or(u8::MAX))
+        .with_timestamp(copy.event.accepted_at.timestamp().unsigned_abs())
+        .with_priority(u8::try_from(copy.event.priority).unwrap_or(u8::MAX))
         .with_headers(table);
-    let properties = match &copy.correlation_id {
+    let properties = match &copy.event.correlation_id {
         Some(id) => properties.with_correlation_id(short(id)?),
         None => properties,
     };
@@ -59,7 +60,7 @@ pub fn of(copy: &Outgoing) -> Result<BasicProperties> {
         Some(milliseconds) => properties.with_expiration(milliseconds.to_string().into()),
         None => properties,
     };
-    match &copy.properties {
+    match &copy.event.properties {
         Some(own) => restore(properties, own),
         None => Ok(properties.with_content_type(JSON_TYPE.into())),
     }

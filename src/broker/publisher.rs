@@ -172,12 +172,12 @@ async fn confirm_all(channel: &Channel, batch: &[&Outgoing]) -> Result<Vec<Confi
     let writes = batch.iter().map(|copy| async move {
         let options = BasicPublishOptions { mandatory: !copy.needs_no_queue, immediate: false };
         let exchange = short(&copy.exchange)?;
-        let routing_key = short(&copy.routing_key)?;
+        let routing_key = short(&copy.event.routing_key)?;
         let write = channel.basic_publish(
             exchange,
             routing_key,
             options,
-            &copy.payload,
+            &copy.event.payload,
             properties::of(copy)?,
         );
         write.await.map_err(|error| match error.kind() {

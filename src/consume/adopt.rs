@@ -9,7 +9,7 @@ use crate::{
     broker::Incoming,
     model::{Event, Source, headers, subscription::Subscription},
     store::{
-        self, Store,
+        self, Bisection, Store,
         events::{NewMessage, Start},
         idempotency::IdempotencyKey,
         messages::Original,
@@ -23,18 +23,11 @@ pub async fn identify(
     subscription: &Subscription,
     batch: &mut [Incoming],
 ) -> store::Result<Vec<store::Result<Uuid>>> {
-    match identify_together(store, subscription, batch).await {
-        Err(error) if error.may_be_one_rows_fault() => {}
-        ids => return Ok(ids?.into_iter().map(Ok).collect()),
+    let mut bisection = Bisection::of(batch.len());
+    while let Some(part) = bisection.next_part() {
+        bisection.record(identify_together(store, subscription, &mut batch[part]).await)?;
     }
-    let mut ids = Vec::new();
-    for alone in batch.chunks_mut(1) {
-        ids.push(match identify_together(store, subscription, alone).await {
-            Err(error) if !error.may_be_one_rows_fault() => return Err(error),
-            id => id.map(|id| id[0]),
-        });
-    }
-    Ok(ids)
+    Ok(bisection.results)
 }
 
 async fn identify_together(

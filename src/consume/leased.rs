@@ -31,10 +31,9 @@ impl Leased {
         subscription: &str,
         memory: Option<OwnedSemaphorePermit>,
     ) -> Self {
-        let parent = traceparent::of_event(row.headers.as_ref(), row.traceparent.as_deref())
-            .map(str::to_owned);
+        let parent = row.event.traceparent().map(str::to_owned);
         let span = Span::start(Step::Deliver, || parent.clone());
-        let mut headers = row.headers.unwrap_or_default();
+        let mut headers = row.event.headers.unwrap_or_default();
         // The attempt's span is the parent of whatever the consumer does.
         let parent = span.as_ref().map(Span::traceparent).or(parent);
         headers.extend(parent.map(|parent| (traceparent::HEADER.to_owned(), parent.into())));
@@ -48,20 +47,20 @@ impl Leased {
             message_id: row.message_id,
             attempt: row.attempts,
             sequence: row.sequence.or(sequence.as_i64()),
-            accepted_at: row.accepted_at,
+            accepted_at: row.event.accepted_at,
             leased_at: row.leased_at,
             lease_expires_at: row.due_at,
             expiry: row.expires_at.map(|at| (at, Instant::now() + time_left(at))),
-            span: span.map(|span| span.about(row.message_id, subscription, &row.routing_key)),
+            span: span.map(|span| span.about(row.message_id, subscription, &row.event.routing_key)),
             memory,
             event: Event {
-                routing_key: row.routing_key,
-                payload: row.payload.into(),
+                routing_key: row.event.routing_key,
+                payload: row.event.payload.into(),
                 headers,
-                correlation_id: row.correlation_id,
-                priority: u8::try_from(row.priority).unwrap_or(u8::MAX),
-                ordering_key: row.ordering_key.or(key.as_str().map(str::to_owned)),
-                properties: Some(Box::new(row.properties.unwrap_or_else(json))),
+                correlation_id: row.event.correlation_id,
+                priority: u8::try_from(row.event.priority).unwrap_or(u8::MAX),
+                ordering_key: row.event.ordering_key.or(key.as_str().map(str::to_owned)),
+                properties: Some(Box::new(row.event.properties.unwrap_or_else(json))),
                 ..Event::default()
             },
         }

@@ -209,8 +209,11 @@ impl Server {
             rows = with_those_behind(&self.puller.store, rows, per_key, lease).await;
         }
         // The last message may have taken the round past its share.
-        let excess =
-            rows.iter().map(|row| row.payload.len()).sum::<usize>().saturating_sub(PULL_BYTES);
+        let excess = rows
+            .iter()
+            .map(|row| row.event.payload.len())
+            .sum::<usize>()
+            .saturating_sub(PULL_BYTES);
         if let Ok(more) = self
             .room
             .clone()
@@ -223,8 +226,8 @@ impl Server {
             while !waiting.is_full()
                 && let Some(row) = rows.next()
             {
-                waiting.bytes += row.payload.len();
-                let share = memory.split(row.payload.len().min(memory.num_permits()));
+                waiting.bytes += row.event.payload.len();
+                let share = memory.split(row.event.payload.len().min(memory.num_permits()));
                 waiting.leased.push(Leased::new(row, &self.subscription, share));
             }
         }
@@ -268,7 +271,7 @@ async fn with_those_behind(
     per_key: usize,
     lease: Lease<'_>,
 ) -> Vec<LeasedRow> {
-    let bytes = lease.bytes - rows.iter().map(|row| row.payload.len()).sum::<usize>();
+    let bytes = lease.bytes - rows.iter().map(|row| row.event.payload.len()).sum::<usize>();
     let rest = Lease { count: lease.count - rows.len(), bytes, ..lease };
     match store.lease_behind(&rows, per_key - 1, &rest).await {
         Ok(behind) => rows.extend(behind),

@@ -23,8 +23,8 @@ pub mod webhook;
 pub use catalog::Catalog;
 pub use event::{
     AmqpProperties, BINARY_TYPE, Event, EventRules, Expiry, Fault, Headers, Invalid, JSON_TYPE,
-    Payload, Properties, Schedule, Source, as_key, batch, check_name, cloud_event, envelope,
-    headers, json, time, traceparent,
+    Payload, Properties, Schedule, Source, StoredEvent, as_key, batch, check_name, cloud_event,
+    envelope, headers, json, time, traceparent,
 };
 pub use filter::{Filter, Reader};
 pub use message::{Accepted, DeliveryStatus, Failure, Message, Operation, Status};

@@ -5,7 +5,7 @@ use std::time::Duration;
 use chrono::{DateTime, Utc};
 use uuid::Uuid;
 
-use super::{Event, Headers, Properties, lifecycle::CLAIM_FOR, traceparent};
+use super::{Event, StoredEvent, lifecycle::CLAIM_FOR};
 
 #[derive(Debug, sqlx::FromRow)]
 pub struct Outgoing {
@@ -14,19 +14,10 @@ pub struct Outgoing {
     pub subscription: String,
     pub attempt: Option<i32>,
     pub exchange: String,
-    pub routing_key: String,
-    pub payload: Vec<u8>,
-    pub priority: i16,
-    pub correlation_id: Option<String>,
-    #[sqlx(json(nullable))]
-    pub headers: Option<Headers>,
-    #[sqlx(json(nullable))]
-    pub properties: Option<Properties>,
-    traceparent: Option<String>,
-    pub ordering_key: Option<String>,
+    #[sqlx(flatten)]
+    pub event: StoredEvent,
     /// Only a copy for the head of a line has one.
     pub sequence: Option<i64>,
-    pub accepted_at: DateTime<Utc>,
     pub expires_at: Option<DateTime<Utc>>,
     /// How often sending it has gone wrong.
     pub setbacks: i32,
@@ -55,18 +46,10 @@ impl Outgoing {
             subscription: String::new(),
             attempt: None,
             exchange: event.exchange.to_string(),
-            routing_key: event.routing_key.clone(),
-            payload: event.payload.to_vec(),
-            priority: event.priority.into(),
-            correlation_id: event.correlation_id.clone(),
-            headers: Some(event.headers.clone()),
-            properties: event.properties.as_deref().cloned(),
+            event: StoredEvent::new(event, accepted_at),
             expires_at: None,
-            traceparent: event.traceparent.clone(),
-            ordering_key: event.ordering_key.clone(),
             sequence: None,
             needs_no_queue,
-            accepted_at,
             setbacks: 0,
             was_nacked: false,
             claimed_until,
@@ -81,9 +64,5 @@ impl Outgoing {
 
     pub fn is_first_publish(&self) -> bool {
         self.subscription.is_empty()
-    }
-
-    pub fn traceparent(&self) -> Option<&str> {
-        traceparent::of_event(self.headers.as_ref(), self.traceparent.as_deref())
     }
 }

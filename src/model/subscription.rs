@@ -130,6 +130,11 @@ impl Subscription {
         self.is_bound_to_exchange() || !self.is_leased() && exchange.is_empty()
     }
 
+    /// Whether its queue gets an event only in a copy of its own.
+    pub fn needs_own_copy(&self, exchange: &str) -> bool {
+        !self.is_leased() && !self.gets_first_publish(exchange)
+    }
+
     /// The status of a delivery that waits for a consumer.
     pub fn waiting_status(&self) -> DeliveryStatus {
         if self.is_tracked() { DeliveryStatus::Queued } else { DeliveryStatus::Untracked }

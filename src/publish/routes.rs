@@ -45,10 +45,10 @@ pub enum Route {
 impl Route {
     fn of(copy: &Outgoing, bindings: &Bindings) -> Self {
         let exchange = copy.exchange.clone();
-        match bindings.bound(&exchange, &copy.routing_key) {
+        match bindings.bound(&exchange, &copy.event.routing_key) {
             _ if !copy.is_first_publish() => Self::Direct { exchange },
             names if !names.is_empty() => Self::Subscriptions { exchange, names },
-            _ => Self::Key { exchange, routing_key: copy.routing_key.clone() },
+            _ => Self::Key { exchange, routing_key: copy.event.routing_key.clone() },
         }
     }
 }

@@ -82,7 +82,8 @@ impl Sender {
 /// queues keep their order.
 fn gather_by_queues(copies: &mut Vec<Outgoing>, bindings: &Bindings) {
     let (mut by_key, mut by_queues) = (HashMap::new(), HashMap::new());
-    let places = Vec::from_iter(copies.iter().map(|Outgoing { exchange, routing_key, .. }| {
+    let places = Vec::from_iter(copies.iter().map(|copy| {
+        let (exchange, routing_key) = (&copy.exchange, &copy.event.routing_key);
         *by_key.entry((exchange, routing_key)).or_insert_with(|| {
             let next = by_queues.len();
             *by_queues.entry(bindings.bound(exchange, routing_key)).or_insert(next)

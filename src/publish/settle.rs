@@ -110,7 +110,7 @@ impl Relay {
     ) -> store::Result<Vec<(&'a Outgoing, Change)>> {
         let (plain, mut rest): (Vec<_>, Vec<_>) = confirmed
             .into_iter()
-            .partition(|copy| bindings.are_complete_for(&copy.exchange, &copy.routing_key));
+            .partition(|copy| bindings.are_complete_for(&copy.exchange, &copy.event.routing_key));
         match self.store.confirm_plainly(&plain, bindings.catalog_version).await {
             Ok(left) => {
                 rest.extend(plain.into_iter().filter(|copy| left.contains(&copy.message_id)))
@@ -120,7 +120,7 @@ impl Relay {
             Err(error) => return Err(error),
         }
         let change = |copy: &'a Outgoing| {
-            let bound = bindings.bound(&copy.exchange, &copy.routing_key);
+            let bound = bindings.bound(&copy.exchange, &copy.event.routing_key);
             (copy, Change::Publish(PublishChange::Confirmed { claim: copy.claimed_until, bound }))
         };
         Ok(rest.into_iter().map(change).collect())
@@ -147,7 +147,7 @@ impl Relay {
     /// Someone may have deleted the bindings that should have taken a returned copy.
     fn doubt_bindings(&self, copy: &Outgoing, bindings: &Bindings) {
         if copy.is_first_publish() {
-            let bound = bindings.bound(&copy.exchange, &copy.routing_key);
+            let bound = bindings.bound(&copy.exchange, &copy.event.routing_key);
             bound.iter().for_each(|name| self.topology.doubt_bindings(name));
         } else {
             self.topology.doubt_bindings(&copy.subscription);

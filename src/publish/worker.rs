@@ -202,7 +202,7 @@ impl Worker {
             never = settling => never,
         };
         sent.answers.resize_with(sent.copies.len(), || Reply::Missing(reason.to_owned()).into());
-        sent.copies.iter_mut().for_each(|copy| copy.payload = Vec::new());
+        sent.copies.iter_mut().for_each(|copy| copy.event.payload = Vec::new());
         relay.observe(&sent, spans);
         sent
     }
@@ -230,8 +230,8 @@ impl Worker {
 const BROKER_IS_AWAY: &str = "the broker was not available";
 
 fn span(copy: &Outgoing) -> Option<(Uuid, Span)> {
-    let span = Span::start(Step::Publish, || copy.traceparent().map(str::to_owned))?;
-    Some((copy.message_id, span.about(copy.message_id, &copy.exchange, &copy.routing_key)))
+    let span = Span::start(Step::Publish, || copy.event.traceparent().map(str::to_owned))?;
+    Some((copy.message_id, span.about(copy.message_id, &copy.exchange, &copy.event.routing_key)))
 }
 
 impl Relay {

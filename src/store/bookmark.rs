@@ -12,7 +12,7 @@ use super::Result;
 /// A row bears the time at which its transaction began, and is seen only once that has committed.
 const OVERLAP: Duration = Duration::from_secs(1);
 /// The rest after a scan from the start is this many times as long as the scan.
-const REST: u32 = 50;
+const REST: u32 = 200;
 const LONGEST_REST: Duration = Duration::from_secs(30);
 
 /// It counts in ages rather than times, so the database's clock need not agree with ours. A scan may go

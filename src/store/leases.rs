@@ -13,7 +13,7 @@ use super::{
     column,
 };
 use crate::model::{
-    Headers, Properties,
+    StoredEvent,
     lifecycle::{Change, Delivery, DeliveryChange, Holder},
 };
 
@@ -33,17 +33,8 @@ pub struct LeasedRow {
     pub leased_at: DateTime<Utc>,
     pub due_at: DateTime<Utc>,
     pub sequence: Option<i64>,
-    pub routing_key: String,
-    pub payload: Vec<u8>,
-    pub priority: i16,
-    pub correlation_id: Option<String>,
-    #[sqlx(json(nullable))]
-    pub headers: Option<Headers>,
-    #[sqlx(json(nullable))]
-    pub properties: Option<Properties>,
-    pub traceparent: Option<String>,
-    pub ordering_key: Option<String>,
-    pub accepted_at: DateTime<Utc>,
+    #[sqlx(flatten)]
+    pub event: StoredEvent,
     pub expires_at: Option<DateTime<Utc>>,
 }
 
@@ -103,7 +94,7 @@ impl Store {
         let scan = async |look_back: [Option<f64>; RANKS]| {
             let rows = self.run(async |db| query.bind(look_back).fetch_all(db).await).await?;
             let leased = readable(&rows);
-            let bytes: usize = leased.iter().map(|row| row.payload.len()).sum();
+            let bytes: usize = leased.iter().map(|row| row.event.payload.len()).sum();
             let is_full = rows.len() == lease.count || bytes >= lease.bytes;
             let stop = |row: &PgRow| Resume {
                 lane: row.get::<i64, _>("lane") as usize - 1,
@@ -142,7 +133,7 @@ impl Store {
             ) AS sized WHERE bytes_before < $6",
         )
         .bind(lease.subscription)
-        .bind(column(&in_lines, |first| first.ordering_key.as_deref()))
+        .bind(column(&in_lines, |first| first.event.ordering_key.as_deref()))
         .bind(column(&in_lines, |first| first.sequence))
         .bind(per_line as i64)
         .bind(lease.count as i64)

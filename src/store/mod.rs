@@ -2,6 +2,7 @@
 
 mod apply;
 pub mod audit;
+mod bisection;
 pub mod bookmark;
 mod catalog;
 mod confirms;
@@ -30,6 +31,7 @@ mod tests;
 use std::sync::Arc;
 
 use anyhow::Context;
+pub use bisection::Bisection;
 pub use connections::DEADLINE;
 use database_url::DatabaseUrl;
 use parking_lot::Mutex;

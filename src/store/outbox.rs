@@ -73,7 +73,7 @@ impl Store {
         let scan = async |look_back| {
             let rows = self.run(async |db| query.bind(look_back).fetch_all(db).await).await?;
             let claimed = Claimed::read(&rows)?;
-            let bytes: usize = claimed.copies.iter().map(|copy| copy.payload.len()).sum();
+            let bytes: usize = claimed.copies.iter().map(|copy| copy.event.payload.len()).sum();
             let is_full = rows.len() == claim.rows || bytes >= claim.bytes;
             let youngest = rows.iter().map(|row| row.get("age")).reduce(f64::min);
             Ok((Claimed { is_full, ..claimed }, youngest.filter(|_| is_full)))

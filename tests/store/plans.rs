@@ -1,7 +1,7 @@
 //! Work stays in proportion, whatever the planner believes. Counted in rows read, not in time.
 
 use crate::{
-    PULLED,
+    ORDERED, PULLED,
     support::{Gateway, Proxy, World, heavy_turn},
 };
 
@@ -54,6 +54,28 @@ async fn tables_that_were_analysed_while_empty_are_never_walked_whole() {
             .await,
         1
     );
+}
+
+#[tokio::test]
+async fn the_work_on_a_key_does_not_grow_with_the_number_of_keys() {
+    const KEYS: usize = 2000;
+    let world = World::new().await;
+    let mut gateway = world.launch(ORDERED).env("AMQP_URL", "amqp://127.0.0.1:1").listening().await;
+    world.sql("ALTER TABLE ackgate.lines SET (autovacuum_enabled = off); ANALYZE").await;
+    let keys = Vec::from_iter((0..KEYS).map(|number| number.to_string()));
+
+    for keys in keys.chunks(20) {
+        let ids = gateway.send_keyed(&Vec::from_iter(keys.iter().map(String::as_str))).await;
+        gateway.pull(ids.len()).await;
+        gateway.consume("ack", serde_json::json!({"message_ids": ids})).await.ok();
+    }
+
+    stop_and_await_counts(&world, &mut gateway).await;
+    let lines = format!(
+        "pg_stat_user_tables WHERE relname = 'lines' AND n_tup_ins = {KEYS} AND n_tup_upd > 0
+            AND seq_tup_read + idx_tup_fetch < 3 * {KEYS}"
+    );
+    assert_eq!(world.count(&lines).await, 1);
 }
 
 /// A session reports its counts as it ends.

@@ -8,6 +8,7 @@ mod invalid;
 pub mod json;
 mod payload;
 mod properties;
+mod stored;
 pub mod time;
 pub mod traceparent;
 
@@ -22,6 +23,7 @@ pub use self::{
     invalid::{Fault, Invalid},
     payload::Payload,
     properties::{AmqpProperties, Properties},
+    stored::StoredEvent,
 };
 use crate::model::limits;
 

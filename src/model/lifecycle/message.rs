@@ -139,17 +139,6 @@ impl State {
         Outcome::applied_if(true)
     }
 
-    /// Gives new events their deliveries in ordered subscriptions. Intake has written their other deliveries already.
-    pub fn join_lines(&mut self, events: &[(Uuid, EventFacts)], context: Context) {
-        for (id, event) in events {
-            let matching = context.catalog.matching(&event.exchange, &event.routing_key);
-            for subscription in matching.filter(|each| each.ordered) {
-                self.add_delivery(*id, event, subscription, context);
-            }
-        }
-        self.advance_lines(context);
-    }
-
     /// Opens the delivery that a report is about, if the message should have one there.
     pub(super) fn join_late(
         &mut self,
@@ -193,8 +182,11 @@ impl State {
         // An event that has yet to be routed still holds back the later ones of its key.
         publish.may_join_lines &= publish.lane == Some(Lane::Routing);
         let Some(delivery) = self.deliveries.get_mut(&(id, subscription.name.clone())) else {
-            let event = event.clone();
-            self.add_delivery(id, &event, subscription, context);
+            let delivery = Delivery::routed(event, subscription, context.now);
+            self.deliveries.insert((id, subscription.name.clone()), delivery);
+            if subscription.needs_own_copy(&event.exchange) {
+                self.send_own_copy(id, subscription, context);
+            }
             return true;
         };
         // The subscription was in mode `amqp` when the event came, and the publish will now pass it by.
@@ -203,13 +195,6 @@ impl State {
             transition.wait(DeliveryStatus::Queued, Duration::ZERO);
         }
         false
-    }
-
-    fn add_delivery(&mut self, id: Uuid, event: &EventFacts, to: &Subscription, context: Context) {
-        self.deliveries.insert((id, to.name.clone()), Delivery::routed(event, to, context.now));
-        if !to.is_leased() && !to.gets_first_publish(&event.exchange) {
-            self.send_own_copy(id, to, context);
-        }
     }
 
     fn route(&mut self, id: Uuid, context: Context) {

@@ -15,7 +15,7 @@ use crate::{
 };
 
 /// About one in so many transactions moves the starts of its lines on.
-const MOVE_START_EVERY: u32 = 16;
+const MOVE_START_EVERY: u32 = 8;
 
 /// None of a line's deliveries has a lower `sequence`, and none without one has a lower `place`.
 #[derive(Clone, Copy, PartialEq)]
@@ -28,8 +28,8 @@ pub(super) struct LineStart {
 pub(super) struct Need<'a> {
     pub subscription: &'a str,
     pub ordering_key: Option<&'a str>,
-    /// A delivery that may leave the line or be leased. `None` for one that only joins.
-    pub message_id: Option<Uuid>,
+    /// A delivery that may leave the line or be leased.
+    pub message_id: Uuid,
 }
 
 pub(super) fn of_delivery(((_, name), delivery): (&DeliveryId, &Delivery)) -> Option<LineId> {
@@ -52,7 +52,7 @@ impl Locked {
                         SELECT name, coalesce(key, (SELECT ordering_key FROM ackgate.events WHERE id = given.id)) AS key, id
                         FROM unnest($1::text[], $2::text[], $3::uuid[]) AS given (name, key, id) OFFSET 0) AS needs
                     WHERE key IS NOT NULL GROUP BY 1, 2 ORDER BY 1, 2) AS lines
-            ) AS wanted ON true LEFT JOIN LATERAL ackgate.lock_lines(names, keys, changes) ON true",
+            ) AS wanted ON true LEFT JOIN LATERAL ackgate.line_fronts(names, keys, changes) ON true",
         )
         .bind(column(needs, |need| need.subscription))
         .bind(column(needs, |need| need.ordering_key))

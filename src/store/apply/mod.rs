@@ -1,7 +1,7 @@
 //! Runs the state machine against Postgres: lock and read, apply, write.
 //!
-//! Every change to a stored message goes through [`Store::apply`], apart from three shortcuts of one statement
-//! each: the plain confirm, the lease and the plain ack. The simulation holds each to the machine's answer.
+//! Every change to a stored message goes through [`Store::apply`], apart from four shortcuts of one statement
+//! each: intake, the plain confirm, the lease and the plain ack. The simulation holds each to the machine's answer.
 
 mod lines;
 pub(super) mod read;
@@ -9,15 +9,13 @@ mod write;
 
 use std::collections::BTreeSet;
 
-use lines::Need;
-use read::Locked;
 use sqlx::PgConnection;
 use uuid::Uuid;
 
-use super::{Result, Store, audit::Audit};
+use super::{Bisection, Result, Store, audit::Audit};
 use crate::model::{
-    Catalog, Outgoing,
-    lifecycle::{Change, EventFacts, Outcome},
+    Outgoing,
+    lifecycle::{Change, Outcome},
 };
 
 /// How often a transaction that lost a race, such as a deadlock, is tried again.
@@ -49,10 +47,9 @@ impl Store {
         changes: &[(Uuid, Change)],
         mut audit: Option<&mut Audit>,
     ) -> Result<Vec<Result<Outcome>>> {
-        let mut outcomes = Vec::with_capacity(changes.len());
-        let mut parts = Vec::from_iter((!changes.is_empty()).then_some(changes));
-        let mut races = 0;
-        while let Some(part) = parts.pop() {
+        let (mut bisection, mut races) = (Bisection::of(changes.len()), 0);
+        while let Some(part) = bisection.next_part() {
+            let part = &changes[part];
             let work = async |db: &mut PgConnection| {
                 let mut locked = self.lock(db, part).await?;
                 let outcomes = locked.apply(|state, context| state.apply(part, context));
@@ -61,47 +58,14 @@ impl Store {
                 Ok(((outcomes, news), (changed > 0).then_some(changed)))
             };
             match self.run_audited(audit.as_deref_mut(), work).await {
-                Ok((applied, news)) => {
-                    outcomes.extend(applied.into_iter().map(Ok));
+                Err(error) if error.is_race() && races < RACES => races += 1,
+                result => bisection.record(result.map(|(outcomes, news)| {
                     self.signals.announce(news);
-                }
-                Err(error) if error.is_race() && races < RACES => {
-                    races += 1;
-                    parts.push(part);
-                }
-                Err(error) if !error.may_be_one_rows_fault() => return Err(error),
-                Err(error) if part.len() == 1 => outcomes.push(Err(error)),
-                Err(_) => {
-                    let (first, second) = part.split_at(part.len() / 2);
-                    parts.extend([second, first]);
-                }
+                    outcomes
+                }))?,
             }
         }
-        Ok(outcomes)
-    }
-
-    /// Gives events that this transaction has just stored their deliveries in ordered subscriptions.
-    pub(super) async fn join_lines(
-        &self,
-        db: &mut PgConnection,
-        events: &[(Uuid, EventFacts)],
-        catalog: &std::sync::Arc<Catalog>,
-    ) -> sqlx::Result<News> {
-        let mut needs = Vec::new();
-        for (_, event) in events {
-            let ordered =
-                catalog.matching(&event.exchange, &event.routing_key).filter(|each| each.ordered);
-            let ordering_key = event.ordering_key.as_deref();
-            needs.extend(ordered.map(|each| Need {
-                subscription: &each.name,
-                ordering_key,
-                message_id: None,
-            }));
-        }
-        let mut locked = Locked::new(catalog.clone());
-        locked.lock_lines(db, &needs).await?;
-        locked.apply(|state, context| state.join_lines(events, context));
-        write::all(db, &locked, self.signals.copies.is_open()).await
+        Ok(bisection.results)
     }
 }
 

@@ -151,7 +151,7 @@ impl Store {
             let needs = column(&in_lines, |(id, (name, key))| Need {
                 subscription: name,
                 ordering_key: Some(key),
-                message_id: Some(*id),
+                message_id: *id,
             });
             locked.lock_lines(db, &needs).await?;
         }
@@ -169,7 +169,7 @@ async fn lines_needed<'a>(
         subscription.ordered.then_some(Need {
             subscription: &subscription.name,
             ordering_key: None,
-            message_id: Some(id),
+            message_id: id,
         })
     };
     let (mut needs, mut whole) = (Vec::new(), Vec::new());
@@ -196,7 +196,7 @@ async fn lines_needed<'a>(
 }
 
 impl Locked {
-    pub(super) fn new(catalog: Arc<Catalog>) -> Self {
+    fn new(catalog: Arc<Catalog>) -> Self {
         let (stored, changed, lines, now) = Default::default();
         Self { stored, changed, lines, catalog, now, next_sequence: 0, next_place: 0 }
     }

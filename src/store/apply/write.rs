@@ -35,10 +35,10 @@ pub(super) async fn all(
     let ready = open.iter().filter(|(_, it)| it.is_waiting() && it.due_at <= locked.now);
     news.ready = ready.map(|((_, name), _)| name.clone()).collect();
 
+    delete_rows(db, locked).await?;
     write_open_deliveries(db, locked, &open).await?;
     news.consumed = write_endings(db, locked, &ended).await?;
     news.has_routed = write_unsent_publishes(db, locked).await?;
-    delete_rows(db, locked).await?;
     write_copies(db, locked, may_claim, &mut news).await?;
     locked.write_line_starts(db).await?;
     write_erasures(db, locked).await?;
@@ -128,8 +128,6 @@ async fn write_endings(
         ), ended AS (
             INSERT INTO ackgate.tracker (message_id, subscription, status, attempts, ended_at, history)
             SELECT id, name, nullif(nullif(status, 'published'), 'consumed'), attempts, ended_at, history FROM given
-            ON CONFLICT (message_id, subscription) DO UPDATE
-            SET status = excluded.status, attempts = excluded.attempts, ended_at = excluded.ended_at, history = excluded.history
         ), closed AS (
             DELETE FROM ackgate.deliveries USING given
             WHERE name <> '' AND message_id = ANY (ARRAY[id]) AND subscription = ANY (ARRAY[name])
@@ -187,23 +185,20 @@ async fn write_unsent_publishes(db: &mut PgConnection, locked: &Locked) -> sqlx:
     Ok(rows.iter().any(|(_, publish)| publish.lane == Some(Lane::Fresh)))
 }
 
-/// Deletes the rows that have moved to another table or are gone, and the copies that are no longer wanted.
-/// A copy that a newer one replaces goes too, which voids any claim on it.
+/// Deletes the rows that are gone or move to another table, and the tracker's rows that are to be written anew.
+/// A copy that is no longer wanted or that a newer one replaces goes too, which voids any claim on it.
 async fn delete_rows(db: &mut PgConnection, locked: &Locked) -> sqlx::Result<()> {
     let Locked { stored, changed, .. } = locked;
-    let sent = locked
-        .changed_publishes()
-        .filter(|(id, new)| !new.is_unsent() && stored.messages[id].publish.is_unsent());
-    let replaced =
-        changed.copies.keys().filter(|id| stored.deliveries.contains_key(*id)).map(row_id);
-    let mut rows =
-        Vec::from_iter(sent.map(|(id, _)| (id, "")).chain(replaced).map(|id| (id, "outbox")));
+    let replaced = changed.copies.keys().filter(|id| stored.deliveries.contains_key(*id));
+    let mut rows = Vec::from_iter(replaced.map(|id| (row_id(id), "outbox")));
+    for (id, _) in locked.changed_publishes().filter(|(_, new)| !new.is_unsent()) {
+        let was_unsent = stored.messages[&id].publish.is_unsent();
+        rows.push(((id, ""), if was_unsent { "outbox" } else { "tracker" }));
+    }
     for (id, old) in &stored.deliveries {
         match changed.deliveries.get(id) {
             None if old.is_open() => rows.push((row_id(id), "deliveries")),
-            new if !old.is_open() && new.is_none_or(Delivery::is_open) => {
-                rows.push((row_id(id), "tracker"))
-            }
+            new if !old.is_open() && new != Some(old) => rows.push((row_id(id), "tracker")),
             _ => {}
         }
     }

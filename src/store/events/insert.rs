@@ -1,6 +1,6 @@
 //! The statement that stores a batch of events, with their outbox rows and their deliveries.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap};
 
 use chrono::{DateTime, Utc};
 use serde_json::json;
@@ -60,10 +60,10 @@ pub(super) struct Inserted {
     pub now: DateTime<Utc>,
     pub catalog_version: Uuid,
     pub are_keys_new: bool,
-    /// The number of the first keyed event, of the second, and so on.
-    ordering_numbers: Vec<i64>,
+    /// The outbox has gained copies for ordered subscriptions in mode `amqp`.
+    pub has_copies: bool,
     /// The ordering keys that have an earlier event still to be routed. These events were left to follow it.
-    keys_behind: Vec<String>,
+    pub keys_behind: Vec<String>,
 }
 
 /// Where the events of one statement go.
@@ -71,7 +71,7 @@ pub(super) struct Routes<'a> {
     /// One for each distinct exchange and routing key.
     pub subscriptions: Vec<Vec<&'a Subscription>>,
     /// For each message, its place in `subscriptions`. A scheduled message is routed when it is due.
-    of_message: Vec<Option<usize>>,
+    pub of_message: Vec<Option<usize>>,
 }
 
 impl<'a> Routes<'a> {
@@ -95,8 +95,18 @@ impl<'a> Routes<'a> {
         Self { subscriptions, of_message }
     }
 
-    pub fn has_ordered(&self, route: usize) -> bool {
-        self.subscriptions[route].iter().any(|each| each.ordered)
+    /// The lines that the messages join, in the order in which they are locked. Each comes with the first to join.
+    fn lines(&self, messages: &[NewMessage<'a>]) -> BTreeMap<(&'a str, &'a str), Uuid> {
+        let mut lines = BTreeMap::new();
+        for (new, route) in messages.iter().zip(&self.of_message) {
+            let Some((key, route)) = new.event.ordering_key.as_deref().zip(*route) else {
+                continue;
+            };
+            for subscription in self.subscriptions[route].iter().filter(|each| each.ordered) {
+                lines.entry((subscription.name.as_str(), key)).or_insert(new.id);
+            }
+        }
+        lines
     }
 
     pub fn needs_no_queue(&self, route: usize) -> bool {
@@ -105,7 +115,7 @@ impl<'a> Routes<'a> {
 }
 
 /// Stores nothing if an idempotency key has been used, or if the catalog has changed. It writes the
-/// deliveries that `Delivery::routed` would, apart from those in ordered subscriptions.
+/// deliveries that the state machine's `Routed` would.
 pub(super) async fn insert(
     db: &mut PgConnection,
     messages: &[NewMessage<'_>],
@@ -125,21 +135,23 @@ pub(super) async fn insert(
         Start::Outbox { claim } => (claim, false),
         Start::Adopted(_) => (None, true),
     };
-    let in_lines = rows.iter().filter(|(.., route)| route.is_some_and(|it| routes.has_ordered(it)));
-    let keys_in_lines =
-        HashSet::<_>::from_iter(in_lines.filter_map(|(new, ..)| new.event.ordering_key.as_ref()));
+    let lines = Vec::from_iter(routes.lines(messages));
     // Postgres has no arrays of arrays of differing lengths, so each route is a slice of one flat list.
     let (mut targets, mut ends) = (Vec::new(), vec![0]);
     for all in &routes.subscriptions {
-        targets.extend(all.iter().filter(|each| is_adopted || !each.ordered));
+        targets.extend(all);
         ends.push(targets.len());
     }
     let plan = json!({
         "catalog_version": catalog_version, "claim": claim.map(|time| time.as_secs_f64()), "is_adopted": is_adopted,
-        "keyed": keyed, "keys_in_lines": keys_in_lines, "ends": ends,
-        "names": column(&targets, |each: &&Subscription| &each.name),
+        "keyed": keyed, "ends": ends,
+        "line_names": (!lines.is_empty()).then(|| column(&lines, |((name, _), _)| name)),
+        "line_keys": column(&lines, |((_, key), _)| key),
+        "line_firsts": column(&lines, |((name, _), id)| format!("{id}{name}")),
+        "are_ordered": column(&targets, |each: &&Subscription| each.ordered && !is_adopted),
+        "work_exchanges": column(&targets, |each| (!each.is_leased()).then(|| each.work_exchange())),
+        "names": column(&targets, |each| &each.name),
         "statuses": column(&targets, |each| each.waiting_status()),
-        "have_copies": column(&targets, |each| !each.is_leased()),
         "has_deliveries": column(&routes.subscriptions, |all| !all.is_empty()),
         "needs_no_queue": Vec::from_iter((0..routes.subscriptions.len()).map(|it| routes.needs_no_queue(it))),
     });
@@ -154,7 +166,7 @@ pub(super) async fn insert(
         ), plan AS MATERIALIZED (
             SELECT plan.*, deployment.catalog_version AS current_version,
                 ARRAY(SELECT nextval('ackgate.ordering_numbers') FROM generate_series(1, keyed)) AS ordering_numbers,
-                ARRAY(SELECT key FROM unnest(keys_in_lines) AS key WHERE EXISTS (
+                ARRAY(SELECT key FROM unnest(line_keys) AS key WHERE EXISTS (
                     SELECT FROM ackgate.outbox
                     WHERE ordering_key = key AND status <> 'failed' AND routed_under IS DISTINCT FROM plan.catalog_version OFFSET 0)
                 ) AS keys_behind,
@@ -169,8 +181,8 @@ pub(super) async fn insert(
                         SELECT FROM ackgate.batches WHERE idempotency_key = key AND source = given.source OFFSET 0)
                 ) AS are_keys_new
             FROM ackgate.deployment, jsonb_to_record($15) AS plan (catalog_version uuid, claim float8, is_adopted boolean,
-                keyed integer, keys_in_lines text[], ends integer[], names text[], statuses text[], have_copies boolean[],
-                has_deliveries boolean[], needs_no_queue boolean[])
+                keyed integer, ends integer[], line_names text[], line_keys text[], line_firsts text[], are_ordered boolean[],
+                work_exchanges text[], names text[], statuses text[], has_deliveries boolean[], needs_no_queue boolean[])
         ), new AS MATERIALIZED (
             SELECT id, priority, length(payload) AS payload_bytes, rare ->> 'ordering_key' AS ordering_key,
                 ordering_numbers[(rare ->> 'rank')::integer] AS ordering_number,
@@ -185,12 +197,12 @@ pub(super) async fn insert(
                 traceparent, headers, properties, deliver_at, expires_at, ordering_key, ordering_number)
             SELECT id, source, exchange, routing_key, payload, priority, idempotency_key, correlation_id,
                 traceparent, headers, properties, deliver_at, expires_at, ordering_key, ordering_number
-            FROM new
+            FROM new RETURNING true
         ), batches AS (
             INSERT INTO ackgate.batches (idempotency_key, source, fingerprint, message_ids)
             SELECT key, source, decode(fingerprint, 'hex'), ids
             FROM plan, jsonb_to_recordset($14) AS given (key text, source text, fingerprint text, ids uuid[])
-            WHERE are_keys_new AND catalog_version = current_version
+            WHERE are_keys_new AND catalog_version = current_version RETURNING true
         ), outbox AS (
             INSERT INTO ackgate.outbox (message_id, lane, status, due_at, expires_at, payload_bytes, routed_under, needs_no_queue,
                 ordering_key, ordering_number, claimed_until)
@@ -199,22 +211,39 @@ pub(super) async fn insert(
                 payload_bytes, CASE WHEN route IS NOT NULL THEN catalog_version END, needs_no_queue[route] IS TRUE,
                 CASE WHEN has_deliveries[route] IS NOT TRUE THEN ordering_key END, ordering_number,
                 CASE WHEN route IS NOT NULL AND expires_at IS NULL THEN now() + make_interval(secs => claim) END
-            FROM plan, new WHERE NOT is_adopted
+            FROM plan, new WHERE NOT is_adopted RETURNING true
+        ), locked AS MATERIALIZED (
+            -- Counting those rows makes Postgres insert them first, so that the lines are locked for less time.
+            SELECT CASE WHEN line_names IS NULL THEN NULL
+                WHEN (SELECT count(*) FROM events) + (SELECT count(*) FROM batches) + (SELECT count(*) FROM outbox) > 0
+                THEN jsonb_object(line_firsts, ackgate.first_turns(line_names, line_keys, ordering_numbers[1])::text[])
+            END AS first_turns FROM plan
         ), routed AS MATERIALIZED (
-            SELECT id, priority, payload_bytes, expires_at, names[target] AS name, statuses[target] AS status, have_copies[target] AS has_copy
-            FROM plan, LATERAL (
-                SELECT id, priority, payload_bytes, expires_at, generate_series(ends[route] + 1, ends[route + 1]) AS target FROM new) AS targets
+            SELECT targets.*, name, work_exchange, is_ordered, key, sequence,
+                CASE WHEN key IS NOT NULL AND sequence IS NULL THEN 'held' ELSE statuses[target] END AS status
+            FROM plan, locked, LATERAL (
+                SELECT id, exchange, priority, payload_bytes, expires_at, ordering_key, ordering_number,
+                    generate_series(ends[route] + 1, ends[route + 1]) AS target FROM new) AS targets,
+                LATERAL (SELECT names[target], work_exchanges[target], are_ordered[target]) AS its (name, work_exchange, is_ordered),
+                LATERAL (SELECT CASE WHEN is_ordered THEN ordering_key END, CASE WHEN is_ordered THEN (first_turns ->> (id || name))::bigint END)
+                    AS line (key, sequence)
         ), deliveries AS (
-            INSERT INTO ackgate.deliveries (message_id, subscription, status, due_at, open_since, sent_after, expires_at, rank, payload_bytes)
-            SELECT id, name, status, now(), now(), CASE WHEN has_copy THEN now() END, expires_at, least(priority, 10), payload_bytes
+            INSERT INTO ackgate.deliveries (message_id, subscription, status, due_at, open_since, sent_after, expires_at, rank,
+                payload_bytes, ordering_key, place, sequence)
+            SELECT id, name, status, now(), now(), CASE WHEN work_exchange IS NOT NULL AND status = 'queued' THEN now() END, expires_at,
+                least(priority, 10), payload_bytes, key, CASE WHEN key IS NOT NULL THEN ordering_number END, sequence
             FROM routed WHERE status <> 'untracked'
+        ), copies AS (
+            INSERT INTO ackgate.outbox (message_id, subscription, lane, exchange, attempts, due_at, expires_at, payload_bytes, sequence)
+            SELECT id, name, 'resend', work_exchange, 1, now(), expires_at, payload_bytes, sequence
+            FROM routed WHERE is_ordered AND work_exchange IS NOT NULL AND status = 'queued' AND exchange <> '' RETURNING true
         ), tracker AS (
             INSERT INTO ackgate.tracker (message_id, subscription, status, attempts, ended_at)
             SELECT id, name, status, 0, now() FROM routed WHERE status = 'untracked'
             UNION ALL
             SELECT id, '', NULL, 0, now() FROM plan, new WHERE is_adopted
         )
-        SELECT now(), current_version AS catalog_version, are_keys_new, ordering_numbers, keys_behind FROM plan",
+        SELECT now(), current_version AS catalog_version, are_keys_new, keys_behind, EXISTS (SELECT FROM copies) AS has_copies FROM plan",
     )
     .bind(column(&rows, |(new, ..)| new.id))
     .bind(column(&rows, |(new, ..)| new.source.as_str()))
@@ -239,25 +268,4 @@ pub(super) async fn insert(
     })))
     .bind(Json(plan));
     query.fetch_one(db).await
-}
-
-impl Inserted {
-    pub fn has_stored(&self, catalog: &Catalog) -> bool {
-        self.are_keys_new && self.catalog_version == catalog.version
-    }
-
-    /// The messages that have been routed, each with its route and its ordering number.
-    pub fn routed<'a>(
-        &'a self,
-        messages: &'a [NewMessage<'a>],
-        routes: &'a Routes<'_>,
-    ) -> impl Iterator<Item = (&'a NewMessage<'a>, usize, Option<i64>)> {
-        let mut numbers = self.ordering_numbers.iter().copied();
-        messages.iter().zip(&routes.of_message).filter_map(move |(new, route)| {
-            let key = new.event.ordering_key.as_ref();
-            let number = key.and_then(|_| numbers.next());
-            Some((new, (*route)?, number))
-                .filter(|_| key.is_none_or(|key| !self.keys_behind.contains(key)))
-        })
-    }
 }

@@ -2,21 +2,17 @@
 
 mod insert;
 
-use std::{sync::Arc, time::Duration};
+use std::time::Duration;
 
-use chrono::{DateTime, Utc};
 use insert::{Inserted, Routes, insert};
 use sqlx::{Connection, PgConnection};
 use uuid::Uuid;
 
 use super::{
     Error, Result, Store,
-    apply::News,
     idempotency::{FirstUse, IdempotencyKey},
 };
-use crate::model::{
-    Catalog, Event, Expiry, Outgoing, Source, lifecycle::EventFacts, subscription::Subscription,
-};
+use crate::model::{Event, Outgoing, Source, subscription::Subscription};
 
 pub struct NewMessage<'a> {
     pub id: Uuid,
@@ -33,22 +29,6 @@ pub enum Start<'a> {
     Adopted(&'a Subscription),
 }
 
-fn facts(event: &Event, ordering_number: Option<i64>, now: DateTime<Utc>) -> EventFacts {
-    EventFacts {
-        exchange: event.exchange.to_string(),
-        routing_key: event.routing_key.clone(),
-        priority: event.priority.into(),
-        payload_bytes: event.payload.len() as i32,
-        due_at: now,
-        expires_at: event.expiry.map(|expiry| match expiry {
-            Expiry::At(time) => time,
-            Expiry::After(ttl) => now + ttl,
-        }),
-        ordering_key: event.ordering_key.clone(),
-        ordering_number,
-    }
-}
-
 impl Store {
     /// Stores every message with its outbox row and its deliveries, or none, and tells the relay and the
     /// waiting pulls. Fails as a race if an idempotency key is taken.
@@ -61,10 +41,12 @@ impl Store {
         let mut catalog = self.catalog();
         loop {
             let routes = Routes::new(messages, &catalog, start);
-            let (inserted, news) =
-                self.insert_routed(messages, batch_keys, (&routes, &catalog), start).await?;
-            if inserted.has_stored(&catalog) {
-                self.announce_insert(messages, &routes, &inserted, start, news);
+            let insert = async |db: &mut PgConnection| {
+                insert(db, messages, batch_keys, (&routes, catalog.version), start).await
+            };
+            let inserted = self.run(insert).await?;
+            if inserted.are_keys_new && inserted.catalog_version == catalog.version {
+                self.announce_insert(messages, &routes, &inserted, start);
                 return Ok(());
             } else if !inserted.are_keys_new {
                 return Err(Error::KeyTaken);
@@ -73,65 +55,29 @@ impl Store {
         }
     }
 
-    /// One statement, unless an ordered subscription wants some of the messages.
-    async fn insert_routed(
-        &self,
-        messages: &[NewMessage<'_>],
-        batch_keys: &mut [(IdempotencyKey<'_>, FirstUse)],
-        (routes, catalog): (&Routes<'_>, &Arc<Catalog>),
-        start: Start<'_>,
-    ) -> Result<(Inserted, News)> {
-        let joins_lines = matches!(start, Start::Outbox { .. })
-            && (0..routes.subscriptions.len()).any(|route| routes.has_ordered(route));
-        let work = async |db: &mut PgConnection| {
-            let inserted =
-                insert(db, messages, batch_keys, (routes, catalog.version), start).await?;
-            let mut news = News::default();
-            if joins_lines && inserted.has_stored(catalog) {
-                let ordered = inserted
-                    .routed(messages, routes)
-                    .filter(|(_, route, _)| routes.has_ordered(*route));
-                let events = Vec::from_iter(
-                    ordered
-                        .map(|(new, _, number)| (new.id, facts(new.event, number, inserted.now))),
-                );
-                news = self.join_lines(db, &events, catalog).await?;
-            }
-            Ok((inserted, news))
-        };
-        if joins_lines { self.run_atomically(work).await } else { self.run(work).await }
-    }
-
     fn announce_insert(
         &self,
         messages: &[NewMessage<'_>],
         routes: &Routes<'_>,
         inserted: &Inserted,
         start: Start<'_>,
-        mut news: News,
     ) {
         let Inserted { now, catalog_version, .. } = *inserted;
         let leased = routes.subscriptions.iter().flatten().filter(|each| each.is_leased());
-        let is_adopted = matches!(start, Start::Adopted(_));
-        news.ready.extend(
-            leased.filter(|each| is_adopted || !each.ordered).map(|each| each.name.clone()),
-        );
-        self.signals.announce(news);
+        leased.for_each(|each| self.signals.wake_pulls(&each.name));
+        self.signals.copies.put(Vec::new(), inserted.has_copies);
         let Start::Outbox { claim } = start else { return };
-        let routed = Vec::from_iter(inserted.routed(messages, routes));
-        let claimed = routed.iter().filter(|(new, ..)| new.event.expiry.is_none()).filter_map(
-            |(new, route, _)| {
-                let needs_no_queue = routes.needs_no_queue(*route);
-                Some(Outgoing::first(
-                    new.id,
-                    new.event,
-                    now,
-                    now + claim?,
-                    catalog_version,
-                    needs_no_queue,
-                ))
-            },
-        );
+        let is_behind = |key: &String| inserted.keys_behind.contains(key);
+        let routed = messages.iter().zip(&routes.of_message).filter_map(|(new, route)| {
+            Some((new, (*route)?))
+                .filter(|_| !new.event.ordering_key.as_ref().is_some_and(is_behind))
+        });
+        let routed = Vec::from_iter(routed);
+        let claimed = routed.iter().filter(|(new, _)| new.event.expiry.is_none());
+        let claimed = claimed.filter_map(|(NewMessage { id, event, .. }, route)| {
+            let (claimed_until, needs_no_queue) = (now + claim?, routes.needs_no_queue(*route));
+            Some(Outgoing::first(*id, event, now, claimed_until, catalog_version, needs_no_queue))
+        });
         let claimed = Vec::from_iter(claimed);
         let has_unclaimed = claimed.len() < routed.len();
         self.signals.fresh.put(claimed, has_unclaimed);

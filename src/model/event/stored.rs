@@ -1,0 +1,41 @@
+//! What a consumer gets of a stored event, whether in an AMQP copy or under a lease.
+
+use chrono::{DateTime, Utc};
+
+use super::{Event, Headers, Properties, traceparent};
+
+#[derive(Debug, sqlx::FromRow)]
+pub struct StoredEvent {
+    pub routing_key: String,
+    pub payload: Vec<u8>,
+    pub priority: i16,
+    pub correlation_id: Option<String>,
+    #[sqlx(json(nullable))]
+    pub headers: Option<Headers>,
+    #[sqlx(json(nullable))]
+    pub properties: Option<Properties>,
+    traceparent: Option<String>,
+    pub ordering_key: Option<String>,
+    pub accepted_at: DateTime<Utc>,
+}
+
+impl StoredEvent {
+    /// Just as it would be read back.
+    pub fn new(event: &Event, accepted_at: DateTime<Utc>) -> Self {
+        Self {
+            routing_key: event.routing_key.clone(),
+            payload: event.payload.to_vec(),
+            priority: event.priority.into(),
+            correlation_id: event.correlation_id.clone(),
+            headers: Some(event.headers.clone()),
+            properties: event.properties.as_deref().cloned(),
+            traceparent: event.traceparent.clone(),
+            ordering_key: event.ordering_key.clone(),
+            accepted_at,
+        }
+    }
+
+    pub fn traceparent(&self) -> Option<&str> {
+        traceparent::of_event(self.headers.as_ref(), self.traceparent.as_deref())
+    }
+}
