@@ -156,6 +156,7 @@ RETURN extract(epoch FROM clock_timestamp()) * 1000000;
 
 -- Gives the first of `count` numbers for deliveries' `sequence`, which consumers store, so it must never
 -- go back. A counter would go back with a restore, and a clock when it is set. Each makes up for the other.
+-- Two calls at once can still set the counter back by a moment, so callers never go below a line's start.
 CREATE SEQUENCE ackgate.sequences;
 CREATE FUNCTION ackgate.reserve_sequences(count integer) RETURNS bigint LANGUAGE plpgsql AS $$
 DECLARE
@@ -215,7 +216,7 @@ BEGIN
                 AND sequence >= least_sequence ORDER BY sequence LIMIT 1) IS NULL
             AND (SELECT true FROM ackgate.deliveries WHERE subscription = line.subscription AND ordering_key = line.ordering_key
                 AND sequence IS NULL AND place >= least_place ORDER BY sequence, place LIMIT 1) IS NULL
-            THEN next_sequence END
+            THEN greatest(next_sequence, least_sequence) END
         FROM unnest(locked) AS line);
 END $$;
 
@@ -228,7 +229,8 @@ DECLARE
     locked CONSTANT ackgate.lines[] := ackgate.lock_lines(names, keys);
 BEGIN
     -- The numbers are drawn once the locks are held, so they are higher than any in these lines.
-    next_sequence := ackgate.reserve_sequences((SELECT max(count)::integer + 1 FROM unnest(changes) AS count));
+    next_sequence := greatest(ackgate.reserve_sequences((SELECT max(count)::integer + 1 FROM unnest(changes) AS count)),
+        (SELECT max(least_sequence) FROM unnest(locked)));
     next_place := min(nextval('ackgate.ordering_numbers')) FROM generate_series(0, (SELECT sum(count)::integer FROM unnest(changes) AS count));
     RETURN QUERY
     SELECT stored, next_sequence, next_place, front

@@ -220,3 +220,18 @@ async fn a_lost_first_in_line_is_sent_again_and_a_stray_copy_starts_nothing() {
     assert!(pulled.iter().all(|message| message["message_id"] != ids[1]));
     assert_eq!(gateway.message(&ids[1]).await["deliveries"][0]["status"], "held");
 }
+
+#[tokio::test]
+async fn a_key_keeps_its_order_though_the_counter_has_fallen_behind_its_line() {
+    let world = World::new().await;
+    let gateway = world.gateway(ORDERED).await;
+    gateway.consume_next(&gateway.send_keyed(&["a"]).await[0]).await;
+    world.sql("UPDATE ackgate.lines SET least_sequence = ackgate.microseconds() + 3.6e9").await;
+
+    let ids = [gateway.send_keyed(&["a"]).await, gateway.send_keyed(&["a"]).await].concat();
+
+    assert_eq!(gateway.message(&ids[1]).await["deliveries"][0]["status"], "held");
+    for id in &ids {
+        gateway.consume_next(id).await;
+    }
+}

@@ -115,7 +115,7 @@ impl<'a> Routes<'a> {
 }
 
 /// Stores nothing if an idempotency key has been used, or if the catalog has changed. It writes the
-/// deliveries that the state machine's `Routed` would.
+/// deliveries that the state machine's `Routed` would, but leaves an event that has expired to the job `clock`.
 pub(super) async fn insert(
     db: &mut PgConnection,
     messages: &[NewMessage<'_>],
@@ -213,9 +213,10 @@ pub(super) async fn insert(
                 CASE WHEN route IS NOT NULL AND expires_at IS NULL THEN now() + make_interval(secs => claim) END
             FROM plan, new WHERE NOT is_adopted RETURNING true
         ), locked AS MATERIALIZED (
-            -- Counting those rows makes Postgres insert them first, so that the lines are locked for less time.
+            -- Counting those rows makes Postgres insert them first, so that the lines are locked for less time. It
+            -- takes the idempotency keys in the same order as it does without lines: batches', then events'.
             SELECT CASE WHEN line_names IS NULL THEN NULL
-                WHEN (SELECT count(*) FROM events) + (SELECT count(*) FROM batches) + (SELECT count(*) FROM outbox) > 0
+                WHEN (SELECT count(*) FROM batches) + (SELECT count(*) FROM events) + (SELECT count(*) FROM outbox) > 0
                 THEN jsonb_object(line_firsts, ackgate.first_turns(line_names, line_keys, ordering_numbers[1])::text[])
             END AS first_turns FROM plan
         ), routed AS MATERIALIZED (
