@@ -49,7 +49,7 @@ fn check_count(field: &str, count: usize) -> Result<(), Invalid> {
 
 /// A lease, by its `lease_id` or else by its `attempt`.
 #[derive(Deserialize, ToSchema)]
-#[serde(deny_unknown_fields)]
+#[serde(deny_unknown_fields, expecting = "an object with `message_id` and `lease_id`")]
 pub struct Lease {
     message_id: Uuid,
     #[schema(value_type = Option<String>, nullable = false)]

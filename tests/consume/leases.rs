@@ -120,6 +120,12 @@ async fn a_pull_acks_before_it_leases_and_acks_nothing_if_it_is_refused() {
     let ids = gateway.send_keyed(&["a"; 2]).await;
     let ack = json!([lease(&gateway.pull(1).await[0])]);
     gateway.consume("pull", json!({"ack": ack, "per_key": 0})).await.problem(422, "invalid");
+    for (mistake, advice) in
+        [(json!(["an id"]), "`message_id` and `lease_id`"), (json!({}), "expected an array")]
+    {
+        let answer = gateway.consume("pull", json!({"ack": mistake})).await;
+        assert!(answer.problem(422, "invalid")["detail"].as_str().unwrap().contains(advice));
+    }
     assert_eq!(gateway.message(&ids[0]).await["deliveries"][0]["status"], "processing");
 
     let answer = gateway.consume("pull", json!({"ack": ack, "wait_seconds": 0})).await.ok();

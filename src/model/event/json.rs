@@ -51,6 +51,7 @@ pub fn with_field_names<'a, T: Deserialize<'a>>(
             ("i32", "a whole number"),
             ("usize", "a whole number"),
             ("f64", "a number"),
+            ("a sequence", "an array"),
         ];
         let plain = in_plain_words
             .iter()
