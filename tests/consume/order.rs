@@ -7,7 +7,7 @@ use sqlx::{Connection, PgConnection};
 use crate::{
     ORDERED, ORDERS, PULLED,
     fault_run::checker::order::violations,
-    support::{Attempt, Consumer, MODES, Reply, World, heavy_turn, until},
+    support::{Attempt, Consumer, MODES, Reply, World, eventually, heavy_turn, until},
 };
 
 async fn enqueue(db: &mut PgConnection, keys: &[String]) -> Vec<String> {
@@ -39,7 +39,15 @@ async fn a_thousand_keys_are_handled_in_order_in_each_mode_though_attempts_fail(
     for round in 0..EVENTS {
         let ids = match gateways.get(round % 3) {
             Some(gateway) => {
-                gateway.send_keyed(&Vec::from_iter(keys.iter().map(|key| &**key))).await
+                let event = |key| json!({"routing_key": "order.changed", "payload": 1, "ordering_key": key});
+                let batch = Value::from_iter(keys.iter().map(event)).to_string();
+                // A batch needs all 3,000 lines, and on a busy machine may get a 503 before it has them.
+                eventually("the batch is accepted", async || {
+                    let key = [("idempotency-key", &*round.to_string())];
+                    let answer = gateway.post_raw("/events/batch", &key, batch.clone()).await;
+                    (answer.status != 503).then(|| answer.ids())
+                })
+                .await
             }
             None => enqueue(&mut db, &keys).await,
         };
@@ -231,6 +239,26 @@ async fn a_key_keeps_its_order_though_the_counter_has_fallen_behind_its_line() {
     let ids = [gateway.send_keyed(&["a"]).await, gateway.send_keyed(&["a"]).await].concat();
 
     assert_eq!(gateway.message(&ids[1]).await["deliveries"][0]["status"], "held");
+    for id in &ids {
+        gateway.consume_next(id).await;
+    }
+}
+
+#[tokio::test]
+async fn an_event_that_must_wait_to_be_routed_is_stored_without_its_keys_lock() {
+    let world = World::new().await;
+    let gateway = world.gateway(ORDERED).await;
+    let mut ids = gateway.send_keyed(&["a"]).await;
+    let mut holder = world.db().await;
+    sqlx::raw_sql("BEGIN; SELECT FROM ackgate.lines FOR UPDATE")
+        .execute(&mut holder)
+        .await
+        .unwrap();
+    ids.extend(enqueue(&mut world.db().await, &["a".to_owned()]).await);
+
+    ids.extend(gateway.send_keyed(&["a"]).await);
+
+    holder.close().await.unwrap();
     for id in &ids {
         gateway.consume_next(id).await;
     }

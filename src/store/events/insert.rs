@@ -145,7 +145,7 @@ pub(super) async fn insert(
     let plan = json!({
         "catalog_version": catalog_version, "claim": claim.map(|time| time.as_secs_f64()), "is_adopted": is_adopted,
         "keyed": keyed, "ends": ends,
-        "line_names": (!lines.is_empty()).then(|| column(&lines, |((name, _), _)| name)),
+        "line_names": column(&lines, |((name, _), _)| name),
         "line_keys": column(&lines, |((_, key), _)| key),
         "line_firsts": column(&lines, |((name, _), id)| format!("{id}{name}")),
         "are_ordered": column(&targets, |each: &&Subscription| each.ordered && !is_adopted),
@@ -166,7 +166,7 @@ pub(super) async fn insert(
         ), plan AS MATERIALIZED (
             SELECT plan.*, deployment.catalog_version AS current_version,
                 ARRAY(SELECT nextval('ackgate.ordering_numbers') FROM generate_series(1, keyed)) AS ordering_numbers,
-                ARRAY(SELECT key FROM unnest(line_keys) AS key WHERE EXISTS (
+                ARRAY(SELECT key FROM (SELECT DISTINCT unnest(line_keys)) AS keys (key) WHERE EXISTS (
                     SELECT FROM ackgate.outbox
                     WHERE ordering_key = key AND status <> 'failed' AND routed_under IS DISTINCT FROM plan.catalog_version OFFSET 0)
                 ) AS keys_behind,
@@ -215,10 +215,13 @@ pub(super) async fn insert(
         ), locked AS MATERIALIZED (
             -- Counting those rows makes Postgres insert them first, so that the lines are locked for less time. It
             -- takes the idempotency keys in the same order as it does without lines: batches', then events'.
-            SELECT CASE WHEN line_names IS NULL THEN NULL
+            SELECT CASE WHEN joined.names IS NULL THEN NULL
                 WHEN (SELECT count(*) FROM batches) + (SELECT count(*) FROM events) + (SELECT count(*) FROM outbox) > 0
-                THEN jsonb_object(line_firsts, ackgate.first_turns(line_names, line_keys, ordering_numbers[1])::text[])
-            END AS first_turns FROM plan
+                THEN jsonb_object(firsts, ackgate.first_turns(joined.names, keys, ordering_numbers[1])::text[])
+            END AS first_turns
+            FROM plan, LATERAL (
+                SELECT array_agg(name) AS names, array_agg(key) AS keys, array_agg(first) AS firsts
+                FROM unnest(line_names, line_keys, line_firsts) AS line (name, key, first) WHERE key <> ALL (keys_behind)) AS joined
         ), routed AS MATERIALIZED (
             SELECT targets.*, name, work_exchange, is_ordered, key, sequence,
                 CASE WHEN key IS NOT NULL AND sequence IS NULL THEN 'held' ELSE statuses[target] END AS status
