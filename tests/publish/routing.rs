@@ -143,6 +143,8 @@ async fn a_consumed_message_that_a_full_queue_lacks_is_never_given_up() {
     let id = gateway.post("/topics/order.created?exchange=legacy", json!(1)).await.id();
     gateway.pull(1).await;
     gateway.consume("ack", json!({"message_ids": [id]})).await.ok();
+    // A pull does not wait for the publish, which could otherwise meet the exchange as it loses its bindings.
+    gateway.until_logged("a queue is full").await;
 
     world.delete("exchanges/VHOST/legacy").await;
 
