@@ -131,11 +131,17 @@ async fn what_is_open_follows_a_subscription_from_one_mode_to_another() {
 
         gateway.reload(PULLED).await;
         gateway.consume_next(&first).await;
+        until("the inlet has read it", async || world.depth("orders").await == Some(0)).await;
         let second = gateway.post("/topics/order.a?wait=published", json!(2)).await.id();
         gateway.reload(&amqp).await;
 
-        until("it is in the queue", async || world.depth("orders").await == Some(1)).await;
         let third = gateway.post("/topics/order.a?wait=published", json!(3)).await.id();
-        assert_eq!(world.drain_ids("orders").await, [second, third]);
+        // A copy that the inlet had yet to ack comes back too.
+        let mut arrived = Vec::new();
+        until("both are in the queue", async || {
+            arrived.extend(world.drain_ids("orders").await);
+            arrived.contains(&second) && arrived.contains(&third)
+        })
+        .await;
     }
 }
