@@ -138,7 +138,7 @@ async fn a_key_goes_on_past_messages_whose_turn_comes_after_their_expiry() {
     let world = World::new().await;
     let gateway = world.gateway(ORDERED).await;
     let ids = gateway.send_keyed(&["a"; 4]).await;
-    world.until_count("ackgate.deliveries", 4).await;
+    world.until_outbox_is_empty().await;
     let middle = format!("message_id IN ('{}', '{}')", ids[1], ids[2]);
     world.sql(&format!("UPDATE ackgate.deliveries SET expires_at = now() WHERE {middle}")).await;
 

@@ -155,6 +155,7 @@ async fn a_discard_stops_a_slow_replay() {
     let world = World::new().await;
     let gateway = world.gateway(PULLED).await;
     dead_letters(&gateway, &["a", "b", "c"]).await;
+    world.until_outbox_is_empty().await;
     matched(&gateway, "/replays", json!({"status": "dead", "per_second": 0.001})).await;
 
     assert_eq!(matched(&gateway, "/discards", json!({"status": "published"})).await, 3);

@@ -26,6 +26,7 @@ async fn the_oldest_open_delivery_counts_from_when_it_was_due_until_it_ends() {
         .await;
     gateway.pull(1).await;
     gateway.consume("nack", json!({"message_id": id, "attempt": 1})).await.ok();
+    world.until_outbox_is_empty().await;
     let channel = world.channel().await;
     let copy = channel.basic_get("plain".into(), Default::default()).await;
     copy.unwrap().unwrap().reject(Default::default()).await.unwrap();
