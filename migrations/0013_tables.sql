@@ -40,6 +40,19 @@ BEGIN
     RETURN NULL;
 END $$;
 
+-- The size by which claims and leases are bounded.
+CREATE FUNCTION ackgate.event_bytes(payload bytea, headers jsonb) RETURNS integer LANGUAGE sql IMMUTABLE
+RETURN length(payload) + coalesce(octet_length(headers::text), 0);
+
+-- The flows of the outbox, which take turns. There are 32 for events that are due at once, 32 for scheduled ones
+-- and 32 for further tries. The name is a routing key or, for a copy, a subscription's. Only its first word counts,
+-- so that `order.paid` does not overtake `order.created` in a backlog.
+CREATE FUNCTION ackgate.flow(name text, is_scheduled boolean) RETURNS smallint LANGUAGE sql IMMUTABLE
+RETURN (hashtext(split_part(name, '.', 1)) & 31) + CASE WHEN is_scheduled THEN 32 ELSE 0 END;
+CREATE FUNCTION ackgate.retry_flow(flow smallint) RETURNS smallint LANGUAGE sql IMMUTABLE
+RETURN flow % 32 + 64;
+REVOKE EXECUTE ON FUNCTION ackgate.event_bytes, ackgate.flow, ackgate.retry_flow FROM PUBLIC;
+
 -- What has yet to reach the broker: each event's first publish, and copies for one subscription.
 CREATE TABLE ackgate.outbox (
     message_id       uuid NOT NULL,
@@ -55,14 +68,15 @@ CREATE TABLE ackgate.outbox (
     sequence         bigint,
     -- The version of the catalog by which the event was given its deliveries.
     routed_under     uuid,
-    payload_bytes    integer NOT NULL,
+    event_bytes    integer NOT NULL,
     -- The tries at a first publish so far, or the delivery attempt that a copy is for.
     attempts         integer NOT NULL DEFAULT 0,
     setbacks         integer NOT NULL DEFAULT 0,
     maybe_sent       boolean NOT NULL DEFAULT false,
     was_nacked       boolean NOT NULL DEFAULT false,
     needs_no_queue   boolean NOT NULL DEFAULT false,
-    -- Who takes the row next: `routing`, `fresh` or `resend`. NULL parks it until it is replayed.
+    flow             smallint NOT NULL,
+    -- Who takes the row next: `routing`, `live` or `deferred`. NULL parks it until it is replayed.
     lane             text COLLATE "C",
     status           text COLLATE "C" NOT NULL DEFAULT 'pending',
     -- Empty for a first publish.
@@ -80,7 +94,7 @@ CREATE TABLE ackgate.outbox (
     -- Truncating takes a lock that would stall intake.
     vacuum_truncate = false
 );
-CREATE INDEX outbox_by_due_time ON ackgate.outbox (lane, due_at) WHERE lane IS NOT NULL;
+CREATE INDEX outbox_by_due_time ON ackgate.outbox (lane, flow, due_at) WHERE lane IS NOT NULL;
 CREATE INDEX outbox_by_ordering_key ON ackgate.outbox (ordering_key, ordering_number) WHERE ordering_key IS NOT NULL;
 CREATE INDEX outbox_by_expiry ON ackgate.outbox (expires_at) WHERE expires_at IS NOT NULL;
 CREATE INDEX outbox_by_trouble ON ackgate.outbox (status, message_id) WHERE status IN ('unroutable', 'failed');
@@ -96,7 +110,7 @@ CREATE TABLE ackgate.deliveries (
     expires_at    timestamptz,
     place         bigint,
     sequence      bigint,
-    payload_bytes integer NOT NULL,
+    event_bytes integer NOT NULL,
     attempts      integer NOT NULL DEFAULT 0,
     rank          smallint NOT NULL,
     status        text COLLATE "C" NOT NULL,

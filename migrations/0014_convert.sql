@@ -53,7 +53,7 @@ BEGIN
             FROM listed WHERE status IN ('consumed', 'discarded', 'expired', 'untracked')
         )
         INSERT INTO ackgate.deliveries (message_id, subscription, status, attempts, due_at, open_since, leased_at,
-            sent_after, expires_at, payload_bytes, rank, ordering_key, place, sequence, history)
+            sent_after, expires_at, event_bytes, rank, ordering_key, place, sequence, history)
         SELECT listed.id, name, CASE WHEN place > 0 THEN 'held' ELSE status END, attempts,
             CASE status
                 WHEN 'processing' THEN lease_expires_at
@@ -64,7 +64,7 @@ BEGIN
             END,
             since, CASE status WHEN 'processing' THEN changed_at END,
             CASE WHEN is_amqp AND status <> 'dead' AND (place > 0) IS NOT TRUE THEN coalesce(sent_after, since) END,
-            expires_at, length(payload), least(events.priority, 10),
+            expires_at, ackgate.event_bytes(payload, headers), least(events.priority, 10),
             open.ordering_key, CASE place WHEN 0 THEN events.ordering_number ELSE place END, open.sequence,
             nullif(jsonb_strip_nulls(jsonb_build_object('failures', failures, 'resends', nullif(resends, 0), 'ladder_start',
                 nullif(greatest(attempts - rung - (status IN ('processing', 'dead'))::integer, 0), 0))), '{}')
@@ -84,13 +84,18 @@ END $$;
 
 -- First publishes are routed afresh, which gives them the deliveries that they lack. Pull and push need no
 -- copy in the broker any more, apart from a dead letter's.
-INSERT INTO ackgate.outbox (message_id, subscription, exchange, attempts, sequence, payload_bytes, setbacks, was_nacked,
-    maybe_sent, unroutable_since, ordering_key, ordering_number, expires_at, due_at, lane, status, history)
-SELECT message_id, subscription, old.exchange, coalesce(attempt, publish_attempts), sequence, payload_bytes, setbacks, was_nacked,
-    maybe_sent OR claimed_until IS NOT NULL, unroutable_since, old.ordering_key, old.ordering_number,
+INSERT INTO ackgate.outbox (message_id, subscription, exchange, attempts, sequence, event_bytes, setbacks, was_nacked,
+    maybe_sent, unroutable_since, ordering_key, ordering_number, expires_at, due_at, lane, flow, status, history)
+SELECT message_id, subscription, old.exchange, coalesce(attempt, publish_attempts), sequence,
+    ackgate.event_bytes(payload, headers), setbacks, was_nacked, maybe_sent OR claimed_until IS NOT NULL, unroutable_since, old.ordering_key, old.ordering_number,
     CASE WHEN (old.exchange ^@ 'ackgate.dead.') IS NOT TRUE THEN expires_at END,
     CASE WHEN isfinite(due_at) THEN due_at ELSE changed_at END,
-    CASE WHEN subscription <> '' THEN 'resend' WHEN isfinite(due_at) THEN 'routing' END,
+    CASE WHEN subscription <> '' THEN 'deferred' WHEN isfinite(due_at) THEN 'routing' END,
+    CASE
+        WHEN subscription <> '' THEN ackgate.retry_flow(ackgate.flow(subscription, false))
+        WHEN setbacks > 0 THEN ackgate.retry_flow(ackgate.flow(routing_key, false))
+        ELSE ackgate.flow(routing_key, deliver_at IS NOT NULL)
+    END,
     CASE
         WHEN NOT isfinite(due_at) THEN 'failed'
         WHEN unroutable_since IS NOT NULL THEN 'unroutable'

@@ -101,9 +101,9 @@ BEGIN
     END LOOP;
     -- A gateway gives the event its deliveries. Doing that here would lock lines for as long as the caller's
     -- transaction lasts.
-    INSERT INTO ackgate.outbox (message_id, lane, status, due_at, expires_at, payload_bytes, ordering_key, ordering_number)
-    VALUES (new_id, 'routing', CASE WHEN due > moment THEN 'scheduled' ELSE 'pending' END, greatest(due, moment), expiry,
-        length(body), ordering_key, number);
+    INSERT INTO ackgate.outbox (message_id, lane, flow, status, due_at, expires_at, event_bytes, ordering_key, ordering_number)
+    VALUES (new_id, 'routing', ackgate.flow(routing_key, due IS NOT NULL), CASE WHEN due > moment THEN 'scheduled' ELSE 'pending' END,
+        greatest(due, moment), expiry, ackgate.event_bytes(body, fields), ordering_key, number);
     PERFORM nextval('ackgate.enqueued');
     RETURN new_id;
 END $$;

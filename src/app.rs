@@ -28,6 +28,7 @@ use crate::{
         history::History,
         states::{StateClock, States},
         stats::StatsReader,
+        statuses::Statuses,
         totals::TotalsWriter,
         waiting::Waiters,
     },
@@ -104,8 +105,10 @@ pub async fn serve(
     requests.run(Clock::new(store.clone()));
     requests.run(Healer::new(store.clone(), topology.clone(), progress));
     requests.run(Retention::new(store.clone(), relay, config.clone()));
-    let (waiters, poller) = Waiters::new(store.clone(), requests.stop.clone());
-    requests.run(poller);
+    let (statuses, status_reader) = Statuses::new(store.clone());
+    // Requests in progress still need it while they finish.
+    writes.run(status_reader);
+    let waiters = Waiters::new(statuses.clone(), requests.stop.clone());
 
     let states = Arc::new(States::new(store.clone(), topology.clone(), pushers, receipts));
     requests.run(StateClock(states.clone()));
@@ -117,7 +120,6 @@ pub async fn serve(
     let router = http::router(http::Services {
         config: config.clone(),
         open_access,
-        budgets: Default::default(),
         stats: StatsReader::new(store.clone(), topology.clone(), states, jobs),
         history,
         cursors: http::Cursors::new(deployment.secret),
@@ -125,6 +127,7 @@ pub async fn serve(
         intake,
         puller,
         reports,
+        statuses,
         waiters,
         draining: draining.clone(),
     });

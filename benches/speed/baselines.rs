@@ -17,6 +17,7 @@ use lapin::{
     options::BasicPublishOptions,
     types::{AMQPValue, FieldTable},
 };
+use nix::unistd::Pid;
 use serde_json::value::RawValue;
 use tokio::net::TcpSocket;
 use uuid::Uuid;
@@ -86,6 +87,10 @@ impl Bridge {
     pub async fn start(world: &World) -> Self {
         declare_queue(world).await;
         Self::to(world)
+    }
+
+    pub fn pid(&self) -> Pid {
+        Pid::from_raw(self.process.id() as i32)
     }
 
     /// For queues that are there already.

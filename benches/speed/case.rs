@@ -3,11 +3,17 @@
 use clap::ValueEnum;
 
 use crate::{
-    Options, baselines, consuming, distance, healing, history, load,
+    Options, baselines, consuming, distance,
+    floods::{self, Flood},
+    healing, history, load, memory,
     neighbours::{self, Trouble},
-    ordering, pacing, publishing,
+    ordering, pacing,
+    polling::{self, Read},
+    processes::pin,
+    publishing, refusals,
     report::Sample,
-    scale, stock,
+    scale,
+    stock::{self, Work},
     support::World,
     upgrade, workers,
 };
@@ -47,11 +53,15 @@ pub enum Case {
     Waiters,
     /// The same, beside a million scheduled messages
     Scheduled,
-    /// The same, while retention works through five million messages; also times look-ups
-    Stored,
+    /// The same with 20 million stored, and while retention deletes those
+    FullSingle,
+    RetentionSingle,
     /// Single POSTs through to `consumed`, by pulling 100 at a time
     Pull,
-    /// The same by push
+    /// The same with 20 million stored, and while retention deletes those
+    FullPull,
+    RetentionPull,
+    /// Single POSTs through to `consumed` by push
     Push,
     /// Pull with order, over 10,000 keys
     Ordered,
@@ -107,6 +117,31 @@ pub enum Case {
     Failing,
     HungPush,
     Searches,
+    /// Many clients call `/healthz`, beside 100 POSTs a second
+    Healthz,
+    /// They poll statuses
+    Polling,
+    /// The same with 20 million stored, and while retention deletes those
+    FullPolling,
+    RetentionPolling,
+    /// They search by correlation id
+    Correlating,
+    /// A plain and an ordered subscription beside 100,000 events of one kind
+    DueFlood,
+    EnqueuedFlood,
+    RetriedFlood,
+    ReplayedFlood,
+    RefusedFlood,
+    NackedFlood,
+    UnroutableFlood,
+    /// The same beside pauses and new subscriptions
+    Changes,
+    /// The inputs that take the most memory
+    Memory,
+    /// The processor time for bodies that are refused
+    Refusals,
+    /// A waiting pull on each of 300 subscriptions
+    Idle,
     /// Converting five million messages from release 0.2.0
     Upgrade,
 }
@@ -114,22 +149,19 @@ pub enum Case {
 impl Case {
     pub fn baseline(self) -> Option<Self> {
         match self {
-            Self::BrokerLimit | Self::Bridge | Self::PacedBridge | Self::BridgeArrival => None,
-            Self::Replay | Self::Steady | Self::Behind | Self::Limited | Self::Upgrade => None,
-            Self::Waiters | Self::Scheduled | Self::Stored | Self::Pull | Self::Push => {
-                Some(Self::Single)
-            }
+            Self::Waiters | Self::Scheduled | Self::Pull | Self::Push => Some(Self::Single),
+            Self::FullSingle | Self::RetentionSingle => Some(Self::Single),
+            Self::FullPull | Self::RetentionPull => Some(Self::Pull),
+            Self::FullPolling | Self::RetentionPolling => Some(Self::Polling),
+            Self::Polling | Self::Correlating => Some(Self::Healthz),
             Self::Batch
             | Self::SmallBacklog
             | Self::LargeBacklog
             | Self::Refill
             | Self::Backfill => Some(Self::BrokerLimit),
             Self::Single | Self::Keyed | Self::Management => Some(Self::Bridge),
-            Self::OneKeyBefore | Self::LongLines | Self::Search => None,
-            Self::Fields | Self::BarePython | Self::BareTypescript => None,
             Self::PlainPython | Self::AsyncPython => Some(Self::BarePython),
             Self::Typescript => Some(Self::BareTypescript),
-            Self::Snapshot | Self::Large | Self::Crowd | Self::Neighbour => None,
             Self::Many => Some(Self::Single),
             Self::FanOut => Some(Self::Pull),
             Self::Postgres2 | Self::Postgres10 | Self::Broker2 | Self::Broker10 => {
@@ -145,13 +177,18 @@ impl Case {
             Self::OneKey => Some(Self::OneKeyBefore),
             Self::Paced => Some(Self::PacedBridge),
             Self::Arrival => Some(Self::BridgeArrival),
+            _ => None,
         }
     }
 
     /// Whose database this case uses, if that takes too long to fill for each round.
     pub fn stock_of(self) -> Option<Self> {
         match self {
-            Self::Scheduled | Self::Stored => Some(self),
+            Self::Scheduled => Some(self),
+            Self::FullSingle | Self::FullPull | Self::FullPolling => Some(Self::FullSingle),
+            Self::RetentionSingle | Self::RetentionPull | Self::RetentionPolling => {
+                Some(Self::FullSingle)
+            }
             // A backfill reopens the oldest messages, which would leave retention nothing to delete.
             Self::Backfill | Self::Search => Some(Self::Backfill),
             _ => None,
@@ -162,6 +199,7 @@ impl Case {
         let world = World::new().await;
         match self {
             Self::Scheduled => stock::unsent(&world, 1_000_000, "at + '30 days'").await,
+            Self::FullSingle => stock::full(&world).await,
             _ => stock::finished(&world).await,
         }
         world
@@ -174,7 +212,26 @@ impl Case {
             Self::Bridge => baselines::bridge(world, single).await,
             Self::PacedBridge => baselines::bridge(world, single.paced()).await,
             Self::Waiters => publishing::beside_waiters(world, single).await,
-            Self::Stored => stock::with_retention(world, single).await,
+            Self::FullSingle => stock::beside(world, options, Work::Sending, "7d").await,
+            Self::FullPull => stock::beside(world, options, Work::Pulling, "7d").await,
+            Self::FullPolling => stock::beside(world, options, Work::Polling, "7d").await,
+            Self::RetentionSingle => stock::beside(world, options, Work::Sending, "1h").await,
+            Self::RetentionPull => stock::beside(world, options, Work::Pulling, "1h").await,
+            Self::RetentionPolling => stock::beside(world, options, Work::Polling, "1h").await,
+            Self::Healthz => polling::measure(world, options, Read::Health).await,
+            Self::Polling => polling::measure(world, options, Read::Status).await,
+            Self::Correlating => polling::measure(world, options, Read::ByCorrelationId).await,
+            Self::DueFlood => floods::measure(world, single, Flood::Due).await,
+            Self::EnqueuedFlood => floods::measure(world, single, Flood::Enqueued).await,
+            Self::RetriedFlood => floods::measure(world, single, Flood::Retried).await,
+            Self::ReplayedFlood => floods::measure(world, single, Flood::Replayed).await,
+            Self::RefusedFlood => floods::measure(world, single, Flood::Refused).await,
+            Self::NackedFlood => floods::measure(world, single, Flood::Nacked).await,
+            Self::UnroutableFlood => floods::measure(world, single, Flood::Unroutable).await,
+            Self::Changes => floods::measure(world, single, Flood::Changes).await,
+            Self::Memory => memory::measure(world).await,
+            Self::Refusals => refusals::measure(world).await,
+            Self::Idle => scale::idle_pulls(world).await,
             Self::SmallBacklog => publishing::drain(world, 100_000).await,
             Self::LargeBacklog => publishing::drain(world, 1_000_000).await,
             Self::Single | Self::Scheduled => publishing::measure(world, single).await,
@@ -185,10 +242,12 @@ impl Case {
             Self::Management => baselines::management_api(world, options).await,
             Self::BridgeArrival => {
                 let bridge = baselines::Bridge::start(world).await;
+                options.pinned.inspect(|core| pin(bridge.pid(), *core));
                 consuming::arrival(world, &bridge.address, single.paced()).await
             }
             Self::Arrival => {
                 let gateway = world.gateway(&publishing::settings("")).await;
+                options.pinned.inspect(|core| pin(gateway.pid(), *core));
                 consuming::arrival(world, &gateway.url, single.paced()).await
             }
             Self::Refill => healing::refill(world).await,

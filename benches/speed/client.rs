@@ -28,6 +28,19 @@ impl Client {
             "POST {path} HTTP/1.1\r\nhost: localhost\r\ncontent-type: application/json\r\n\
              authorization: {authorization}\r\n{extra_headers}content-length: {length}\r\n\r\n{body}"
         );
+        self.exchange(&request).await
+    }
+
+    /// The same for a GET.
+    pub async fn get(&mut self, path: &str) -> &[u8] {
+        let authorization = &self.authorization;
+        let request = format!(
+            "GET {path} HTTP/1.1\r\nhost: localhost\r\nauthorization: {authorization}\r\n\r\n"
+        );
+        self.exchange(&request).await
+    }
+
+    async fn exchange(&mut self, request: &str) -> &[u8] {
         self.stream.write_all(request.as_bytes()).await.unwrap();
         self.buffer.clear();
         loop {

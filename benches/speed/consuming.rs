@@ -122,6 +122,7 @@ pub async fn by_push(world: &World, load: Load) -> Sample {
 
 /// The clock stops when every event is both consumed and confirmed. Prints what each then keeps on disk.
 pub async fn until_consumed(world: &World, gateway: &Gateway, load: Load) -> Sample {
+    let first_id = uuid::Uuid::now_v7();
     let sent = load.send_to(&gateway.url).await;
     let backlog = world.count("ackgate.deliveries").await;
     // From the newest end, so that asking costs next to nothing until the very last time.
@@ -133,11 +134,20 @@ pub async fn until_consumed(world: &World, gateway: &Gateway, load: Load) -> Sam
         pause(25).await;
     }
     let sample = sent.sample();
-    assert_eq!(world.count("ackgate.messages WHERE status = 'consumed'").await, sent.events);
-    let kept = "SELECT (pg_total_relation_size('ackgate.events') + pg_total_relation_size('ackgate.tracker')
-        - sum(length(payload))) / count(*) FROM ackgate.events";
-    let kept: i64 = sqlx::query_scalar(kept).fetch_one(&mut db).await.unwrap();
-    eprintln!("A consumed event keeps {kept} bytes beyond its payload");
+    let consumed = format!("ackgate.messages WHERE id > '{first_id}' AND status = 'consumed'");
+    assert_eq!(world.count(&consumed).await, sent.events);
+    if world
+        .count(&format!(
+            "(SELECT FROM ackgate.events WHERE id < '{first_id}' ORDER BY id DESC LIMIT 1) AS older"
+        ))
+        .await
+        == 0
+    {
+        let kept = "SELECT (pg_total_relation_size('ackgate.events') + pg_total_relation_size('ackgate.tracker')
+            - sum(length(payload))) / count(*) FROM ackgate.events";
+        let kept: i64 = sqlx::query_scalar(kept).fetch_one(&mut db).await.unwrap();
+        eprintln!("A consumed event keeps {kept} bytes beyond its payload");
+    }
     Sample { peak_mb: Some(gateway.peak_memory_mb()), backlog: Some(backlog as f64), ..sample }
 }
 
@@ -163,7 +173,9 @@ pub async fn steady(world: &World, load: Load, minutes: u32, holds_a_snapshot: b
         for _ in 0..minutes {
             sleep(MINUTE).await;
             rates.push(acked.swap(0, Relaxed) as f64 / MINUTE.as_secs_f64());
-            eprintln!("minute {}: {:.0}/s", rates.len(), rates[rates.len() - 1]);
+            let size = sqlx::query_scalar("SELECT pg_database_size(current_database()) / 1000000");
+            let size: i64 = size.fetch_one(&mut world.db().await).await.unwrap();
+            eprintln!("minute {}: {:.0}/s, {size} MB on disk", rates.len(), rates[rates.len() - 1]);
         }
         rates
     });
@@ -177,10 +189,14 @@ pub async fn steady(world: &World, load: Load, minutes: u32, holds_a_snapshot: b
 
 /// Its latencies run from the POST until an AMQP consumer has the message.
 pub async fn arrival(world: &World, url: &str, load: Load) -> Sample {
+    arrival_in("orders", world, url, load).await
+}
+
+pub async fn arrival_in(queue: &str, world: &World, url: &str, load: Load) -> Sample {
     let channel = world.channel().await;
     channel.basic_qos(1000, Default::default()).await.unwrap();
     let consume =
-        channel.basic_consume("orders".into(), "".into(), Default::default(), Default::default());
+        channel.basic_consume(queue.into(), "".into(), Default::default(), Default::default());
     let mut deliveries = consume.await.unwrap();
     let (record, mut ages) = mpsc::unbounded_channel();
     let reader = tokio::spawn(async move {

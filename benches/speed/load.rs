@@ -136,6 +136,19 @@ impl Load {
         Self { is_paced: true, ..self }
     }
 
+    /// Light traffic, with enough connections that a slow answer holds up no later request.
+    pub fn trickle(self, per_second: u32) -> Self {
+        Self { connections: per_second, paced_per_second: per_second, ..self.paced() }
+    }
+
+    pub fn lasting(self, time: Duration) -> Self {
+        Self { time, ..self }
+    }
+
+    pub fn with_routing_key(self, routing_key: &str) -> Self {
+        Self { body: self.body.replacen("order.created", routing_key, 1), ..self }
+    }
+
     pub fn stamped(self) -> Self {
         Self { is_stamped: true, ..self }
     }

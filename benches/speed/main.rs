@@ -5,13 +5,18 @@ mod case;
 mod client;
 mod consuming;
 mod distance;
+mod floods;
 mod healing;
 mod history;
 mod load;
+mod memory;
 mod neighbours;
 mod ordering;
 mod pacing;
+mod polling;
+mod processes;
 mod publishing;
+mod refusals;
 mod report;
 mod scale;
 mod stock;
@@ -25,6 +30,7 @@ use std::time::Duration;
 
 use case::Case;
 use clap::Parser;
+use nix::unistd::Pid;
 use report::Report;
 use support::World;
 
@@ -49,6 +55,12 @@ pub struct Options {
     /// How many messages a client's worker, or its bare loop, takes at a time
     #[arg(long, default_value_t = 100)]
     concurrency: usize,
+    /// How many clients read at once, in the cases that poll
+    #[arg(long, default_value_t = 2000)]
+    pollers: usize,
+    /// Keep the load on core 0, and Postgres and the broker on core 1. The cases of arrival put the gateway or the bridge on this one
+    #[arg(long, value_name = "CORE")]
+    pinned: Option<u8>,
     /// Be the stateless bridge to this broker, in a process of its own as the gateway is
     #[arg(long, hide = true)]
     bridge_to: Option<String>,
@@ -64,6 +76,11 @@ async fn main() {
         return baselines::serve_bridge(amqp_url).await;
     }
     rlimit::increase_nofile_limit(u64::MAX).unwrap();
+    if options.pinned.is_some() {
+        processes::pin(Pid::this(), 1);
+        World::new().await;
+        processes::pin(Pid::this(), 0);
+    }
     let mut cases: Vec<Case> =
         options.cases.iter().flat_map(|case| [case.baseline(), Some(*case)]).flatten().collect();
     cases.sort();

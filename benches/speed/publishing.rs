@@ -84,8 +84,8 @@ pub async fn until_published(world: &World) -> f64 {
     let has_lanes = world.count("pg_tables WHERE tablename = 'lines'").await == 1;
     let mut waiting = async |limit: i64| -> i64 {
         let count = match has_lanes {
-            true => "SELECT count(*) FROM (SELECT FROM unnest('{fresh,resend,routing}'::text[]) AS wanted, LATERAL (
-                SELECT FROM ackgate.outbox WHERE lane = wanted AND due_at < now() + '1h' ORDER BY due_at DESC LIMIT $1) AS due LIMIT $1) AS due",
+            true => "SELECT count(*) FROM (SELECT FROM unnest('{live,deferred,routing}'::text[]) AS wanted, generate_series(0, 95) AS turn, LATERAL (
+                SELECT FROM ackgate.outbox WHERE lane = wanted AND flow = turn AND due_at < now() + '1h' ORDER BY due_at DESC LIMIT $1) AS due LIMIT $1) AS due",
             false => "SELECT count(*) FROM (SELECT FROM ackgate.outbox WHERE resend = ANY ('{f,t}') AND due_at < now() + '1h'
                 ORDER BY resend DESC, due_at DESC LIMIT $1) AS due",
         };

@@ -9,6 +9,7 @@ pub struct Sample {
     pub events_per_second: f64,
     pub p50_ms: Option<f64>,
     pub p99_ms: Option<f64>,
+    pub longest_ms: Option<f64>,
     pub peak_mb: Option<f64>,
     /// Accepted but not yet confirmed when the load stopped.
     pub backlog: Option<f64>,
@@ -18,9 +19,10 @@ pub struct Sample {
 impl Sample {
     pub fn with_latencies(self, mut latencies: Vec<Duration>) -> Self {
         latencies.sort();
-        let percentile =
-            |percent: usize| Some(latencies[latencies.len() * percent / 100].as_secs_f64() * 1e3);
-        Self { p50_ms: percentile(50), p99_ms: percentile(99), ..self }
+        let percentile = |percent: usize| {
+            Some(latencies[(latencies.len() - 1) * percent / 100].as_secs_f64() * 1e3)
+        };
+        Self { p50_ms: percentile(50), p99_ms: percentile(99), longest_ms: percentile(100), ..self }
     }
 }
 
@@ -65,9 +67,9 @@ impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(
             f,
-            "| Case | Events/s | Range | Against baseline | p50 ms | p99 ms | Peak MB | Backlog | WAL bytes |"
+            "| Case | Events/s | Range | Against baseline | p50 ms | p99 ms | Longest ms | Peak MB | Backlog | WAL bytes |"
         )?;
-        writeln!(f, "|---|---|---|---|---|---|---|---|---|")?;
+        writeln!(f, "|---|---|---|---|---|---|---|---|---|---|")?;
         let rates = |case| self.sorted(case, |sample| Some(sample.events_per_second));
         for &case in self.0.keys() {
             let own = rates(case);
@@ -86,6 +88,7 @@ impl fmt::Display for Report {
                 ratio.unwrap_or_else(|| "-".to_owned()),
                 cell(median(&self.sorted(case, |sample| sample.p50_ms)), 1),
                 cell(median(&self.sorted(case, |sample| sample.p99_ms)), 1),
+                cell(self.sorted(case, |sample| sample.longest_ms).last().copied(), 0),
                 cell(self.sorted(case, |sample| sample.peak_mb).last().copied(), 0),
                 cell(median(&self.sorted(case, |sample| sample.backlog)), 0),
                 cell(median(&self.sorted(case, |sample| sample.wal_bytes_per_event)), 0),

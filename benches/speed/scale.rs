@@ -1,8 +1,12 @@
 //! Many subscriptions, one event to many, and large payloads.
 
-use std::time::{Duration, Instant};
+use std::{
+    collections::HashMap,
+    time::{Duration, Instant},
+};
 
 use futures_util::future::join_all;
+use nix::unistd::Pid;
 use reqwest::Method;
 use serde_json::{Value, json};
 
@@ -10,9 +14,10 @@ use crate::{
     baselines::Bridge,
     consuming::{pulled, pullers_of, until_consumed},
     load::{self, Load},
+    processes::processor_time,
     publishing::until_published,
     report::Sample,
-    support::{Gateway, World, pause},
+    support::{World, pause},
 };
 
 const MANY: u32 = 300;
@@ -20,17 +25,7 @@ const FAN_OUT: usize = 20;
 const IDLE_FOR: Duration = Duration::from_secs(20);
 const FLOOD_FOR: Duration = Duration::from_secs(15);
 
-/// The processor time that the gateway's threads have used.
-fn busy_for(gateway: &Gateway) -> Duration {
-    let threads = std::fs::read_dir(format!("/proc/{}/task", gateway.pid())).unwrap();
-    let nanoseconds = threads.filter_map(|thread| {
-        let stat = std::fs::read_to_string(thread.ok()?.path().join("schedstat")).ok()?;
-        stat.split(' ').next()?.parse::<u64>().ok()
-    });
-    Duration::from_nanos(nanoseconds.sum())
-}
-
-/// Also prints what a start and idling cost, and what the bridge makes of the same queues.
+/// Also prints what a start costs, and what the bridge makes of the same queues.
 pub async fn many_subscriptions(world: &World, load: Load) -> Sample {
     let section = |n| format!("[subscriptions.s{n}]\ntopics = ['order.{n:08}']\n");
     let settings = String::from_iter((0..MANY).map(section));
@@ -39,24 +34,23 @@ pub async fn many_subscriptions(world: &World, load: Load) -> Sample {
         let gateway = world.launch(&settings).listening().await;
         gateway.get("/readyz").await.ok();
         let ready = started.elapsed();
+        let last = gateway.send(&format!("order.{:08}", MANY - 1)).await;
+        gateway.until_status(&last, "published").await;
+        let publishing = started.elapsed();
         while !gateway.log().contains("connected to the broker") {
             assert!(started.elapsed().as_secs() < 900, "it does not connect");
             pause(50).await;
         }
-        println!("{which} start: ready in {ready:.1?}, publishing in {:.1?}", started.elapsed());
+        println!(
+            "{which} start: ready in {ready:.1?}, publishing in {publishing:.1?}, all declared in {:.1?}",
+            started.elapsed()
+        );
         gateway
     };
     start("The first").await.terminate().await;
     let gateway = start("A later").await;
-    pause(5000).await;
-    let before = busy_for(&gateway);
-    tokio::time::sleep(IDLE_FOR).await;
-    let share = (busy_for(&gateway) - before).div_duration_f64(IDLE_FOR) * 100.0;
     let connections = world.manage(Method::GET, "vhosts/VHOST/connections", json!({})).await;
-    println!(
-        "Idle at {share:.1}% of a core, on {} connections",
-        connections.as_array().unwrap().len()
-    );
+    println!("{} connections to the broker", connections.as_array().unwrap().len());
 
     let load = load.with_topics(MANY);
     let sent = load.send_to(&gateway.url).await;
@@ -65,6 +59,35 @@ pub async fn many_subscriptions(world: &World, load: Load) -> Sample {
     drop(gateway);
     println!("The bridge: {}", load.send_to(&Bridge::to(world).address).await.sample());
     sample
+}
+
+/// Prints what it costs to keep a pull waiting on each of many subscriptions.
+pub async fn idle_pulls(world: &World) -> Sample {
+    let names = Vec::from_iter((0..MANY).map(|n| format!("s{n}")));
+    let settings = String::from_iter(names.iter().map(|name| pulled().replace("orders", name)));
+    let gateway = world.gateway(&settings).await;
+    let _pullers = pullers_of(&gateway, &names, drop);
+    pause(5000).await;
+    let sessions = "SELECT pid FROM pg_stat_activity WHERE datname = current_database() AND application_name = 'ackgate'";
+    let times = async || {
+        let sessions: Vec<i32> =
+            sqlx::query_scalar(sessions).fetch_all(&mut world.db().await).await.unwrap();
+        let all = sessions.into_iter().map(Pid::from_raw).chain([gateway.pid()]);
+        HashMap::<_, _>::from_iter(all.map(|process| (process, processor_time(process))))
+    };
+    let before = times().await;
+    tokio::time::sleep(IDLE_FOR).await;
+    let mut after = times().await;
+    after
+        .iter_mut()
+        .for_each(|(process, time)| *time -= before.get(process).copied().unwrap_or_default());
+    let percent = |time: Duration| time.div_duration_f64(IDLE_FOR) * 100.0;
+    let (own, postgres) =
+        (percent(after.remove(&gateway.pid()).unwrap()), percent(after.values().sum()));
+    println!(
+        "Idle, the gateway takes {own:.2}% of a core, and its sessions in Postgres {postgres:.2}%"
+    );
+    Sample { peak_mb: Some(gateway.peak_memory_mb()), ..Sample::default() }
 }
 
 /// Its rate is in deliveries.

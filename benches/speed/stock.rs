@@ -3,11 +3,14 @@
 use std::time::Instant;
 
 use crate::{
+    Options,
+    client::KEY,
     consuming, healing,
     load::{self, Load},
+    polling::{self, Read},
     publishing,
     report::{Sample, median},
-    support::World,
+    support::{Answer, World},
 };
 
 const SMALL: usize = 500_000;
@@ -20,7 +23,7 @@ const FINISHED: &str = "a AS (
     SELECT id, name, 1, at FROM new, unnest(ARRAY['', 'orders']) AS name
     WHERE name = '' OR n % 1000 > 0 ORDER BY id
 ), b AS (
-    INSERT INTO ackgate.deliveries (message_id, subscription, status, attempts, due_at, open_since, rank, payload_bytes, history)
+    INSERT INTO ackgate.deliveries (message_id, subscription, status, attempts, due_at, open_since, rank, event_bytes, history)
     SELECT id, 'orders', 'dead', 1, at, at, 4, 512,
         jsonb_build_object('failures', jsonb_build_array(jsonb_build_object('attempt', 1, 'at', at, 'error', 'bad')))
     FROM new WHERE n % 1000 = 0
@@ -28,7 +31,16 @@ const FINISHED: &str = "a AS (
 
 /// Adds messages `numbers`. `rows` are further statements over them, as `new`.
 pub async fn fill(world: &World, numbers: std::ops::Range<usize>, deliver_at: &str, rows: &str) {
-    let payload = load::payload(512);
+    fill_with(&load::payload(512), world, numbers, deliver_at, rows).await;
+}
+
+async fn fill_with(
+    payload: &str,
+    world: &World,
+    numbers: std::ops::Range<usize>,
+    deliver_at: &str,
+    rows: &str,
+) {
     for first in numbers.clone().step_by(250_000) {
         let last = (first + 250_000).min(numbers.end) - 1;
         let sql = format!(
@@ -51,8 +63,8 @@ pub async fn unsent(world: &World, count: usize, due_at: &str) {
     world.gateway(&publishing::settings("")).await.terminate().await;
     let rows = format!(
         "a AS (
-            INSERT INTO ackgate.outbox (message_id, due_at, payload_bytes, lane, status, routed_under)
-            SELECT id, {due_at}, 512, CASE WHEN {due_at} > now() THEN 'routing' ELSE 'fresh' END,
+            INSERT INTO ackgate.outbox (message_id, due_at, event_bytes, flow, lane, status, routed_under)
+            SELECT id, {due_at}, 512, ackgate.flow('order', {due_at} > now()), CASE WHEN {due_at} > now() THEN 'routing' ELSE 'live' END,
                 CASE WHEN {due_at} > now() THEN 'scheduled' ELSE 'pending' END, catalog_version
             FROM new, ackgate.deployment
         ), b AS (
@@ -70,7 +82,7 @@ pub async fn open(world: &World, count: usize) {
         INSERT INTO ackgate.tracker (message_id, subscription, status, attempts, ended_at)
         SELECT id, '', NULL, 1, at FROM new
     ), b AS (
-        INSERT INTO ackgate.deliveries (message_id, subscription, status, due_at, open_since, sent_after, rank, payload_bytes)
+        INSERT INTO ackgate.deliveries (message_id, subscription, status, due_at, open_since, sent_after, rank, event_bytes)
         SELECT id, 'orders', 'queued', at, at, at, 4, 512 FROM new
     )";
     fill(world, 0..count, "NULL", rows).await;
@@ -134,15 +146,37 @@ async fn look_ups(world: &World) -> Vec<(&'static str, f64)> {
     medians
 }
 
-/// Intake while retention works through the finished messages, all of which have expired.
-pub async fn with_retention(world: &World, load: Load) -> Sample {
-    let gateway = world.gateway(&format!("retention = '1h'\n{}", publishing::settings(""))).await;
-    let sample = publishing::through(world, &gateway, load).await;
-    let metrics = crate::support::Answer::to(
-        gateway.request(reqwest::Method::GET, "/metrics").bearer_auth(crate::client::KEY),
-    )
-    .await
-    .text;
+/// Twenty million small messages, all consumed a day ago.
+pub async fn full(world: &World) {
+    drop(world.gateway(&consuming::pulled()).await);
+    let consumed = "a AS (
+        INSERT INTO ackgate.tracker (message_id, subscription, attempts, ended_at)
+        SELECT id, name, 1, at FROM new, unnest(ARRAY['', 'orders']) AS name ORDER BY id
+    )";
+    fill_with(&load::payload(64), world, 0..20_000_000, "NULL", consumed).await;
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Work {
+    Sending,
+    Pulling,
+    Polling,
+}
+
+/// With a `retention` of an hour, all of the stock is past it, and is deleted at least as fast as new messages come.
+pub async fn beside(world: &World, options: &Options, work: Work, retention: &str) -> Sample {
+    let settings = publishing::settings(if work == Work::Sending { "" } else { "mode = 'pull'" });
+    let gateway = world.gateway(&format!("retention = '{retention}'\n{settings}")).await;
+    let sample = match work {
+        Work::Sending => publishing::through(world, &gateway, Load::single(options)).await,
+        Work::Pulling => {
+            let _pullers = consuming::pullers(&gateway, drop);
+            consuming::until_consumed(world, &gateway, Load::single(options)).await
+        }
+        Work::Polling => polling::through(world, &gateway, options, Read::Status).await,
+    };
+    let metrics = gateway.request(reqwest::Method::GET, "/metrics").bearer_auth(KEY);
+    let metrics = Answer::to(metrics).await.text;
     let counts = metrics.lines().filter(|line| {
         line.starts_with("ackgate_retention") || line.starts_with("ackgate_accepted")
     });

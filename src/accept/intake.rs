@@ -6,7 +6,7 @@ use std::{
         Arc,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use futures_util::future::join_all;
@@ -23,6 +23,7 @@ use crate::{
         budget::Share,
         health::Jobs,
         job::{Job, Run},
+        memory::MEMORY,
     },
     store::{self, Bisection, Store, events::Start},
     telemetry::metrics::METRICS,
@@ -30,7 +31,7 @@ use crate::{
 
 const JOB: &str = "intake";
 /// In bytes. Larger statements are no quicker for each event, and hold up whoever is next. The
-/// memory budgets bound the queue long before this does.
+/// memory budget bounds the queue long before this does.
 const WEIGHTS: Weights = Weights { batch: 2 * MIB, queue: 1024 * MIB };
 /// Further tries at an insert that has met a used idempotency key. Each finds at least one such key.
 const RACES: usize = 20;
@@ -49,7 +50,10 @@ pub struct Submission {
 }
 
 impl Submission {
-    pub fn new(source: Source, events: Vec<Event>, sameness: Sameness, memory: Share) -> Self {
+    /// `memory` stands for the request's body.
+    pub fn new(source: Source, events: Vec<Event>, sameness: Sameness, mut memory: Share) -> Self {
+        memory
+            .resize(memory.bytes() + events.iter().map(Event::bytes_beside_payload).sum::<usize>());
         let (violations, memory) = (Violations::new(), Arc::new(memory));
         Self { source, events, batch_key: None, violations, sameness, memory }
     }
@@ -61,6 +65,8 @@ pub type Answer = Result<Vec<Accepted>, Invalid>;
 pub struct Intake {
     store: Store,
     jobs: Jobs,
+    /// When the last check of readiness began, and what it found.
+    readiness: tokio::sync::Mutex<Option<(Instant, store::Result<()>)>>,
     submitter: Submitter<Arc<Submission>, store::Result<Answer>>,
 }
 
@@ -85,7 +91,7 @@ impl Intake {
             events_written: 0,
             expects_repeats: false.into(),
         };
-        (Self { store, jobs, submitter }, writer)
+        (Self { store, jobs, readiness: None.into(), submitter }, writer)
     }
 
     /// After an error, the events may or may not have been stored.
@@ -107,13 +113,19 @@ impl Intake {
         self.submitter.submit(Arc::new(submission), bytes).await?
     }
 
-    /// Fails unless an event could be stored now.
+    /// Fails unless an event could be stored now. Anyone may ask, so callers share a check, which takes one connection.
     pub async fn check_ready(&self) -> store::Result<()> {
-        if self.jobs.is_failing(JOB) {
-            rehearse(&self.store).await
-        } else {
-            self.store.check_writable().await
+        let asked_at = Instant::now();
+        let mut last = self.readiness.lock().await;
+        if let Some((_, found)) = last.as_ref().filter(|(began_at, _)| *began_at >= asked_at) {
+            return found.clone();
         }
+        let began_at = Instant::now();
+        let found = match self.jobs.is_failing(JOB) {
+            true => rehearse(&self.store).await,
+            false => self.store.check_writable().await,
+        };
+        last.insert((began_at, found)).1.clone()
     }
 }
 
@@ -154,12 +166,16 @@ impl Job for Writer {
     }
 }
 
+fn bytes(submissions: &[Arc<Submission>]) -> usize {
+    submissions.iter().map(|each| each.memory.bytes()).sum()
+}
+
 impl Writer {
-    /// A full batch spends much of its time waiting for the disk, so the next one goes beside it.
+    /// A full batch spends much of its time waiting for the disk, so the next one goes beside it,
+    /// unless it is so large that memory matters more.
     async fn write_waiting(&mut self) -> store::Result<()> {
         let first = self.batches.take();
-        let is_full =
-            first.0.iter().map(|each| each.memory.bytes()).sum::<usize>() >= WEIGHTS.batch;
+        let is_full = (WEIGHTS.batch..2 * WEIGHTS.batch).contains(&bytes(&first.0));
         let second = (is_full && !self.batches.is_empty()).then(|| self.batches.take());
         let batches = Vec::from_iter([first].into_iter().chain(second));
         self.events_written =
@@ -173,6 +189,8 @@ impl Writer {
         submissions: Vec<Arc<Submission>>,
         replies: Vec<Reply<store::Result<Answer>>>,
     ) -> store::Result<()> {
+        // The statement's arguments are one copy of the events, and the connection's buffer another.
+        let _memory = MEMORY.batches.count(2 * bytes(&submissions));
         let mut bisection = Bisection::of(submissions.len());
         while let Some(part) = bisection.next_part() {
             if let Err(error) = bisection.record(self.write(&submissions[part]).await) {
@@ -211,7 +229,7 @@ impl Writer {
                 store.wait_for_standby().await?;
                 return Ok(answers);
             }
-            let start = Start::Outbox { claim: relay.claim_for_hand_over() };
+            let start = Start::Outbox { claim: relay.claim_for_hand_over(bytes(submissions)) };
             match store.insert_messages(&plan.messages, &mut plan.batch_keys, start).await {
                 Ok(()) => {
                     METRICS.accepted.inc_by(plan.messages.len() as u64);

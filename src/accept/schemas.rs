@@ -5,15 +5,31 @@ use std::collections::BTreeMap;
 use crate::{
     config::Schema,
     model::{Event, Fault, Invalid, topic},
+    runtime::long_work,
     telemetry::metrics::METRICS,
 };
+
+/// Checking a payload can take this many times as long as reading it.
+const COST: usize = 2;
 
 /// Why an event may not be stored, by its place in its batch.
 pub type Violations = BTreeMap<usize, Invalid>;
 
 /// Fails on the first event that breaks an enforced schema, unless it may be a repeat. A repeat of
 /// what was accepted under an earlier schema is still a duplicate, and only intake can tell.
-pub fn check(
+pub async fn check(
+    schemas: &[Schema],
+    events: &[Event],
+    has_batch_key: bool,
+) -> Result<Violations, Invalid> {
+    if schemas.is_empty() {
+        return Ok(Violations::new());
+    }
+    let bytes: usize = events.iter().map(|event| event.payload.len()).sum();
+    long_work::run(COST * bytes, || check_all(schemas, events, has_batch_key)).await
+}
+
+fn check_all(
     schemas: &[Schema],
     events: &[Event],
     has_batch_key: bool,

@@ -5,7 +5,7 @@ use bytes::Bytes;
 use chrono::Utc;
 
 use crate::model::{
-    Event, Fault, Headers, Invalid, Payload, as_key,
+    Event, Fault, Invalid, Payload, as_key,
     envelope::Envelope,
     json, limits, signature, topic,
     webhook::{Description, Encoding, Place, Webhook},
@@ -107,10 +107,9 @@ impl Webhook {
         let ordering_key =
             self.ordering_key.as_ref().and_then(|path| json::text_at(request.json, path));
         let envelope = Envelope {
-            headers: Some(Headers::from_iter(headers)),
             idempotency_key: id,
             ordering_key: ordering_key.filter(|key| !key.is_empty()).map(as_key),
-            ..Envelope::bare(format!("{}.{kind}", self.name))
+            ..Envelope::bare(format!("{}.{kind}", self.name)).with_headers(&headers.collect())
         };
         Ok(Received::Event(envelope.into_event(payload, &self.rules)?.into()))
     }

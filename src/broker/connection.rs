@@ -10,7 +10,7 @@ use tokio_util::{
     task::AbortOnDropHandle,
 };
 
-use super::{Address, Error, Result, in_time, socket};
+use super::{Address, Error, Result, in_time, inflow::Inflow, socket};
 
 /// A blocked or silent connection never confirms that it is closed.
 const CLOSE_DEADLINE: Duration = Duration::from_millis(500);
@@ -25,6 +25,7 @@ enum Health {
 
 pub struct Connection {
     inner: lapin::Connection,
+    pub(super) inflow: Inflow,
     health: watch::Sender<Health>,
     _listener: AbortOnDropHandle<()>,
     hang_up: DropGuard,
@@ -35,7 +36,10 @@ impl Connection {
         let properties = ConnectionProperties::default().with_connection_name(name.into());
         let hang_up = CancellationToken::new().drop_guard();
         let (uri, tls) = (address.uri.clone(), address.tls.clone());
-        let inner = in_time(socket::connect(uri, tls, properties, hang_up.token().clone())).await;
+        let inflow = Inflow::default();
+        let connect =
+            socket::connect(uri, tls, properties, inflow.clone(), hang_up.token().clone());
+        let inner = in_time(connect).await;
         let inner = inner.map_err(|error| match error.to_string() {
             reason if reason.contains("ACCESS_REFUSED") => {
                 Error::Connection(reason + address.login_hint)
@@ -58,7 +62,7 @@ impl Connection {
                 }
             }
         });
-        Ok(Self { inner, health, _listener: AbortOnDropHandle::new(listener), hang_up })
+        Ok(Self { inner, inflow, health, _listener: AbortOnDropHandle::new(listener), hang_up })
     }
 
     /// lapin can never again use the number of a channel that the broker has closed over an error,

@@ -9,15 +9,21 @@ use tokio::time::{Instant, timeout_at};
 use super::{
     Connection, Error, Result,
     acks::{Acks, PendingAck, ack_all},
-    in_time, properties, short,
+    in_time,
+    inflow::Meter,
+    properties, short,
 };
-use crate::{model::Event, runtime::health::SET_ASIDE_FOR};
+use crate::{
+    model::Event,
+    runtime::{budget::Share, health::SET_ASIDE_FOR},
+};
 
 /// Dropping it gives back whatever was prefetched.
 pub struct Consumer {
     deliveries: lapin::Consumer,
     channel: Channel,
     acks: Acks,
+    meter: Arc<Meter>,
     connection: Arc<Connection>,
 }
 
@@ -32,6 +38,7 @@ pub struct Incoming {
     /// As they came, for [`Self::move_to`].
     properties: lapin::BasicProperties,
     connection: Arc<Connection>,
+    _memory: Option<Share>,
 }
 
 impl Incoming {
@@ -61,10 +68,11 @@ impl Consumer {
     pub async fn open(connection: Arc<Connection>, queue: &str, prefetch: u16) -> Result<Self> {
         let channel = connection.channel().await?;
         in_time(channel.basic_qos(prefetch, Default::default())).await?;
+        let meter = connection.inflow.meter(channel.id());
         let consume =
             channel.basic_consume(short(queue)?, "".into(), Default::default(), Default::default());
         let deliveries = in_time(consume).await?;
-        Ok(Self { deliveries, acks: Acks::on(channel.clone()), channel, connection })
+        Ok(Self { deliveries, acks: Acks::on(channel.clone()), meter, channel, connection })
     }
 
     /// Waits for a message. After an error the consumer is of no more use.
@@ -85,6 +93,7 @@ impl Consumer {
             ack: self.acks.pending(delivery.delivery_tag),
             properties: delivery.properties,
             connection: self.connection.clone(),
+            _memory: self.meter.take_oldest(),
         })
     }
 

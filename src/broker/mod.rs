@@ -5,6 +5,7 @@ mod address;
 mod connection;
 mod consumer;
 mod editor;
+mod inflow;
 mod properties;
 mod publisher;
 mod repair;

@@ -7,9 +7,11 @@ use lapin::{
 };
 use serde_json::Value;
 
-use super::{Result, short, topology};
+use super::{Error, Result, short, topology};
 use crate::model::{
-    Event, Headers, JSON_TYPE, Outgoing, Properties, headers, json, limits, traceparent,
+    Event, JSON_TYPE, Outgoing, Properties,
+    headers::{self, Fields},
+    json, limits, traceparent,
 };
 
 const PERSISTENT: u8 = 2;
@@ -23,7 +25,8 @@ const MOVED_FROM: &str = "ackgate-moved-from";
 const KEPT_HEADERS: [&str; 3] = [headers::ORIGINAL_ID, headers::ORDERING_KEY, headers::SEQUENCE];
 
 pub fn of(copy: &Outgoing) -> Result<BasicProperties> {
-    let mut table = copy.event.headers.as_ref().map(to_table).transpose()?.unwrap_or_default();
+    let unreadable = |error| Error::Refused(format!("its stored headers cannot be read: {error}"));
+    let mut table = to_table(&copy.event.headers.parse().map_err(unreadable)?)?;
     if let Some(parent) = copy.event.traceparent() {
         table.insert(traceparent::HEADER.into(), AMQPValue::LongString(parent.into()));
     }
@@ -89,7 +92,7 @@ fn restore(mut properties: BasicProperties, own: &Properties) -> Result<BasicPro
 /// For a foreign message that the gateway moves to a queue of its own. Its route is noted as the broker would note
 /// a dead letter's. It loses `user_id`, `expiration` and `CC`, on which the broker would act again.
 pub fn moved(given: &BasicProperties, event: &Event) -> BasicProperties {
-    let mut headers = event.headers.clone();
+    let mut headers = event.headers.parse().unwrap_or_default();
     let death = serde_json::json!({"reason": "moved", "exchange": event.exchange, "routing-keys": [event.routing_key]});
     headers.insert(MOVED_FROM.to_owned(), vec![death].into());
     let mut moved = BasicProperties::default()
@@ -106,7 +109,7 @@ pub fn moved(given: &BasicProperties, event: &Event) -> BasicProperties {
     restore(moved.clone(), &own).unwrap_or(moved)
 }
 
-fn to_table(headers: &Headers) -> Result<FieldTable> {
+fn to_table(headers: &Fields) -> Result<FieldTable> {
     let mut table = FieldTable::default();
     for (name, value) in headers {
         table.insert(short(name)?, to_amqp(value)?);
@@ -141,7 +144,7 @@ pub fn to_event(delivery: &Delivery, payload: Vec<u8>) -> Event {
         exchange: without_nul(delivery.exchange.as_str()).into(),
         routing_key: without_nul(delivery.routing_key.as_str()),
         payload: payload.into(),
-        headers,
+        headers: headers.into(),
         correlation_id: text(given.correlation_id()),
         priority: given.priority().unwrap_or(Event::DEFAULT_PRIORITY),
         properties: Some(Box::new(Properties {
@@ -191,7 +194,7 @@ fn without_nul(text: &str) -> String {
 
 /// A value that would not read back from Postgres would fail every claim that it is part of, so it
 /// is kept as its JSON text.
-fn storable_headers(table: &FieldTable) -> Headers {
+fn storable_headers(table: &FieldTable) -> Fields {
     let mut headers = from_table(table);
     for value in headers.values_mut().filter(|value| value.is_array() || value.is_object()) {
         let text = value.to_string();
@@ -224,7 +227,7 @@ fn storable_headers(table: &FieldTable) -> Headers {
     headers
 }
 
-fn from_table(table: &FieldTable) -> Headers {
+fn from_table(table: &FieldTable) -> Fields {
     table
         .inner()
         .iter()

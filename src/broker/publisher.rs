@@ -1,6 +1,10 @@
 //! Publishing with confirms, so that what became of each message is known, or known to be unknown.
 
-use std::{collections::HashSet, sync::Arc, time::Duration};
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+    time::Duration,
+};
 
 use futures_util::future::try_join_all;
 use lapin::{
@@ -11,13 +15,19 @@ use tokio::time::{Instant, sleep};
 use uuid::Uuid;
 
 use super::{Connection, Error, Result, in_time, properties, short};
-use crate::model::{Outgoing, lifecycle::SetbackCause};
+use crate::model::{Outgoing, lifecycle::SetbackCause, limits::KIB};
 
 /// Well inside the relay's claim, so that a slow broker does not cause two instances to send.
 const CONFIRM_DEADLINE: Duration = Duration::from_secs(10);
 /// The broker spends more on each message when many are unconfirmed, while Postgres spends less on each
 /// when a claim is large. So a claim is published in groups of this size.
 pub const MOST_IN_FLIGHT: usize = 128;
+
+/// Finding refused messages takes a new channel for each. Those that one batch has no time for are tried again later,
+/// so that a flood of them cannot keep the relay's workers from other traffic.
+const SEND_APART_FOR: Duration = Duration::from_millis(200);
+/// The headers of the messages that are written at once, as JSON. As AMQP tables they take up to a hundred times that.
+const HEADER_BYTES_AT_ONCE: usize = 16 * KIB;
 
 /// What the broker said of one message.
 #[derive(Debug, Clone, PartialEq)]
@@ -34,8 +44,17 @@ pub enum Reply {
     Missing(String),
     /// The same, over a connection that seemed to be well.
     Overdue,
-    /// The relay has not sent the message, because its route was lately full or silent, or is not declared yet.
+    /// The relay has not sent the message, because its route was lately full or silent.
     HeldBack(SetbackCause),
+    /// Nor has it sent this one, whose route is about to be declared.
+    Early,
+}
+
+impl Reply {
+    /// The gateway's user may not publish by this route at all.
+    pub fn is_forbidden(&self) -> bool {
+        matches!(self, Self::Refused(reason) if reason.contains("ACCESS_REFUSED"))
+    }
 }
 
 #[derive(Debug, Clone)]
@@ -79,6 +98,7 @@ impl Publisher {
         order.sort_by_key(|&index| &copies[index].exchange);
         let by_exchange = order.chunk_by(|&a, &b| copies[a].exchange == copies[b].exchange);
         let groups: Vec<_> = by_exchange.flat_map(|same| same.chunks(MOST_IN_FLIGHT)).collect();
+        let mut suspects: Vec<usize> = Vec::new();
         for group in groups {
             if Instant::now() > deadline {
                 break;
@@ -91,21 +111,45 @@ impl Publisher {
                         .zip(replies)
                         .for_each(|(&index, reply)| answers[index].reply = reply);
                 }
-                // A channel error fails all that is in flight. Sending them apart finds the culprit.
-                Err(Error::Refused(_)) if group.len() > 1 => {
-                    for &index in group.iter().take_while(|_| Instant::now() < deadline) {
-                        let alone = self.send(connection, &[&copies[index]]).await;
-                        let reply = alone.map_or_else(Reply::from, |mut replies| replies.remove(0));
-                        answers[index] = Answer { reply, maybe_sent_before: true };
-                    }
-                }
+                // A channel error fails all that is in flight.
+                Err(Error::Refused(_)) if group.len() > 1 => suspects.extend(group),
                 Err(error) => {
                     let failed = Answer { reply: error.into(), maybe_sent_before: group.len() > 1 };
                     group.iter().for_each(|&index| answers[index] = failed.clone());
                 }
             }
         }
+        let deadline = deadline.min(Instant::now() + SEND_APART_FOR);
+        self.send_apart(connection, copies, suspects, deadline, &mut answers).await;
         answers
+    }
+
+    /// Finds out which of the `suspects` the broker refuses. It mostly goes by the route, so rare routes go first.
+    async fn send_apart(
+        &mut self,
+        connection: &Arc<Connection>,
+        copies: &[Outgoing],
+        mut suspects: Vec<usize>,
+        deadline: Instant,
+        answers: &mut [Answer],
+    ) {
+        let route = |index: usize| (&copies[index].exchange, &copies[index].event.routing_key);
+        let (mut counts, mut forbidden) = (HashMap::<_, usize>::new(), HashMap::new());
+        suspects.iter().for_each(|&index| *counts.entry(route(index)).or_default() += 1);
+        suspects.sort_by_key(|&index| counts[&route(index)]);
+        for index in suspects {
+            let answer = &mut answers[index];
+            answer.maybe_sent_before = true;
+            if let Some(refusal) = forbidden.get(&route(index)) {
+                answer.reply = Reply::clone(refusal);
+            } else if Instant::now() < deadline {
+                let alone = self.send(connection, &[&copies[index]]).await;
+                answer.reply = alone.map_or_else(Reply::from, |mut replies| replies.remove(0));
+                if answer.reply.is_forbidden() {
+                    forbidden.insert(route(index), answer.reply.clone());
+                }
+            }
+        }
     }
 
     async fn send(
@@ -169,7 +213,7 @@ impl From<Error> for Reply {
 
 /// All the confirms or none: after an error, a return may be missing from those that came.
 async fn confirm_all(channel: &Channel, batch: &[&Outgoing]) -> Result<Vec<Confirmation>> {
-    let writes = batch.iter().map(|copy| async move {
+    let write = async |copy: &Outgoing| {
         let options = BasicPublishOptions { mandatory: !copy.needs_no_queue, immediate: false };
         let exchange = short(&copy.exchange)?;
         let routing_key = short(&copy.event.routing_key)?;
@@ -187,9 +231,21 @@ async fn confirm_all(channel: &Channel, batch: &[&Outgoing]) -> Result<Vec<Confi
             }
             _ => error.into(),
         })
-    });
+    };
+    let (mut awaited, mut rest) = (Vec::with_capacity(batch.len()), batch);
+    while !rest.is_empty() {
+        let mut bytes = 0;
+        let fitting = rest.iter().take_while(|copy| {
+            bytes += copy.event.headers.bytes();
+            bytes <= HEADER_BYTES_AT_ONCE
+        });
+        let at_once;
+        (at_once, rest) = rest.split_at(fitting.count().max(1));
+        let writes = Vec::from_iter(at_once.iter().map(|copy| write(copy)));
+        awaited.extend(try_join_all(writes).await?);
+    }
     let mut confirms = Vec::with_capacity(batch.len());
-    for confirm in try_join_all(writes).await? {
+    for confirm in awaited {
         confirms.push(confirm.await?);
     }
     Ok(confirms)

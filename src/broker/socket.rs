@@ -1,4 +1,4 @@
-//! Gives lapin a socket whose incoming frames pass through [`repair`].
+//! Gives lapin a socket whose incoming frames pass through [`repair`] and an [`Inflow`].
 //!
 //! lapin takes its socket type from a reactor, so this file wraps tokio's reactor for that alone.
 
@@ -10,12 +10,13 @@ use std::{
 };
 
 use async_rs::{Runtime, Tokio, traits::Reactor, util::RuntimeParts};
-use futures_util::{AsyncRead, AsyncWrite, Stream, StreamExt, TryStreamExt};
+use futures_util::{AsyncRead, AsyncWrite, Stream, StreamExt, TryStreamExt, stream::try_unfold};
 use lapin::{
     ConnectionProperties,
     tcp::{AMQPUriTcpExt, AsyncTcpStream, OwnedTLSConfig},
     uri::AMQPUri,
 };
+use tokio::runtime::Handle;
 use tokio_util::{
     codec::LengthDelimitedCodec,
     compat::{FuturesAsyncReadCompatExt, TokioAsyncReadCompatExt},
@@ -23,7 +24,7 @@ use tokio_util::{
     sync::CancellationToken,
 };
 
-use super::{DEADLINE, repair};
+use super::{DEADLINE, inflow::Inflow, repair};
 
 trait Duplex: AsyncRead + AsyncWrite + Send + Unpin {}
 
@@ -34,9 +35,10 @@ pub async fn connect(
     uri: AMQPUri,
     tls: OwnedTLSConfig,
     properties: ConnectionProperties,
+    inflow: Inflow,
     hang_up: CancellationToken,
 ) -> lapin::Result<lapin::Connection> {
-    let tokio = Tokio::current();
+    let (tokio, handle) = (Tokio::current(), Handle::current());
     let runtime = Runtime::new(RuntimeParts::new(tokio.clone(), BoxingReactor(tokio)));
     let open = async move |uri: AMQPUri, runtime: Runtime<_>| {
         // lapin connects on a thread of its own, which nothing else would ever stop.
@@ -45,20 +47,35 @@ pub async fn connect(
             socket = socket => socket?,
             _ = runtime.sleep(DEADLINE) => return Err(io::Error::from(io::ErrorKind::TimedOut).into()),
         };
-        Ok(AsyncTcpStream::Plain(with_repairs(socket, hang_up.clone())))
+        Ok(AsyncTcpStream::Plain(frame_by_frame(
+            socket,
+            inflow.clone(),
+            handle.clone(),
+            hang_up.clone(),
+        )))
     };
     lapin::Connection::connector(uri, runtime, open, properties).await
 }
 
-fn with_repairs(socket: impl Duplex + 'static, hang_up: CancellationToken) -> Box<dyn Duplex> {
+fn frame_by_frame(
+    socket: impl Duplex + 'static,
+    inflow: Inflow,
+    runtime: Handle,
+    hang_up: CancellationToken,
+) -> Box<dyn Duplex> {
     let (incoming, outgoing) = tokio::io::split(socket.compat());
     let frames = LengthDelimitedCodec::builder()
         .length_field_offset(3)
         .length_adjustment(repair::FRAME_PREFIX_BYTES as isize + 1)
         .num_skip(0)
         .new_read(incoming)
-        .map_ok(|frame| repair::frame(frame.freeze()))
-        .take_until(Box::pin(hang_up.cancelled_owned()));
+        .map_ok(|frame| repair::frame(frame.freeze()));
+    let admitted = try_unfold((frames, inflow, runtime), async |(mut frames, inflow, runtime)| {
+        let Some(frame) = frames.try_next().await? else { return io::Result::Ok(None) };
+        inflow.admit(&frame, &runtime).await;
+        Ok(Some((frame, (frames, inflow, runtime))))
+    });
+    let frames = Box::pin(admitted.take_until(hang_up.cancelled_owned()));
     Box::new(tokio::io::join(StreamReader::new(frames), outgoing).compat())
 }
 

@@ -94,14 +94,13 @@ async fn adopt(
         *attempt = 1;
         // Only a copy of ours, whose record a restore has taken, keeps these. A consumer's fence needs them.
         if *event.exchange != subscription.work_exchange() {
-            event
-                .headers
-                .retain(|name, _| name != headers::ORDERING_KEY && name != headers::SEQUENCE);
+            event.headers.remove(headers::ORDERING_KEY);
+            event.headers.remove(headers::SEQUENCE);
         }
         // The key makes a redelivery the same message. Twins without an id cannot be told from
         // redeliveries, so they stay apart.
         if let Some(own_id) = message_id.as_ref().filter(|id| !id.is_empty()) {
-            event.headers.insert(headers::ORIGINAL_ID.to_owned(), own_id.replace('\0', "?").into());
+            event.headers.insert(headers::ORIGINAL_ID, &own_id.replace('\0', "?"));
             event.idempotency_key = Some(digest(event));
         }
     }

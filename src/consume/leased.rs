@@ -1,14 +1,18 @@
 //! A message as a pull or a push hands it out.
 
 use chrono::{DateTime, Utc};
-use tokio::{sync::OwnedSemaphorePermit, time::Instant};
+use tokio::time::Instant;
 use uuid::Uuid;
 
 use crate::{
-    model::{Event, JSON_TYPE, Properties, headers, lifecycle::Holder, traceparent},
+    model::{Event, JSON_TYPE, Properties, headers, lifecycle::Holder, limits::KIB, traceparent},
+    runtime::budget::{Budget, Share},
     store::leases::LeasedRow,
     telemetry::traces::{Span, Step},
 };
+
+/// What a message takes beside its payload and its headers.
+const OVERHEAD: usize = KIB;
 
 pub struct Leased {
     pub message_id: Uuid,
@@ -22,31 +26,30 @@ pub struct Leased {
     pub expiry: Option<(DateTime<Utc>, Instant)>,
     pub span: Option<Span>,
     /// To be kept for as long as the payload is.
-    pub memory: Option<OwnedSemaphorePermit>,
+    pub memory: Share,
 }
 
 impl Leased {
-    pub(super) fn new(
-        row: LeasedRow,
-        subscription: &str,
-        memory: Option<OwnedSemaphorePermit>,
-    ) -> Self {
-        let parent = row.event.traceparent().map(str::to_owned);
+    pub(super) fn new(row: LeasedRow, subscription: &str, budget: &Budget) -> Self {
+        let memory = budget.count(row.event.bytes() + OVERHEAD);
+        let parent = row.event.traceparent();
         let span = Span::start(Step::Deliver, || parent.clone());
-        let mut headers = row.event.headers.unwrap_or_default();
+        let mut headers = row.event.headers;
         // The attempt's span is the parent of whatever the consumer does.
-        let parent = span.as_ref().map(Span::traceparent).or(parent);
-        headers.extend(parent.map(|parent| (traceparent::HEADER.to_owned(), parent.into())));
+        if let Some(parent) = span.as_ref().map(Span::traceparent).or(parent) {
+            headers.insert(traceparent::HEADER, &parent);
+        }
         // An adopted message has these only in its headers.
-        let [key, sequence] = [headers::ORDERING_KEY, headers::SEQUENCE]
-            .map(|name| headers.remove(name).unwrap_or_default());
+        let (key, sequence) = (headers.get(headers::ORDERING_KEY), headers.get(headers::SEQUENCE));
+        headers.remove(headers::ORDERING_KEY);
+        headers.remove(headers::SEQUENCE);
         let json =
             || Properties { content_type: Some(JSON_TYPE.to_owned()), ..Properties::default() };
         let time_left = |at: DateTime<Utc>| (at - row.leased_at).to_std().unwrap_or_default();
         Self {
             message_id: row.message_id,
             attempt: row.attempts,
-            sequence: row.sequence.or(sequence.as_i64()),
+            sequence: row.sequence.or(sequence),
             accepted_at: row.event.accepted_at,
             leased_at: row.leased_at,
             lease_expires_at: row.due_at,
@@ -59,7 +62,7 @@ impl Leased {
                 headers,
                 correlation_id: row.event.correlation_id,
                 priority: u8::try_from(row.event.priority).unwrap_or(u8::MAX),
-                ordering_key: row.event.ordering_key.or(key.as_str().map(str::to_owned)),
+                ordering_key: row.event.ordering_key.or(key),
                 properties: Some(Box::new(row.event.properties.unwrap_or_else(json))),
                 ..Event::default()
             },

@@ -12,7 +12,7 @@ use std::{
 
 use parking_lot::Mutex;
 use tokio::{
-    sync::{Notify, Semaphore, mpsc, oneshot},
+    sync::{Notify, mpsc, oneshot},
     time::{Instant, timeout_at},
 };
 use tokio_util::sync::CancellationToken;
@@ -24,6 +24,7 @@ use crate::{
         lifecycle::{DeliveryChange, Report},
         limits::{self, MIB},
     },
+    runtime::{budget::Budget, memory::MEMORY},
     store::{
         self, Store,
         bookmark::Bookmark,
@@ -33,8 +34,10 @@ use crate::{
 
 /// An answer ends with the message that takes it past this.
 const PULL_BYTES: usize = 4 * MIB;
-/// What a subscription may have on its way to consumers, in pushes and in pulls' answers.
-const HANDED_OUT_BYTES: usize = 4 * PULL_BYTES;
+/// A statement begins only when there is this much memory for it. Its last message may take it past its share.
+const LEAST_ROOM: usize = MIB;
+/// Even a pull that waits for no message waits this long for memory.
+const WAIT_FOR_ROOM: Duration = Duration::from_secs(1);
 /// A statement costs about as much as leasing this many messages. So a round that finds as many, and empties the
 /// queue, is followed by a rest in which more can gather. Light traffic never waits.
 const BUSY_ROUND: usize = 10;
@@ -108,18 +111,18 @@ struct Server {
     bookmark: LeaseBookmark,
     /// When the catalog changes, as it does at the end of a pause, older deliveries may have become available.
     catalog_version: Uuid,
-    /// A permit for each byte.
-    room: Arc<Semaphore>,
+    /// For what is on its way to consumers, in pushes and in pulls' answers.
+    memory: Budget,
 }
 
 impl Server {
     fn start(puller: Arc<Puller>, subscription: &str) -> mpsc::UnboundedSender<Waiting> {
         let (sender, arrivals) = mpsc::unbounded_channel();
-        let (subscription, room) =
-            (subscription.to_owned(), Semaphore::new(HANDED_OUT_BYTES).into());
+        let (subscription, memory) = (subscription.to_owned(), MEMORY.leases.part());
         let (waiting, bookmark, catalog_version) = Default::default();
         tokio::spawn(
-            Self { puller, subscription, arrivals, waiting, bookmark, catalog_version, room }.run(),
+            Self { puller, subscription, arrivals, waiting, bookmark, catalog_version, memory }
+                .run(),
         );
         sender
     }
@@ -193,8 +196,10 @@ impl Server {
         let count = wanted.sum::<usize>().min(limits::PULL_MESSAGES);
         let deadline =
             self.waiting.iter().map(|each| each.deadline).min().unwrap_or_else(Instant::now);
-        let room = timeout_at(deadline, self.room.clone().acquire_many_owned(PULL_BYTES as u32));
-        let Some(Ok(Ok(mut memory))) = self.puller.stop.run_until_cancelled(room).await else {
+        // Each row is in memory twice while it is read.
+        let room = self.memory.wait_for(LEAST_ROOM, 2 * PULL_BYTES);
+        let room = timeout_at(deadline.max(Instant::now() + WAIT_FOR_ROOM), room);
+        let Some(Ok(room)) = self.puller.stop.run_until_cancelled(room).await else {
             self.answer(Waiting::is_over);
             return Ok(true);
         };
@@ -202,36 +207,25 @@ impl Server {
         if std::mem::replace(&mut self.catalog_version, version) != version {
             self.bookmark = Bookmark::default();
         }
-        let lease = Lease { subscription: &self.subscription, count, bytes: PULL_BYTES, duration };
+        let lease =
+            Lease { subscription: &self.subscription, count, bytes: room.bytes() / 2, duration };
         let (mut rows, is_full) = self.puller.store.lease(&lease, &mut self.bookmark).await?;
         let is_busy = rows.len() >= BUSY_ROUND;
         if per_key > 1 && !is_full {
             rows = with_those_behind(&self.puller.store, rows, per_key, lease).await;
         }
-        // The last message may have taken the round past its share.
-        let excess = rows
-            .iter()
-            .map(|row| row.event.payload.len())
-            .sum::<usize>()
-            .saturating_sub(PULL_BYTES);
-        if let Ok(more) = self
-            .room
-            .clone()
-            .try_acquire_many_owned(excess.min(self.room.available_permits()) as u32)
-        {
-            memory.merge(more);
-        }
         let mut rows = rows.into_iter();
+        let leased = |row| Leased::new(row, &self.subscription, &self.memory);
         for waiting in self.waiting.iter_mut().take(served) {
             while !waiting.is_full()
                 && let Some(row) = rows.next()
             {
-                waiting.bytes += row.event.payload.len();
-                let share = memory.split(row.event.payload.len().min(memory.num_permits()));
-                waiting.leased.push(Leased::new(row, &self.subscription, share));
+                waiting.bytes += row.event.bytes();
+                waiting.leased.push(leased(row));
             }
         }
-        self.release(rows.map(|row| Leased::new(row, &self.subscription, None)).collect());
+        self.release(rows.map(leased).collect());
+        drop(room);
         if is_busy && !is_full {
             self.answer(|each| !each.leased.is_empty());
             tokio::time::sleep(GATHER).await;
@@ -271,7 +265,7 @@ async fn with_those_behind(
     per_key: usize,
     lease: Lease<'_>,
 ) -> Vec<LeasedRow> {
-    let bytes = lease.bytes - rows.iter().map(|row| row.event.payload.len()).sum::<usize>();
+    let bytes = lease.bytes - rows.iter().map(|row| row.event.bytes()).sum::<usize>();
     let rest = Lease { count: lease.count - rows.len(), bytes, ..lease };
     match store.lease_behind(&rows, per_key - 1, &rest).await {
         Ok(behind) => rows.extend(behind),

@@ -12,7 +12,9 @@ use utoipa::ToSchema;
 use super::{Api, Problem, auth::Caller, extract::header_text, waiting::Wait};
 use crate::{
     accept::{Sameness, Submission, schemas},
-    model::{Accepted, Event, Invalid, check_name, cloud_event::Attributes, json, traceparent},
+    model::{
+        Accepted, Event, Headers, Invalid, check_name, cloud_event::Attributes, json, traceparent,
+    },
     runtime::budget::Share,
     telemetry::traces::{Span, Step},
 };
@@ -32,11 +34,10 @@ pub async fn accept_batch(
     batch_key: Option<String>,
     events: Vec<Event>,
     sameness: Sameness,
-    mut memory: Share,
+    memory: Share,
 ) -> Result<AcceptedBatch, Problem> {
-    memory.grow(size_of_val(&events[..]))?;
     caller.admit(&events, true)?;
-    let violations = schemas::check(&api.config().schemas, &events, batch_key.is_some())?;
+    let violations = schemas::check(&api.config().schemas, &events, batch_key.is_some()).await?;
     let submission = Submission::new(caller.0.source.clone(), events, sameness, memory);
     let messages =
         submit(api, headers, Submission { batch_key, violations, ..submission }).await??;
@@ -65,6 +66,7 @@ pub async fn accept_one(
     let waiter = wait.join(api)?;
     caller.admit(std::slice::from_ref(&event), false)?;
     let violations = schemas::check(&api.config().schemas, std::slice::from_ref(&event), false)
+        .await
         .map_err(|invalid| Invalid { index: None, ..invalid })?;
     let submission = Submission::new(caller.0.source.clone(), vec![event], sameness, memory);
     let mut accepted = store_one(api, headers, Submission { violations, ..submission }).await?;
@@ -107,9 +109,11 @@ async fn submit(
     let state = traceparent::state(states.filter_map(|value| value.to_str().ok()));
     if let Some(state) = state.filter(|_| parent.is_some()) {
         let all = submission.events.iter_mut().map(|event| &mut event.headers);
-        for own in all.filter(|own| !own.contains_key(traceparent::HEADER)) {
-            own.entry(traceparent::STATE_HEADER).or_insert_with(|| state.as_str().into());
-        }
+        let has_own = |own: &Headers| {
+            own.contains(traceparent::HEADER) || own.contains(traceparent::STATE_HEADER)
+        };
+        all.filter(|own| !has_own(own))
+            .for_each(|own| own.insert(traceparent::STATE_HEADER, &state));
     }
     let span = Span::start(Step::Accept, || parent.clone());
     let parent = span.as_ref().map(Span::traceparent).or(parent);

@@ -1,38 +1,48 @@
 //! Answers that can be large. Their memory stays counted until the client has read them.
 
 use axum::{
-    http::header,
+    body::Body,
+    http::{HeaderValue, header},
     response::{IntoResponse, Response},
 };
 use bytes::Bytes;
 use serde::Serialize;
 
-use super::{Api, Problem};
+use super::Problem;
+use crate::{
+    model::limits::KIB,
+    runtime::{budget::Share, memory::MEMORY},
+};
 
-struct Held<Guard> {
+struct Held {
     bytes: Vec<u8>,
-    _guard: Guard,
+    _memory: Share,
 }
 
-impl<Guard> AsRef<[u8]> for Held<Guard> {
+impl AsRef<[u8]> for Held {
     fn as_ref(&self) -> &[u8] {
         &self.bytes
     }
 }
 
-/// Keeps `guard` until the last byte is written, or the connection has ended.
-pub fn holding(json: Vec<u8>, guard: impl Send + 'static) -> Response {
+/// `memory` has stood for what the answer was made from. It stands for the answer until the last byte is written, or
+/// the connection has ended.
+pub fn holding(json: Vec<u8>, mut memory: Share) -> Response {
+    memory.resize(json.capacity());
     let headers =
         [(header::CONTENT_TYPE, "application/json"), (header::X_CONTENT_TYPE_OPTIONS, "nosniff")];
-    (headers, Bytes::from_owner(Held { bytes: json, _guard: guard })).into_response()
+    let headers = headers.map(|(name, value)| (name, HeaderValue::from_static(value)));
+    (headers, Body::from(Bytes::from_owner(Held { bytes: json, _memory: memory }))).into_response()
 }
 
-pub fn within_budget(api: &Api, json: Vec<u8>) -> Result<Response, Problem> {
-    let mut memory = api.budgets.answers.share();
-    memory.grow(json.len())?;
+pub fn within_budget(json: Vec<u8>) -> Result<Response, Problem> {
+    let memory = MEMORY.for_answer(json.capacity())?;
     Ok(holding(json, memory))
 }
 
 pub fn to_json(value: &impl Serialize) -> Vec<u8> {
-    serde_json::to_vec(value).expect("no answer has a map with keys other than strings")
+    let mut json = Vec::with_capacity(KIB);
+    serde_json::to_writer(&mut json, value)
+        .expect("no answer has a map with keys other than strings");
+    json
 }

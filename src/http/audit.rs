@@ -36,5 +36,5 @@ async fn list_audit_entries(
     let mut entries = api.store.audit_entries(before.unwrap_or(i64::MAX), limit + 1).await?;
     let next_cursor = entries.get(limit).map(|_| entries[limit - 1].id.to_string());
     entries.truncate(limit);
-    answer::within_budget(&api, answer::to_json(&AuditPage { entries, next_cursor }))
+    answer::within_budget(answer::to_json(&AuditPage { entries, next_cursor }))
 }

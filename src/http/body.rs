@@ -1,27 +1,32 @@
 //! Reading a request's body within the limits on size, time and memory.
 
-use std::{io::Read, time::Duration};
+use std::time::Duration;
 
 use axum::{
-    body::{Body, BodyDataStream},
+    body::{Body, BodyDataStream, HttpBody},
     http::{HeaderMap, HeaderName, StatusCode, header},
 };
 use bytes::Bytes;
-use flate2::read::MultiGzDecoder;
 use futures_util::StreamExt;
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout, timeout_at};
 
-use super::Problem;
+use super::{Problem, gzip};
 use crate::{
     model::{
         Fault, Invalid,
         limits::{self, KIB},
     },
-    runtime::budget::{Budget, Exhausted, Share},
+    runtime::{
+        budget::{Budget, Exhausted, Share},
+        long_work,
+        memory::MEMORY,
+    },
 };
 
-/// What a request costs beside its body, so that tiny ones are bounded in number too.
-const REQUEST_OVERHEAD: usize = KIB;
+/// What a connection's own memory allows for a body that is still arriving.
+const UNCOUNTED_BYTES: usize = 2 * KIB;
+/// How often an upload is checked for progress.
+const CHECK_EVERY: Duration = Duration::from_secs(1);
 /// Many clients read no answer until they have sent everything, and would see only a reset.
 const DRAIN_FOR: Duration = Duration::from_secs(1);
 
@@ -36,13 +41,13 @@ pub enum Takes {
     AnyType,
 }
 
-/// The body, decompressed, and the memory that stands for it.
+/// The body, decompressed, and the memory that stands for it. While it arrives, it counts against `uploads`.
 pub async fn read(
     headers: &HeaderMap,
     body: Body,
     takes: Takes,
     limit: usize,
-    budget: &Budget,
+    uploads: &Budget,
 ) -> Result<(Bytes, Share), Problem> {
     let mut stream = body.into_data_stream();
     let is_gzip = match check_headers(headers, takes, limit) {
@@ -51,20 +56,18 @@ pub async fn read(
         Err(problem) if headers.contains_key(header::EXPECT) => return Err(problem),
         Err(problem) => return Err(drain(stream, problem).await),
     };
-    let mut memory = budget.share();
-    let bytes = match timeout(limits::BODY_DEADLINE, collect(&mut stream, limit, &mut memory)).await
-    {
-        Ok(Ok(bytes)) => bytes,
-        Ok(Err(problem)) => {
-            drop(memory);
-            return Err(drain(stream, problem).await);
-        }
-        Err(_) => {
-            let detail = format!("the body did not arrive within {:?}", limits::BODY_DEADLINE);
-            return Err(Problem::new(StatusCode::REQUEST_TIMEOUT, "request_timeout", detail));
-        }
+    let mut bytes = match collect(&mut stream, limit, uploads).await {
+        Ok(bytes) => bytes,
+        Err(problem) => return Err(drain(stream, problem).await),
     };
-    let bytes = if is_gzip { gunzip(&bytes, limit, &mut memory)? } else { bytes };
+    let mut memory = MEMORY.for_request(bytes.len())?;
+    if is_gzip {
+        // Nothing says how long this will take.
+        bytes = long_work::run(usize::MAX, || gunzip(&bytes, limit)).await?;
+        drop(memory);
+        memory = MEMORY.for_request(bytes.len())?;
+    }
+    bytes.shrink_to_fit();
     Ok((bytes.into(), memory))
 }
 
@@ -106,46 +109,52 @@ fn check_headers(headers: &HeaderMap, takes: Takes, limit: usize) -> Result<bool
     }
 }
 
+/// Memory is counted as bytes arrive, so announcing a large body reserves nothing. While memory is short, an upload
+/// must grow at a pace that would have brought what it holds within the deadline. So stalled ones make room.
 async fn collect(
     stream: &mut BodyDataStream,
     limit: usize,
-    memory: &mut Share,
+    uploads: &Budget,
 ) -> Result<Vec<u8>, Problem> {
-    memory.grow(REQUEST_OVERHEAD)?;
-    let mut bytes = Vec::new();
-    while let Some(chunk) = stream.next().await {
-        let chunk = chunk.map_err(|error| malformed(format!("the body broke off: {error}")))?;
-        append(&mut bytes, &chunk, limit, memory)?;
-    }
-    Ok(bytes)
-}
-
-fn gunzip(compressed: &[u8], limit: usize, memory: &mut Share) -> Result<Vec<u8>, Problem> {
-    let mut decoder = MultiGzDecoder::new(compressed);
-    let mut bytes = Vec::new();
-    let mut chunk = [0; 16 * KIB];
-    loop {
-        match decoder
-            .read(&mut chunk)
-            .map_err(|error| malformed(format!("not valid gzip: {error}")))?
-        {
-            0 => return Ok(bytes),
-            length => append(&mut bytes, &chunk[..length], limit, memory)?,
+    let (started, mut bytes, mut memory) = (Instant::now(), Vec::new(), uploads.count(0));
+    let mut length_before = 0;
+    for checks in 1..=limits::BODY_DEADLINE.div_duration_f64(CHECK_EVERY) as u32 {
+        let next_check = started + CHECK_EVERY * checks;
+        while let Ok(chunk) = timeout_at(next_check, stream.next()).await {
+            let Some(chunk) = chunk else { return Ok(bytes) };
+            let chunk = chunk.map_err(|error| malformed(format!("the body broke off: {error}")))?;
+            append(&mut bytes, &chunk, limit)?;
+            if stream.is_end_stream() {
+                return Ok(bytes);
+            } else if bytes.capacity() > memory.bytes().max(UNCOUNTED_BYTES) {
+                memory.grow(bytes.capacity() - memory.bytes())?;
+            }
+        }
+        let growth = bytes.len() - std::mem::replace(&mut length_before, bytes.len());
+        let is_stalled = memory.bytes() > 0
+            && CHECK_EVERY * bytes.len() as u32 > limits::BODY_DEADLINE * growth as u32;
+        if is_stalled && uploads.is_short() {
+            return Err(too_slow(
+                "the body arrives too slowly, and other requests need its memory",
+            ));
         }
     }
+    Err(too_slow(format!("the body did not arrive within {:?}", limits::BODY_DEADLINE)))
 }
 
-fn append(
-    bytes: &mut Vec<u8>,
-    chunk: &[u8],
-    limit: usize,
-    memory: &mut Share,
-) -> Result<(), Problem> {
-    if bytes.len() + chunk.len() > limit {
+fn gunzip(compressed: &[u8], limit: usize) -> Result<Vec<u8>, Problem> {
+    let mut bytes = Vec::new();
+    gzip::decompress(compressed, |piece| append(&mut bytes, piece, limit)).map(|()| bytes)
+}
+
+fn append(bytes: &mut Vec<u8>, piece: &[u8], limit: usize) -> Result<(), Problem> {
+    let length = bytes.len() + piece.len();
+    if length > limit {
         return Err(too_large(limit));
+    } else if length > bytes.capacity() {
+        bytes.reserve_exact((2 * bytes.capacity()).clamp(length, limit) - bytes.len());
     }
-    memory.grow(chunk.len())?;
-    bytes.extend_from_slice(chunk);
+    bytes.extend_from_slice(piece);
     Ok(())
 }
 
@@ -157,6 +166,10 @@ async fn drain(mut stream: BodyDataStream, problem: Problem) -> Problem {
 fn too_large(limit: usize) -> Problem {
     Invalid::new(Fault::TooLarge, format!("the body is larger than the limit of {limit} bytes"))
         .into()
+}
+
+fn too_slow(detail: impl ToString) -> Problem {
+    Problem::new(StatusCode::REQUEST_TIMEOUT, "request_timeout", detail)
 }
 
 fn malformed(detail: String) -> Problem {

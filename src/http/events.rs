@@ -2,8 +2,9 @@
 
 use axum::{
     extract::{Request, State},
-    http::header,
+    http::{HeaderMap, header},
 };
+use bytes::Bytes;
 use serde::Deserialize;
 use utoipa::IntoParams;
 use utoipa_axum::routes;
@@ -25,6 +26,7 @@ use crate::{
         json, lenient, limits,
     },
     observe::waiting::Goal,
+    runtime::{long_work, memory::MEMORY},
 };
 
 pub fn routes() -> Routes {
@@ -50,8 +52,8 @@ async fn send_event(
     let ((request, body), config) = (request.into_parts(), api.config());
     let limit = config.rules.max_envelope();
     let (body, memory) =
-        body::read(&request.headers, body, Takes::Json, limit, &api.budgets.requests).await?;
-    let event = envelope::read_one(&body, &config.rules)?;
+        body::read(&request.headers, body, Takes::Json, limit, &MEMORY.uploads).await?;
+    let event = long_work::run(body.len(), || envelope::read_one(&body, &config.rules)).await?;
     // Or a waiter would keep it in memory, outside the budget.
     drop(body);
     accept_one(&api, &caller, &request.headers, &wait, event, Sameness::Bytes, memory).await
@@ -73,9 +75,10 @@ async fn send_batch(
 ) -> Result<AcceptedBatch, Problem> {
     let ((request, body), config) = (request.into_parts(), api.config());
     let (body, memory) =
-        body::read(&request.headers, body, Takes::Json, limits::BATCH_BYTES, &api.budgets.requests)
+        body::read(&request.headers, body, Takes::Json, limits::BATCH_BYTES, &MEMORY.uploads)
             .await?;
-    let events = batch::read(&body, &config.rules)?;
+    let events = long_work::run(body.len(), || batch::read(&body, &config.rules)).await?;
+    drop(body);
     let batch_key = idempotency_key(&request.headers)?;
     accept_batch(&api, &caller, &request.headers, batch_key, events, Sameness::Bytes, memory).await
 }
@@ -137,22 +140,12 @@ async fn send_to_topic(
     let ((request, body), config) = (request.into_parts(), api.config());
     let limit = config.rules.max_payload + '\u{feff}'.len_utf8();
     let (body, memory) =
-        body::read(&request.headers, body, Takes::AnyType, limit, &api.budgets.requests).await?;
+        body::read(&request.headers, body, Takes::AnyType, limit, &MEMORY.uploads).await?;
     let properties = given.properties.as_deref().map(json::object).transpose();
     // A CloudEvent in binary mode keeps its attributes here too.
     let is_cloud_event = request.headers.contains_key(cloud_event::VERSION_HEADER);
     let attributes = is_cloud_event.then(|| cloud_event_attributes(&request.headers));
     let attributes = attributes.transpose()?.unwrap_or_default();
-    let payload = match Payload::of_body(&body, body::binary_type(&request.headers)) {
-        Err(_) if is_cloud_event => {
-            cloud_event::data(&body, header_text(&request.headers, header::CONTENT_TYPE))?
-        }
-        Err(invalid) if !body::media_type(&request.headers).contains("json") => {
-            let hint = "a body that is not JSON needs its own Content-Type, such as application/x-protobuf or text/csv";
-            return Err(Invalid { reason: format!("{}; {hint}", invalid.reason), ..invalid }.into());
-        }
-        payload => payload?,
-    };
     let envelope = Envelope {
         exchange: given.exchange,
         correlation_id: given.correlation_id,
@@ -164,12 +157,25 @@ async fn send_to_topic(
         expires_at: given.expires_at,
         ttl_seconds: given.ttl_seconds,
         properties: properties.map_err(|invalid| invalid.in_field("properties"))?,
-        headers: Some(attributes.values),
         raw_attributes: attributes.raw,
-        ..Envelope::bare(routing_key)
+        ..Envelope::bare(routing_key).with_headers(&attributes.values)
     };
-    let event = envelope.into_event(payload, &config.rules)?;
+    let read = || envelope.into_event(bare_payload(&request.headers, &body)?, &config.rules);
+    let event = long_work::run(body.len(), read).await?;
     let wait = Wait { wait: given.wait, timeout: given.timeout };
     drop(body);
     accept_one(&api, &caller, &request.headers, &wait, event, Sameness::Bytes, memory).await
+}
+
+fn bare_payload(headers: &HeaderMap, body: &Bytes) -> Result<Payload, Invalid> {
+    match Payload::of_body(body, body::binary_type(headers)) {
+        Err(_) if headers.contains_key(cloud_event::VERSION_HEADER) => {
+            cloud_event::data(body, header_text(headers, header::CONTENT_TYPE))
+        }
+        Err(invalid) if !body::media_type(headers).contains("json") => {
+            let hint = "a body that is not JSON needs its own Content-Type, such as application/x-protobuf or text/csv";
+            Err(Invalid { reason: format!("{}; {hint}", invalid.reason), ..invalid })
+        }
+        payload => payload,
+    }
 }

@@ -10,7 +10,10 @@ use serde::de::DeserializeOwned;
 use uuid::Uuid;
 
 use super::{Api, Problem, body};
-use crate::model::{Fault, Invalid, json, limits};
+use crate::{
+    model::{Fault, Invalid, json, limits},
+    runtime::{long_work, memory::MEMORY},
+};
 
 pub fn header_text(headers: &HeaderMap, name: impl AsHeaderName) -> Option<&str> {
     headers.get(name)?.to_str().ok()
@@ -69,13 +72,19 @@ pub struct Body<T, const LIMIT: usize = { limits::REQUEST_BYTES }>(pub T);
 impl<T: DeserializeOwned, const LIMIT: usize> FromRequest<Api> for Body<T, LIMIT> {
     type Rejection = Problem;
 
-    async fn from_request(request: Request, api: &Api) -> Result<Self, Problem> {
+    async fn from_request(request: Request, _: &Api) -> Result<Self, Problem> {
         let (request, body) = request.into_parts();
         let (bytes, _memory) =
-            body::read(&request.headers, body, body::Takes::Json, LIMIT, &api.budgets.requests)
-                .await?;
-        let text = json::text(&bytes)?;
-        Ok(Self(json::object(if matches!(text.trim(), "" | "[]") { "{}" } else { text })?))
+            body::read(&request.headers, body, body::Takes::Json, LIMIT, &MEMORY.uploads).await?;
+        let read = || {
+            let text = json::text(&bytes)?;
+            if json::has_more_values(text, limits::REQUEST_VALUES) {
+                let reason = format!("the body has more than {} values", limits::REQUEST_VALUES);
+                return Err(Invalid::new(Fault::BadValue, reason));
+            }
+            json::object(if matches!(text.trim(), "" | "[]") { "{}" } else { text })
+        };
+        Ok(Self(long_work::run(bytes.len(), read).await?))
     }
 }
 

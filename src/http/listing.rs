@@ -12,9 +12,12 @@ use super::{
     messages::readable,
 };
 use crate::{
-    model::{Filter, Invalid, Message, json},
+    model::{Filter, Invalid, Message, json, limits::MIB},
     store::search::Direction,
 };
+
+/// A page ends with the message that takes it past this, as long lists of failures can.
+const PAGE_BYTES: usize = 2 * MIB;
 
 pub fn routes() -> Routes {
     Routes::new().routes(routes!(list_messages))
@@ -48,8 +51,9 @@ async fn list_messages(
     filter.check()?;
     let cursor = paging.cursor(|cursor| api.cursors.open(cursor))?;
     let page = api.store.search(&filter, Direction::NewestFirst, cursor, paging.limit()?).await?;
-    let next_cursor = page.next.map(|id| api.cursors.seal(id));
-    let messages = readable(&api, &rights, &page.ids).await?;
-    let page = MessagePage { messages, next_cursor };
-    answer::within_budget(&api, answer::to_json(&page))
+    let (messages, is_cut_short) = api.store.messages(&page.ids, PAGE_BYTES).await?;
+    let next = messages.last().filter(|_| is_cut_short).map(|last| last.message_id).or(page.next);
+    let next_cursor = next.map(|id| api.cursors.seal(id));
+    let messages = readable(&api, &rights, messages).await?;
+    answer::within_budget(answer::to_json(&MessagePage { messages, next_cursor }))
 }

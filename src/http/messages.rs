@@ -1,7 +1,6 @@
 //! Following a message.
 
 use axum::{
-    Json,
     extract::State,
     http::{HeaderValue, StatusCode, header},
     response::Response,
@@ -23,6 +22,7 @@ use crate::{
         access::Rights,
         lifecycle::{Change, PublishChange},
     },
+    runtime::budget::Share,
     store::{audit::Audit, search::Direction},
 };
 
@@ -38,14 +38,23 @@ fn no_such_message() -> Problem {
     Problem::not_found("no such message; it may be past retention")
 }
 
-async fn read(api: &Api, Caller(rights): &Caller, id: Uuid) -> Result<Message, Problem> {
-    readable(api, rights, &[id]).await?.pop().ok_or_else(no_such_message)
+async fn read(api: &Api, Caller(rights): &Caller, id: Uuid) -> Result<(Message, Share), Problem> {
+    let (message, memory) = api.statuses.read(id).await?.ok_or_else(no_such_message)??;
+    let message = readable(api, rights, vec![message]).await?.pop().ok_or_else(no_such_message)?;
+    Ok((message, memory))
+}
+
+fn show((message, memory): (Message, Share)) -> Response {
+    answer::holding(answer::to_json(&message), memory)
 }
 
 /// Those of the messages that the key may read, with nothing in them that it may not. Every answer
 /// that shows a message gets it from here.
-pub async fn readable(api: &Api, rights: &Rights, ids: &[Uuid]) -> Result<Vec<Message>, Problem> {
-    let mut messages = api.store.messages(ids).await?;
+pub async fn readable(
+    api: &Api,
+    rights: &Rights,
+    mut messages: Vec<Message>,
+) -> Result<Vec<Message>, Problem> {
     if rights.is_operator {
         return Ok(messages);
     }
@@ -74,14 +83,12 @@ async fn get_message(
     caller: Caller,
     MessageId(id): MessageId,
     Query(wait): Query<Wait>,
-) -> Result<Json<Message>, Problem> {
-    let waiter = wait.join(&api)?;
-    let mut message = read(&api, &caller, id).await?;
-    if let Some(waiter) = waiter {
-        waiter.follow(id, message.status).await;
-        message = read(&api, &caller, id).await?;
+) -> Result<Response, Problem> {
+    if let Some(waiter) = wait.join(&api)? {
+        let status = read(&api, &caller, id).await?.0.status;
+        waiter.follow(id, status).await;
     }
-    Ok(Json(message))
+    read(&api, &caller, id).await.map(show)
 }
 
 /// Get a message's payload
@@ -96,7 +103,7 @@ async fn get_payload(
     MessageId(id): MessageId,
     _: NoParameters,
 ) -> Result<Response, Problem> {
-    if read(&api, &caller, id).await?.erased_at.is_some() {
+    if read(&api, &caller, id).await?.0.erased_at.is_some() {
         return Err(Problem::new(
             StatusCode::GONE,
             "erased",
@@ -106,7 +113,7 @@ async fn get_payload(
     let event = api.store.payload(id).await?.ok_or_else(no_such_message)?;
     let binary_type = (!event.is_json())
         .then(|| HeaderValue::try_from(event.content_type().unwrap_or(BINARY_TYPE)));
-    let mut response = answer::within_budget(&api, event.payload.into())?;
+    let mut response = answer::within_budget(event.payload.into())?;
     if let Some(given) = binary_type {
         let headers = response.headers_mut();
         headers
@@ -130,20 +137,20 @@ async fn cancel_message(
     caller: Caller,
     MessageId(id): MessageId,
     _: NoParameters,
-) -> Result<Json<Message>, Problem> {
-    if !caller.0.may_cancel(&read(&api, &caller, id).await?) {
+) -> Result<Response, Problem> {
+    if !caller.0.may_cancel(&read(&api, &caller, id).await?.0) {
         return Err(Problem::forbidden("only its sender or an operator may cancel a message"));
     }
     // Any sender may ask, so a cancel that changes nothing gets no entry, and cannot fill the audit log.
     let mut audit = Audit::new(&caller.0.source, "cancel", json!({"message_ids": [id]}));
     let cancel = [(id, Change::Publish(PublishChange::Cancelled))];
     api.store.apply_audited(&cancel, Some(&mut audit)).await?.remove(0)?;
-    let message = read(&api, &caller, id).await?;
+    let (message, memory) = read(&api, &caller, id).await?;
     if message.status != Status::Cancelled {
         return Err(Problem::conflict(
             "not_cancellable",
             "the message may have reached a queue or a consumer, or has already ended",
         ));
     }
-    Ok(Json(message))
+    Ok(show((message, memory)))
 }

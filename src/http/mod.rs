@@ -8,10 +8,12 @@ mod blocked;
 mod body;
 mod bulk;
 mod cloudevents;
+mod connection;
 mod console;
 mod cursor;
 mod events;
 mod extract;
+mod gzip;
 mod layers;
 mod leases;
 mod listing;
@@ -44,8 +46,7 @@ use crate::{
     config::{Config, LiveConfig},
     consume::{pull::Puller, reports::Reports},
     model::access::OpenAccess,
-    observe::{history::History, stats::StatsReader, waiting::Waiters},
-    runtime::budget::Budget,
+    observe::{history::History, stats::StatsReader, statuses::Statuses, waiting::Waiters},
     store::Store,
 };
 
@@ -53,11 +54,11 @@ use crate::{
 pub struct Services {
     pub config: LiveConfig,
     pub open_access: OpenAccess,
+    pub statuses: Statuses,
     pub waiters: Waiters,
     pub stats: StatsReader,
     pub history: History,
     pub cursors: Cursors,
-    pub budgets: Budgets,
     pub store: Store,
     pub intake: Intake,
     pub puller: Arc<Puller>,
@@ -71,15 +72,6 @@ impl Services {
     fn config(&self) -> Arc<Config> {
         self.config.borrow().clone()
     }
-}
-
-/// Apart, so that neither slow readers nor strangers can shut out senders.
-#[derive(Default)]
-pub struct Budgets {
-    requests: Budget,
-    /// Their bodies are read before anything is known of who sent them.
-    webhooks: Budget,
-    answers: Budget,
 }
 
 type Api = Arc<Services>;

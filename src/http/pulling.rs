@@ -20,6 +20,7 @@ use super::{
 use crate::{
     consume::{leased::Leased, pull::Pull},
     model::{AmqpProperties, Headers, Invalid, json, lenient, lifecycle::LeaseId, limits},
+    runtime::{long_work, memory::MEMORY},
 };
 
 const DEFAULT_WAIT: Duration = Duration::from_secs(20);
@@ -157,13 +158,18 @@ async fn pull(
         }
     }
     let mut stale = None;
-    if let Some(acks) = &request.ack {
-        let acked = leases::record_acks(&api, leases::acks(&named.0.name, "ack", acks)?).await?;
+    if let Some(acks) = request.ack {
+        let acked = leases::record_acks(&api, leases::acks(&named.0.name, "ack", &acks)?).await?;
         stale = Some([acked.stale.unwrap_or_default(), acked.unknown].concat());
     }
     let mut leased = api.puller.pull(&named.0.name, pull).await?;
-    let memory: Vec<_> = leased.iter_mut().map(|message| message.memory.take()).collect();
-    let messages = leased.into_iter().map(|each| PulledMessage::new(each, &named.0.name)).collect();
-    let pulled = Pulled { messages, lease_seconds: pull.lease.as_secs_f64(), stale };
-    Ok(answer::holding(answer::to_json(&pulled), memory))
+    let bytes = leased.iter().map(|it| it.event.payload.len() + it.event.headers.bytes()).sum();
+    let memory = leased.first_mut().map(|first| first.memory.split_off(0));
+    let write = || {
+        let messages = leased.into_iter().map(|it| PulledMessage::new(it, &named.0.name)).collect();
+        answer::to_json(&Pulled { messages, lease_seconds: pull.lease.as_secs_f64(), stale })
+    };
+    // The answer counts against the subscription, as its messages did.
+    let memory = memory.unwrap_or_else(|| MEMORY.leases.count(0));
+    Ok(answer::holding(long_work::run(bytes, write).await, memory))
 }

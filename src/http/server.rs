@@ -1,26 +1,26 @@
 //! Accepting connections. `axum::serve` has no deadline for headers and leaves Nagle on.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
 
 use axum::Router;
-use hyper::server::conn::http1;
+use futures_util::FutureExt;
+use hyper::{server::conn::http1, service::service_fn};
 use hyper_util::{
     rt::{TokioIo, TokioTimer},
     server::graceful::GracefulShutdown,
-    service::TowerToHyperService,
 };
 use tokio::{net::TcpListener, sync::Semaphore};
 use tokio_util::sync::CancellationToken;
+use tower::Service;
 
-use crate::{
-    config::LiveConfig,
-    model::limits::{self, KIB},
-};
+use super::connection::{Connection, HEADER_BYTES};
+use crate::{config::LiveConfig, model::limits};
 
 /// Further clients wait in the kernel's queue until one of these ends.
 const MAX_CONNECTIONS: usize = 10_000;
-/// Bounds each connection's memory, and with it the size of a request's headers.
-const CONNECTION_BUFFER: usize = 32 * KIB;
 
 /// Serves until `stop`, then finishes the requests in progress.
 pub async fn serve(
@@ -30,7 +30,7 @@ pub async fn serve(
     stop: CancellationToken,
 ) {
     let mut http = http1::Builder::new();
-    http.timer(TokioTimer::new()).max_buf_size(CONNECTION_BUFFER);
+    http.timer(TokioTimer::new()).max_buf_size(HEADER_BYTES);
     let slots = Arc::new(Semaphore::new(MAX_CONNECTIONS));
     let connections = GracefulShutdown::new();
     let accept = || async { (slots.clone().acquire_owned().await, listener.accept().await) };
@@ -50,7 +50,13 @@ pub async fn serve(
         let _ = socket2::SockRef::from(&stream).set_tcp_user_timeout(Some(limits::BODY_DEADLINE));
         // hyper counts the wait for a request and the reading of its headers as one.
         http.header_read_timeout(config.borrow().idle_timeout);
-        let service = TowerToHyperService::new(router.clone());
+        let stream = Connection::new(stream);
+        let (router, is_handling) = (router.clone(), stream.is_handling.clone());
+        let service = service_fn(move |request| {
+            let is_handling = is_handling.clone();
+            is_handling.store(true, Relaxed);
+            router.clone().call(request).inspect(move |_| is_handling.store(false, Relaxed))
+        });
         let connection = connections.watch(http.serve_connection(TokioIo::new(stream), service));
         tokio::spawn(async move {
             if let Err(error) = connection.await {

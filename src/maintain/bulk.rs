@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
-use tokio::time::{Instant, sleep};
+use tokio::time::Instant;
 use uuid::Uuid;
 
 use super::action::Action;
@@ -22,10 +22,6 @@ use crate::{
 const PAGE: usize = 1000;
 /// Erasing reads each payload, so its transactions are kept shorter.
 const PAGE_OF_ERASURES: usize = 50;
-/// Sending the past waits while resends are this far behind, so that it holds up no one's retries.
-const RESENDS_BEHIND: Duration = Duration::from_millis(500);
-/// For each page, so that a call ends even while the broker is away.
-const LONGEST_WAIT: Duration = Duration::from_secs(1);
 
 pub struct BulkCall<'a> {
     pub store: &'a Store,
@@ -147,7 +143,7 @@ impl BulkCall<'_> {
     async fn apply(&mut self, changes: &[(Uuid, Change)], refused: &mut u64) -> store::Result<u64> {
         let mut changed: Vec<Uuid> = changes.iter().map(|(id, _)| *id).collect();
         if !self.dry_run && !changes.is_empty() {
-            self.let_resends_catch_up(changes.len()).await?;
+            self.store.signals.deferred.keep_pace(changes.len()).await;
             let mut outcomes =
                 self.store.apply_audited(changes, self.audit.as_deref_mut()).await?.into_iter();
             changed.retain(|message_id| {
@@ -167,17 +163,5 @@ impl BulkCall<'_> {
     fn sends_the_past(&self) -> bool {
         self.action == Action::Backfill
             || self.action == Action::Replay && self.filter.status == Some(Status::Consumed)
-    }
-
-    async fn let_resends_catch_up(&self, count: usize) -> store::Result<()> {
-        let until = Instant::now() + LONGEST_WAIT;
-        self.store.signals.copies.keep_pace(count).await;
-        while self.sends_the_past()
-            && Instant::now() < until
-            && self.store.are_resends_behind_by(RESENDS_BEHIND).await?
-        {
-            sleep(LONGEST_WAIT / 20).await;
-        }
-        Ok(())
     }
 }

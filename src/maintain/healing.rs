@@ -27,8 +27,6 @@ const CHECK_EVERY: Duration = Duration::from_millis(250);
 const PAGE: usize = 1000;
 /// After a longer gap between two looks, receipts may be waiting that nobody could record.
 const LONGEST_GAP: Duration = Duration::from_secs(10);
-/// Healing waits while resends are this far behind, so that a large loss holds up no one's retries.
-const RESENDS_BEHIND: Duration = Duration::from_secs(1);
 /// No transaction that is still open can add a delivery that was due longer ago than this.
 const SETTLED_AFTER: Duration = Duration::from_secs(10);
 /// A restore or a failover may bring older ones back.
@@ -41,8 +39,6 @@ pub struct Healer {
     last_look: Option<(Instant, Arc<Declared>)>,
     /// By subscription.
     queues: HashMap<String, Queue>,
-    /// The last pass has left more to send.
-    is_healing: bool,
 }
 
 #[derive(Default)]
@@ -67,34 +63,24 @@ impl Job for Healer {
         if self.last_look.as_ref().is_none_or(|(_, last)| !Arc::ptr_eq(last, &declared)) {
             self.look(declared.clone());
         }
-        if self.is_healing && self.store.are_resends_behind_by(RESENDS_BEHIND).await? {
-            return Ok(CHECK_EVERY);
-        }
-        self.is_healing = false;
+        let mut has_more = false;
         let page = Page { except: &run.health.messages_set_aside(), limit: PAGE };
         // A page for each in turn, so that a large loss holds up no small one.
         for (name, queue) in &mut self.queues {
             let overdue = queue.find_overdue(&self.store, name, declared.checked_at, &page).await?;
-            self.is_healing |= overdue.len() == PAGE;
+            has_more |= overdue.len() == PAGE;
             if heal(&self.store, name, overdue, run).await? {
                 // A deleted binding may be the cause.
                 self.topology.doubt_bindings(name);
             }
         }
-        Ok(if self.is_healing { Duration::ZERO } else { CHECK_EVERY })
+        Ok(if has_more { Duration::ZERO } else { CHECK_EVERY })
     }
 }
 
 impl Healer {
     pub fn new(store: Store, topology: Arc<Topology>, progress: QueueProgress) -> Self {
-        Self {
-            store,
-            topology,
-            progress,
-            last_look: None,
-            queues: HashMap::new(),
-            is_healing: false,
-        }
+        Self { store, topology, progress, last_look: None, queues: HashMap::new() }
     }
 
     /// Takes in what a check of the topology has found.
@@ -184,7 +170,7 @@ async fn heal(
     }
     let change = |(id, missing)| (id, Change::to_delivery(name, DeliveryChange::Missing(missing)));
     let changes = Vec::from_iter(overdue.into_iter().map(change));
-    store.signals.copies.keep_pace(changes.len()).await;
+    store.signals.deferred.keep_pace(changes.len()).await;
     let outcomes = store.apply(&changes).await?;
     reports::observe(&changes, &outcomes, &run.health);
     let applied = outcomes.iter().flatten().filter_map(Outcome::applied);

@@ -62,3 +62,29 @@ pub fn mutations_of(samples: &[&[u8]], check: impl Fn(&[u8])) {
     });
     run.unwrap();
 }
+
+/// Calls `parse` with samples in which one stretch is repeated until the input is large. Fails if the memory that it
+/// holds at once, or the number of its allocations, is out of proportion. The benchmark `refusals` times such inputs.
+pub fn costs_of(samples: &[&[u8]], parse: impl Fn(&bytes::Bytes)) {
+    const BYTES: usize = 256 * 1024;
+    for sample in samples {
+        // Stretches that begin and end at punctuation mostly leave the input well formed.
+        let is_cut = |at: &usize| b"[]{},:\"\n".contains(&sample[at - 1]);
+        let cuts = Vec::from_iter([0].into_iter().chain((1..=sample.len()).filter(is_cut)));
+        let stretches = (any::<Index>(), 1..8usize, any::<bool>());
+        let run = TestRunner::new(config(150)).run(&stretches, |(first, count, is_numbered)| {
+            let first = first.index(cuts.len() - 1);
+            let (start, end) = (cuts[first], cuts[(first + count).min(cuts.len() - 1)]);
+            let stretch = str::from_utf8(&sample[start..end]).unwrap();
+            // A number after the first quote gives each member of an object a name of its own.
+            let copy = |n| stretch.replacen('"', &format!("\"{n}"), usize::from(is_numbered));
+            let copies = String::from_iter((0..BYTES / stretch.len()).map(copy));
+            let input = [&sample[..start], copies.as_bytes(), &sample[start..]].concat().into();
+            let cost = allocation_counter::measure(|| parse(&input));
+            prop_assert!(cost.bytes_max as usize <= 6 * input.len(), "{cost:?} with {stretch}");
+            prop_assert!(cost.count_total as usize <= input.len() / 4, "{cost:?} with {stretch}");
+            Ok(())
+        });
+        run.unwrap();
+    }
+}

@@ -3,9 +3,61 @@
 
 use serde::{
     Deserialize, Deserializer,
-    de::{DeserializeOwned, Error, IntoDeserializer},
+    de::{DeserializeOwned, Error, IntoDeserializer, MapAccess, SeqAccess, Visitor},
 };
-use serde_json::Value;
+use serde_json::{Value, value::RawValue};
+
+/// No number or boolean needs a longer string.
+const LONGEST_SPELLING: usize = 100;
+
+/// Reads anything but an array or an object, which it refuses unread. It holds what was expected.
+struct Scalar<'a>(&'a str);
+
+impl Scalar<'_> {
+    fn refusal<E: Error>(&self) -> E {
+        E::custom(format!("must be {}", self.0))
+    }
+}
+
+impl<'a> Visitor<'a> for Scalar<'_> {
+    type Value = Value;
+
+    fn expecting(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        f.write_str(self.0)
+    }
+
+    fn visit_unit<E>(self) -> Result<Value, E> {
+        Ok(Value::Null)
+    }
+
+    fn visit_bool<E>(self, flag: bool) -> Result<Value, E> {
+        Ok(flag.into())
+    }
+
+    fn visit_i64<E>(self, number: i64) -> Result<Value, E> {
+        Ok(number.into())
+    }
+
+    fn visit_u64<E>(self, number: u64) -> Result<Value, E> {
+        Ok(number.into())
+    }
+
+    fn visit_f64<E>(self, number: f64) -> Result<Value, E> {
+        Ok(number.into())
+    }
+
+    fn visit_str<E>(self, text: &str) -> Result<Value, E> {
+        Ok(text.into())
+    }
+
+    fn visit_seq<A: SeqAccess<'a>>(self, _: A) -> Result<Value, A::Error> {
+        Err(self.refusal())
+    }
+
+    fn visit_map<A: MapAccess<'a>>(self, _: A) -> Result<Value, A::Error> {
+        Err(self.refusal())
+    }
+}
 
 /// Reads a null as absent, and a string as the JSON that it spells.
 fn optional<'a, D: Deserializer<'a>, T>(
@@ -13,12 +65,13 @@ fn optional<'a, D: Deserializer<'a>, T>(
     expected: &str,
     read: impl FnOnce(Value) -> Option<T>,
 ) -> Result<Option<T>, D::Error> {
-    let value = match Value::deserialize(input)? {
+    let value = match input.deserialize_any(Scalar(expected))? {
         Value::Null => return Ok(None),
+        Value::String(text) if text.len() > LONGEST_SPELLING => None,
         Value::String(text) => serde_json::from_str(&text.to_ascii_lowercase()).ok(),
         value => Some(value),
     };
-    value.and_then(read).map(Some).ok_or_else(|| D::Error::custom(format!("must be {expected}")))
+    value.and_then(read).map(Some).ok_or_else(|| Scalar(expected).refusal())
 }
 
 /// `5`, `5.0` or `"5"`.
@@ -41,20 +94,21 @@ pub fn flag<'a, D: Deserializer<'a>>(input: D) -> Result<Option<bool>, D::Error>
 
 /// `"42"` or `42`. A number with a fraction, or too long to be exact, would not keep its digits.
 pub fn id<'a, D: Deserializer<'a>>(input: D) -> Result<Option<String>, D::Error> {
-    match Value::deserialize(input)? {
+    const EXPECTED: Scalar = Scalar("a string or a whole number");
+    match input.deserialize_any(EXPECTED)? {
         Value::Null => Ok(None),
         Value::String(text) => Ok(Some(text)),
         Value::Number(number) if !number.is_f64() => Ok(Some(number.to_string())),
-        _ => Err(D::Error::custom("must be a string or a whole number")),
+        _ => Err(EXPECTED.refusal()),
     }
 }
 
-/// An object, or the `[]` that PHP and Lua write for an empty one.
-pub fn object<'a, D: Deserializer<'a>>(input: D) -> Result<Option<super::Headers>, D::Error> {
-    match Value::deserialize(input)? {
-        Value::Object(fields) => Ok(Some(fields)),
-        Value::Null => Ok(None),
-        Value::Array(items) if items.is_empty() => Ok(None),
+/// The text of an object, or the `[]` that PHP and Lua write for an empty one.
+pub fn object<'a, D: Deserializer<'a>>(input: D) -> Result<Option<Box<RawValue>>, D::Error> {
+    let Some(json) = Option::<Box<RawValue>>::deserialize(input)? else { return Ok(None) };
+    match json.get().split_at(1) {
+        ("{", _) => Ok(Some(json)),
+        ("[", rest) if rest.trim_start() == "]" => Ok(None),
         _ => Err(D::Error::custom("must be an object")),
     }
 }

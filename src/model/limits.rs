@@ -21,6 +21,8 @@ pub const PAYLOAD_BYTES: usize = 32 * MIB;
 pub const ENVELOPE_BYTES: usize = 64 * KIB;
 /// Any other body.
 pub const REQUEST_BYTES: usize = MIB;
+/// More than the ids that fit in such a body.
+pub const REQUEST_VALUES: usize = 30_000;
 /// Large enough that a nack with a huge error still counts.
 pub const NACK_BYTES: usize = 8 * MIB;
 pub const BATCH_EVENTS: usize = 1000;

@@ -42,9 +42,8 @@ pub struct Accepted {
 }
 
 /// An accepted event and what became of it.
-#[derive(Debug, Serialize, Deserialize, ToSchema, sqlx::FromRow)]
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub struct Message {
-    #[sqlx(rename = "id")]
     pub message_id: Uuid,
     pub status: Status,
     /// Who sent it: `key:NAME`, `webhook:NAME`, `sql`, `adopted:SUBSCRIPTION` or `anonymous`.
@@ -58,10 +57,8 @@ pub struct Message {
     pub correlation_id: Option<String>,
     pub idempotency_key: Option<String>,
     pub ordering_key: Option<String>,
-    #[sqlx(json)]
     #[schema(value_type = HashMap<String, Value>)]
     pub headers: Headers,
-    #[sqlx(json)]
     pub properties: AmqpProperties,
     pub accepted_at: DateTime<Utc>,
     pub deliver_at: Option<DateTime<Utc>>,
@@ -76,10 +73,8 @@ pub struct Message {
     /// Why the last try to publish did not succeed.
     pub last_error: Option<String>,
     /// One for each subscription that the message is for. A scheduled message has none yet.
-    #[sqlx(json)]
     pub deliveries: Vec<DeliveryState>,
     /// The latest 50 replays, discards and cancels, oldest first.
-    #[sqlx(json)]
     #[serde(default)]
     pub operations: Vec<Operation>,
 }

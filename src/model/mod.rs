@@ -27,7 +27,7 @@ pub use event::{
     envelope, headers, json, time, traceparent,
 };
 pub use filter::{Filter, Reader};
-pub use message::{Accepted, DeliveryStatus, Failure, Message, Operation, Status};
+pub use message::{Accepted, DeliveryState, DeliveryStatus, Failure, Message, Operation, Status};
 pub use outgoing::Outgoing;
 pub use payload_pattern::PayloadPattern;
 pub use rate_limit::RateLimit;

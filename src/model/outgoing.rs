@@ -25,8 +25,6 @@ pub struct Outgoing {
     pub was_nacked: bool,
     /// The end of the relay's claim, which is also the token that its result must bear.
     pub claimed_until: DateTime<Utc>,
-    /// The version of the catalog when the copy was claimed.
-    pub catalog_version: Uuid,
     /// A subscription gets this event from Postgres, so the first publish need reach no queue.
     pub needs_no_queue: bool,
 }
@@ -38,7 +36,6 @@ impl Outgoing {
         event: &Event,
         accepted_at: DateTime<Utc>,
         claimed_until: DateTime<Utc>,
-        catalog_version: Uuid,
         needs_no_queue: bool,
     ) -> Self {
         Self {
@@ -53,7 +50,6 @@ impl Outgoing {
             setbacks: 0,
             was_nacked: false,
             claimed_until,
-            catalog_version,
         }
     }
 

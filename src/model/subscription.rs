@@ -162,6 +162,11 @@ impl Subscription {
             || self.bindings.iter().any(|binding| binding.matches(exchange, routing_key))
     }
 
+    /// Whether the two differ in no more than a pause, of which the broker knows nothing.
+    pub fn has_topology_of(&self, other: &Self) -> bool {
+        self == other || *self == Self { pause: self.pause.clone(), ..other.clone() }
+    }
+
     /// What recording these settings would change, in words. Topics and delays are only added.
     pub fn changes_to(&self, recorded: &Self) -> Vec<String> {
         let [wanted, before] = [self, recorded].map(|each| serde_json::json!(each));

@@ -3,5 +3,6 @@
 pub mod history;
 pub mod states;
 pub mod stats;
+pub mod statuses;
 pub mod totals;
 pub mod waiting;

@@ -1,6 +1,6 @@
 //! Waiting for a message to get somewhere, whichever instance takes it there.
 //!
-//! All of an instance's waiters share one poll, so none holds a database connection.
+//! Waiters poll as any other caller does, so none holds a database connection.
 
 use std::time::Duration;
 
@@ -12,17 +12,10 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 use uuid::Uuid;
 
-use crate::{
-    model::{Status, limits},
-    runtime::{
-        batch::{self, Batches, Submitter, Weights},
-        job::{Job, Run},
-    },
-    store::{self, Store},
-};
+use super::statuses::Statuses;
+use crate::model::{Status, limits};
 
-/// Between polls, so that waiters gather. Also the least that one of them waits.
-const POLL_GAP: Duration = Duration::from_millis(5);
+const SHORTEST_GAP: Duration = Duration::from_millis(5);
 /// A waiter asks less often as it ages, down to this.
 const LONGEST_GAP: Duration = Duration::from_millis(500);
 
@@ -43,12 +36,9 @@ impl Goal {
     }
 }
 
-/// `None` if the message is gone.
-type Polled = store::Result<Option<Status>>;
-
 pub struct Waiters {
     places: Semaphore,
-    poll: Submitter<Uuid, Polled>,
+    statuses: Statuses,
     stop: CancellationToken,
 }
 
@@ -60,10 +50,8 @@ pub struct Waiter<'a> {
 }
 
 impl Waiters {
-    pub fn new(store: Store, stop: CancellationToken) -> (Self, Poller) {
-        let (poll, batches) =
-            batch::channel(Weights { batch: limits::WAITERS, queue: 2 * limits::WAITERS });
-        (Self { places: Semaphore::new(limits::WAITERS), poll, stop }, Poller { store, batches })
+    pub fn new(statuses: Statuses, stop: CancellationToken) -> Self {
+        Self { places: Semaphore::new(limits::WAITERS), statuses, stop }
     }
 
     /// `None` if too many are waiting.
@@ -79,43 +67,21 @@ impl Waiter<'_> {
         let polling = async {
             while !self.goal.is_settled_by(status) {
                 // Whole steps, so that old waiters wake together and share their polls.
-                let gap = (started.elapsed() / 4).clamp(POLL_GAP, LONGEST_GAP).as_millis() as u64;
+                let gap =
+                    (started.elapsed() / 4).clamp(SHORTEST_GAP, LONGEST_GAP).as_millis() as u64;
                 let step = gap.next_power_of_two();
                 sleep(Duration::from_millis(
                     step - chrono::Utc::now().timestamp_millis() as u64 % step,
                 ))
                 .await;
-                match self.waiters.poll.submit(id, 1).await {
-                    Ok(Ok(Some(now))) => status = now,
-                    Ok(Ok(None)) => return,
-                    Ok(Err(_)) | Err(_) => {}
+                match self.waiters.statuses.read(id).await {
+                    Ok(Some(Ok((message, _)))) => status = message.status,
+                    Ok(None) => return,
+                    Ok(Some(Err(_))) | Err(_) => {}
                 }
             }
         };
         self.waiters.stop.run_until_cancelled(timeout(self.patience, polling)).await;
         status
-    }
-}
-
-/// The job that reads the statuses of all waiters' messages at once.
-pub struct Poller {
-    store: Store,
-    batches: Batches<Uuid, Polled>,
-}
-
-impl Job for Poller {
-    fn name(&self) -> &'static str {
-        "waiting"
-    }
-
-    async fn wait(&mut self, run: &Run) {
-        self.batches.wait(run).await;
-    }
-
-    async fn pass(&mut self, _: &Run) -> anyhow::Result<Duration> {
-        let (ids, replies) = self.batches.take();
-        let statuses = self.store.statuses(&ids).await;
-        batch::answer(replies, statuses)?;
-        Ok(POLL_GAP)
     }
 }

@@ -18,22 +18,20 @@ use std::{
 };
 
 use tokio::time::Instant;
-use worker::{POLL_EVERY, Worker};
+use worker::{Claims, Worker};
 
 use crate::{
     model::lifecycle::{CLAIM_FOR, Lane},
-    runtime::{hand_over::HandOver, job::Job},
+    runtime::{
+        hand_over::{BATCH_BYTES, HandOver},
+        job::Job,
+    },
     store::Store,
     subscriptions::Topology,
 };
 
-/// Several for each lane, so that the broker has work while some of them talk to Postgres. Each comes with
-/// how often it looks for rows that nobody has told it of. Those that seldom look are for floods.
-const WORKERS: [(usize, Lane, Duration); 3] = [
-    (3, Lane::Fresh, POLL_EVERY),
-    (3, Lane::Fresh, Duration::from_secs(60)),
-    (3, Lane::Resend, POLL_EVERY),
-];
+/// Several for each lane, so that the broker has work while some of them talk to Postgres.
+const WORKERS: [(usize, Lane); 2] = [(6, Lane::Live), (3, Lane::Deferred)];
 
 /// What the workers share, and what the rest of the gateway knows of them.
 pub struct Relay {
@@ -60,20 +58,22 @@ impl Relay {
     }
 
     pub fn workers(self: &Arc<Self>) -> impl Iterator<Item = impl Job> {
-        WORKERS.into_iter().flat_map(move |(count, lane, poll_every)| {
-            (0..count).map(move |_| Worker::new(self.clone(), lane, poll_every))
+        WORKERS.into_iter().flat_map(move |(count, lane)| {
+            let claims = Arc::new(Claims::default());
+            (0..count).map(move |_| Worker::new(self.clone(), lane, claims.clone()))
         })
     }
 
-    /// For how long intake should claim new messages, if it may hand them over in memory.
-    pub fn claim_for_hand_over(&self) -> Option<Duration> {
-        (self.topology.can_publish() && self.store.signals.fresh.is_open()).then_some(CLAIM_FOR)
+    /// For how long intake should claim new messages of so many bytes, if it may hand them over in memory.
+    pub fn claim_for_hand_over(&self, bytes: usize) -> Option<Duration> {
+        let is_open = self.topology.can_publish() && self.store.signals.live.is_open();
+        (is_open && bytes <= 2 * BATCH_BYTES).then_some(CLAIM_FOR)
     }
 
     /// Waits a little if the relay is working, but falling behind.
     pub async fn keep_pace(&self, events: usize) {
         if events > 0 && self.topology.can_publish() {
-            self.store.signals.fresh.keep_pace(events).await;
+            self.store.signals.live.keep_pace(events).await;
         }
     }
 
@@ -84,8 +84,8 @@ impl Relay {
 
     fn way_in(&self, lane: Lane) -> &HandOver {
         match lane {
-            Lane::Resend => &self.store.signals.copies,
-            _ => &self.store.signals.fresh,
+            Lane::Live => &self.store.signals.live,
+            _ => &self.store.signals.deferred,
         }
     }
 }

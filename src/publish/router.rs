@@ -7,20 +7,20 @@ use super::worker::POLL_EVERY;
 use crate::{
     model::lifecycle::{Change, PublishChange},
     runtime::job::{Job, Run},
-    store::{Store, bookmark::Bookmark, due::Page},
+    store::{Store, due::Page, flows::Turns},
 };
 
 const PAGE: usize = 500;
 
 pub struct Router {
     store: Store,
-    bookmark: Bookmark,
+    turns: Turns,
     has_more: bool,
 }
 
 impl Router {
     pub fn new(store: Store) -> Self {
-        Self { store, bookmark: Bookmark::default(), has_more: true }
+        Self { store, turns: Turns::default(), has_more: true }
     }
 }
 
@@ -37,7 +37,7 @@ impl Job for Router {
 
     async fn pass(&mut self, run: &Run) -> anyhow::Result<Duration> {
         let page = Page { except: &run.health.messages_set_aside(), limit: PAGE };
-        let ids = self.store.unrouted(&page, &mut self.bookmark).await?;
+        let ids = self.store.unrouted(&page, &mut self.turns).await?;
         let changes =
             Vec::from_iter(ids.iter().map(|id| (*id, Change::Publish(PublishChange::Routed))));
         self.has_more = false;

@@ -1,6 +1,10 @@
 //! Sends one batch to the broker, each copy in the way that its route allows.
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeSet, HashMap},
+    sync::Arc,
+    time::Duration,
+};
 
 use tokio::{task::JoinSet, time::Instant};
 
@@ -12,7 +16,7 @@ use super::{
 use crate::{
     broker::{Answer, MOST_IN_FLIGHT, Publisher, Reply},
     model::{Outgoing, lifecycle::SetbackCause},
-    subscriptions::{Bindings, Declared},
+    subscriptions::{Bindings, Link},
 };
 
 /// No further try begins after this, so that the last confirm comes within the claim.
@@ -28,32 +32,26 @@ pub struct Sender {
 impl Sender {
     /// Takes the probes out of `sent.copies`, and adds the others' answers in order. A caller that
     /// stops this is left with the copies that have none at the end.
-    pub async fn send(&mut self, relay: &Arc<Relay>, declared: &Arc<Declared>, sent: &mut Sent) {
+    pub async fn send(&mut self, relay: &Arc<Relay>, link: &Link, sent: &mut Sent) {
         let started = Instant::now();
-        let (bindings, connection) = (&declared.bindings, &declared.session.publishing);
-        // Publishing to a new subscription's exchange before it is declared would close the channel.
-        let catalog = relay.store.catalog();
-        let is_early = |copy: &mut Outgoing| {
-            catalog.get(&copy.subscription).is_some()
-                && !declared.queues.contains_key(&copy.subscription)
-        };
-        let early = Vec::from_iter(sent.copies.extract_if(.., is_early));
-        let Sorted { mut plain, cautious, probes, mut held_back } =
+        let (bindings, connection) = (&link.bindings, &link.session.publishing);
+        let early = take_early(&mut sent.copies, relay, bindings);
+        let Sorted { mut plain, cautious, probes, held_back } =
             relay.routes.sort(std::mem::take(&mut sent.copies), bindings);
-        held_back.extend(early.into_iter().map(|copy| (copy, SetbackCause::TopologyMissing)));
         if plain.len() > MOST_IN_FLIGHT {
             gather_by_queues(&mut plain, bindings);
         }
         for (route, copy) in probes {
-            self.probes.spawn(probe(relay.clone(), declared.clone(), route, copy));
+            self.probes.spawn(probe(relay.clone(), link.clone(), route, copy));
         }
         // Each run of copies, with how many of them to try first.
         let runs = Vec::from_iter(cautious.values().map(|copies| (copies.len(), 1)));
         let runs = [(plain.len(), plain.len())].into_iter().chain(runs);
-        let (held_copies, causes): (Vec<_>, Vec<_>) = held_back.into_iter().unzip();
+        let held_back = held_back.into_iter().map(|(copy, cause)| (copy, Reply::HeldBack(cause)));
+        let unsent = held_back.chain(early.into_iter().map(|copy| (copy, Reply::Early)));
+        let (held_copies, replies): (Vec<_>, Vec<_>) = unsent.unzip();
         sent.bindings = bindings.clone();
-        sent.answers =
-            Vec::from_iter(causes.into_iter().map(|cause| Reply::HeldBack(cause).into()));
+        sent.answers = replies.into_iter().map(Answer::from).collect();
         sent.copies = plain;
         sent.copies.splice(0..0, held_copies);
         sent.copies.extend(cautious.into_values().flatten());
@@ -78,6 +76,30 @@ impl Sender {
     }
 }
 
+/// Takes out the copies for subscriptions that are new or changed, and have yet to be declared. Sent now, a copy for one
+/// subscription would close the channel, and a first publish could reach a queue twice.
+fn take_early(copies: &mut Vec<Outgoing>, relay: &Relay, bindings: &Bindings) -> Vec<Outgoing> {
+    let catalog = relay.store.catalog();
+    if bindings.has_checked_all(&catalog) {
+        return Vec::new();
+    }
+    let unchecked =
+        Vec::from_iter(catalog.subscriptions.iter().filter(|it| !bindings.has_checked(it)));
+    let mut awaited = BTreeSet::new();
+    let is_early = |copy: &mut Outgoing| {
+        let its_own = unchecked.iter().filter(|each| match copy.is_first_publish() {
+            true => each.matches(&copy.exchange, &copy.event.routing_key),
+            false => each.name == copy.subscription,
+        });
+        let names = Vec::from_iter(its_own.map(|each| &each.name));
+        awaited.extend(names.iter().copied());
+        !names.is_empty()
+    };
+    let early = Vec::from_iter(copies.extract_if(.., is_early));
+    relay.topology.declare_first(awaited.into_iter().cloned().collect());
+    early
+}
+
 /// A queue takes a run of messages for little more than the price of one. Those that go to the same
 /// queues keep their order.
 fn gather_by_queues(copies: &mut Vec<Outgoing>, bindings: &Bindings) {
@@ -96,11 +118,11 @@ fn gather_by_queues(copies: &mut Vec<Outgoing>, bindings: &Bindings) {
     }
 }
 
-async fn probe(relay: Arc<Relay>, declared: Arc<Declared>, route: Route, copy: Outgoing) -> Sent {
+async fn probe(relay: Arc<Relay>, link: Link, route: Route, copy: Outgoing) -> Sent {
     let copies = vec![copy];
-    let answers = Publisher::for_probes().publish(&declared.session.publishing, &copies).await;
+    let answers = Publisher::for_probes().publish(&link.session.publishing, &copies).await;
     relay.routes.end_probe(route, &answers[0].reply);
-    let sent = Sent { copies, answers, bindings: declared.bindings.clone() };
+    let sent = Sent { copies, answers, bindings: link.bindings };
     relay.observe(&sent, Vec::new());
     sent
 }

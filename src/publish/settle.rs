@@ -1,6 +1,6 @@
 //! Records what the broker said of a batch.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use super::Relay;
 use crate::{
@@ -13,6 +13,9 @@ use crate::{
     store,
     subscriptions::Bindings,
 };
+
+/// About as long as it takes to declare a subscription.
+const DECLARED_WITHIN: Duration = Duration::from_millis(100);
 
 /// A batch and the broker's answers.
 pub struct Sent {
@@ -58,6 +61,9 @@ impl Relay {
         // Rows are locked in the order of the outbox's key.
         let mut answered = Vec::from_iter(sent.copies.iter().zip(&sent.answers));
         answered.sort_unstable_by_key(|(copy, _)| (copy.message_id, &copy.subscription));
+        let early = answered.extract_if(.., |(_, answer)| answer.reply == Reply::Early);
+        let early = Vec::from_iter(early.map(|(copy, _)| copy));
+        self.store.defer(&early, DECLARED_WITHIN).await?;
         for (copy, answer) in answered {
             match self.setback(copy, answer) {
                 None if copy.is_first_publish() => confirmed.push(copy),
@@ -163,7 +169,7 @@ impl Relay {
                 (SetbackCause::Unroutable, "no queue is bound for this routing key")
             }
             // A missing permission is the route's fault, and may be mended.
-            Reply::Refused(reason) if is_first || !reason.contains("ACCESS_REFUSED") => {
+            Reply::Refused(reason) if is_first || !answer.reply.is_forbidden() => {
                 (SetbackCause::Refused, reason.as_str())
             }
             Reply::NoExchange(reason) if is_first && copy.exchange != *self.exchange => {
@@ -181,6 +187,7 @@ impl Relay {
             Reply::HeldBack(cause) => {
                 (*cause, "a queue does not confirm, and may have lost its quorum")
             }
+            Reply::Early => (SetbackCause::TopologyMissing, "its queue is not declared yet"),
             Reply::Overdue => (SetbackCause::NoAnswer, "the broker did not answer in time"),
             Reply::Missing(reason) => (SetbackCause::NoAnswer, reason.as_str()),
         };

@@ -19,10 +19,11 @@ use crate::{
     runtime::{
         hand_over::{BATCH_BYTES, BATCH_ROWS},
         job::{Job, Run},
+        memory::MEMORY,
     },
     store::{
         self,
-        bookmark::Bookmark,
+        flows::Turns,
         outbox::{Claim, Claimed},
     },
     telemetry::{
@@ -41,13 +42,34 @@ const FINISH_WITHIN: Duration = Duration::from_secs(2);
 /// Copies that have waited longer in memory might not be confirmed before their claim runs out.
 const STALE_AFTER: Duration = Duration::from_secs(5);
 
+/// What the workers of one lane share, so that they poll and take the flows in turn as one.
+#[derive(Default)]
+pub struct Claims {
+    turns: tokio::sync::Mutex<Turns>,
+    polled_at: parking_lot::Mutex<Option<Instant>>,
+}
+
+impl Claims {
+    fn next_poll(&self) -> Instant {
+        self.polled_at.lock().map_or_else(Instant::now, |at| at + POLL_EVERY)
+    }
+
+    /// True for one worker each time that a poll is due.
+    fn take_poll(&self) -> bool {
+        let mut polled_at = self.polled_at.lock();
+        let is_due = polled_at.is_none_or(|at| at.elapsed() >= POLL_EVERY);
+        if is_due {
+            *polled_at = Some(Instant::now());
+        }
+        is_due
+    }
+}
+
 pub struct Worker {
     relay: Arc<Relay>,
     lane: Lane,
     sender: Sender,
-    bookmark: Bookmark,
-    poll_every: Duration,
-    claim_by: Instant,
+    claims: Arc<Claims>,
     /// After a claim the copies in memory go next, so that a backlog in Postgres cannot starve them.
     has_just_claimed: bool,
     /// Batches whose answers Postgres has yet to take. Dropping one would have it published again.
@@ -61,13 +83,14 @@ impl Job for Worker {
 
     fn name(&self) -> &'static str {
         match self.lane {
-            Lane::Resend => "resend",
-            _ => "publish",
+            Lane::Live => "publish",
+            _ => "resend",
         }
     }
 
     async fn wait(&mut self, _: &Run) {
-        let until = if self.unsettled.is_empty() { self.claim_by } else { self.settle_from };
+        let until =
+            if self.unsettled.is_empty() { self.claims.next_poll() } else { self.settle_from };
         if until > Instant::now() {
             let _ = timeout_at(until, self.relay.way_in(self.lane).wait()).await;
         }
@@ -94,14 +117,13 @@ impl Job for Worker {
     /// Sends one last batch, and hands back what is left so that it need not wait out its claim.
     async fn finish(&mut self, run: &Run) {
         if self.relay.finish_by.get().is_none_or(|by| Instant::now() < *by) {
-            self.claim_by = Instant::now() + FINISH_WITHIN;
             let _ = self.pass(run).await;
         }
-        // Recording an answer may hand a copy to the other lane, whose workers may have ended.
+        // Recording an answer may hand over a copy after the live lane's workers have ended.
         let relay = self.relay.clone();
-        let ways_in = [Lane::Fresh, Lane::Resend].map(|lane| relay.way_in(lane));
-        while !self.unsettled.is_empty() || ways_in.iter().any(|each| !each.is_empty()) {
-            ways_in.iter().for_each(|each| self.give_back(each.take().0));
+        let way_in = relay.way_in(Lane::Live);
+        while !self.unsettled.is_empty() || !way_in.is_empty() {
+            self.give_back(way_in.take().0);
             if self.settle(run).await.is_err() {
                 sleep(POLL_EVERY).await;
             }
@@ -110,20 +132,10 @@ impl Job for Worker {
 }
 
 impl Worker {
-    pub fn new(relay: Arc<Relay>, lane: Lane, poll_every: Duration) -> Self {
-        let (sender, bookmark, unsettled) = Default::default();
-        let now = Instant::now();
-        Self {
-            relay,
-            lane,
-            sender,
-            bookmark,
-            poll_every,
-            claim_by: now,
-            has_just_claimed: false,
-            unsettled,
-            settle_from: now,
-        }
+    pub fn new(relay: Arc<Relay>, lane: Lane, claims: Arc<Claims>) -> Self {
+        let (sender, unsettled) = Default::default();
+        let settle_from = Instant::now();
+        Self { relay, lane, sender, claims, has_just_claimed: false, unsettled, settle_from }
     }
 
     async fn next_batch(&mut self, run: &Run) -> anyhow::Result<Vec<Outgoing>> {
@@ -131,10 +143,7 @@ impl Worker {
         let way_in = self.relay.way_in(self.lane);
         let has_unclaimed = way_in.attend(can_publish && !run.stop.is_cancelled());
         let yields_turn = std::mem::take(&mut self.has_just_claimed) && !way_in.is_empty();
-        let is_poll_due = Instant::now() >= self.claim_by && !yields_turn;
-        if is_poll_due {
-            self.claim_by = Instant::now() + self.poll_every;
-        }
+        let is_poll_due = !yields_turn && !run.stop.is_cancelled() && self.claims.take_poll();
         if !can_publish || !is_poll_due && !way_in.is_empty() {
             let (copies, waited) = way_in.take();
             way_in.put(Vec::new(), has_unclaimed && can_publish);
@@ -150,10 +159,11 @@ impl Worker {
     }
 
     async fn claim(&mut self, run: &Run) -> store::Result<Vec<Outgoing>> {
-        let Self { relay, lane, bookmark, .. } = self;
+        let Self { relay, lane, claims, .. } = self;
+        let mut turns = claims.turns.lock().await;
         let claim =
             Claim { lane: *lane, rows: BATCH_ROWS, bytes: BATCH_BYTES, duration: CLAIM_FOR };
-        let Claimed { copies, unreadable, is_full } = relay.store.claim(&claim, bookmark).await?;
+        let Claimed { copies, unreadable, is_full } = relay.store.claim(&claim, &mut turns).await?;
         unreadable.iter().for_each(|(id, error)| run.health.set_aside(*id, error));
         relay.way_in(*lane).note_claim(copies.len(), is_full);
         Ok(copies)
@@ -176,11 +186,13 @@ impl Worker {
     async fn publish(&mut self, copies: Vec<Outgoing>, run: &Run) -> Sent {
         let Self { relay, sender, unsettled, .. } = self;
         let spans = Vec::from_iter(copies.iter().map_while(span));
-        let newest = copies.last().map(|copy| copy.catalog_version).unwrap_or_default();
+        // The AMQP client makes a copy of its own.
+        let _memory =
+            MEMORY.batches.count(2 * copies.iter().map(|it| it.event.bytes()).sum::<usize>());
         let mut sent = Sent { copies, answers: Vec::new(), bindings: Arc::default() };
         let publishing = async {
-            if let Some(declared) = relay.topology.declared_at(newest).await {
-                sender.send(relay, &declared, &mut sent).await;
+            if let Some(link) = relay.topology.link() {
+                sender.send(relay, &link, &mut sent).await;
             }
         };
         let out_of_time = async {
@@ -202,7 +214,7 @@ impl Worker {
             never = settling => never,
         };
         sent.answers.resize_with(sent.copies.len(), || Reply::Missing(reason.to_owned()).into());
-        sent.copies.iter_mut().for_each(|copy| copy.event.payload = Vec::new());
+        sent.copies.iter_mut().for_each(|copy| copy.event.drop_content());
         relay.observe(&sent, spans);
         sent
     }
@@ -230,7 +242,7 @@ impl Worker {
 const BROKER_IS_AWAY: &str = "the broker was not available";
 
 fn span(copy: &Outgoing) -> Option<(Uuid, Span)> {
-    let span = Span::start(Step::Publish, || copy.event.traceparent().map(str::to_owned))?;
+    let span = Span::start(Step::Publish, || copy.event.traceparent())?;
     Some((copy.message_id, span.about(copy.message_id, &copy.exchange, &copy.event.routing_key)))
 }
 
@@ -260,6 +272,7 @@ impl Relay {
                     published += u64::from(copy.is_first_publish());
                     continue;
                 }
+                Reply::Early => continue,
                 Reply::Returned => "unroutable",
                 Reply::Nacked => "nacked",
                 Reply::NoExchange(_) | Reply::Refused(_) => "refused",

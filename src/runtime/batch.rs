@@ -56,6 +56,12 @@ pub struct Batches<Item, Answer> {
     batch_weight: usize,
 }
 
+impl<Item, Answer> Clone for Submitter<Item, Answer> {
+    fn clone(&self) -> Self {
+        Self { sender: self.sender.clone(), room: self.room.clone() }
+    }
+}
+
 impl<Item, Answer> Submitter<Item, Answer> {
     pub async fn submit(&self, item: Item, weight: usize) -> Result<Answer, Error> {
         let room = self.room.clone().try_acquire_many_owned(weight.max(1) as u32);

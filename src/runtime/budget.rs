@@ -1,34 +1,99 @@
-//! The memory that requests in progress may hold between them.
+//! Shares a fixed amount of memory among users that do not know of each other.
+//!
+//! A budget has parts, and a part may have parts. The one rule is that a part may hold no more than its parent
+//! has left. So a lone flood takes half, two take a third each, and there is always room for a newcomer.
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicUsize, Ordering::Relaxed},
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+    time::Duration,
 };
 
-use crate::model::limits::{KIB, MIB};
+use crate::model::limits;
 
-const FOR_ANY_REQUEST: usize = 24 * MIB;
-/// Kept back, so that a flood of large bodies does not shut out ordinary events.
-const FOR_SMALL_REQUESTS: usize = 8 * MIB;
-const SMALL: usize = 16 * KIB;
+/// A larger share needs only this much room, so that it can pass at all. It still counts in full against the others.
+const MOST_ROOM_NEEDED: usize = limits::BATCH_BYTES;
+const LOOK_AGAIN_AFTER: Duration = Duration::from_millis(10);
 
-#[derive(Clone, Default)]
-pub struct Budget {
-    used: Arc<AtomicUsize>,
+#[derive(Clone)]
+pub struct Budget(Arc<Account>);
+
+struct Account {
+    bound: Bound,
+    used: AtomicUsize,
 }
 
-/// One request's part of the budget, given back on drop.
+enum Bound {
+    Bytes(usize),
+    Parent(Budget),
+}
+
+/// Memory that is in use, and is given back on drop.
 pub struct Share {
     budget: Budget,
     bytes: usize,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Clone, Copy)]
 pub struct Exhausted;
 
 impl Budget {
-    pub fn share(&self) -> Share {
-        Share { budget: self.clone(), bytes: 0 }
+    pub fn new(bytes: usize) -> Self {
+        Self(Arc::new(Account { bound: Bound::Bytes(bytes), used: 0.into() }))
+    }
+
+    pub fn part(&self) -> Self {
+        Self(Arc::new(Account { bound: Bound::Parent(self.clone()), used: 0.into() }))
+    }
+
+    pub fn used(&self) -> usize {
+        self.0.used.load(Relaxed)
+    }
+
+    /// Whether a large share would be refused.
+    pub fn is_short(&self) -> bool {
+        self.room(0) < MOST_ROOM_NEEDED
+    }
+
+    pub fn take(&self, bytes: usize) -> Result<Share, Exhausted> {
+        let mut share = self.count(0);
+        share.grow(bytes).map(|()| share)
+    }
+
+    /// Waits until there is room for `least`, and takes as much as there is up to `most`.
+    pub async fn wait_for(&self, least: usize, most: usize) -> Share {
+        loop {
+            match self.take(self.room(0).clamp(least, most)) {
+                Ok(share) => return share,
+                Err(Exhausted) => tokio::time::sleep(LOOK_AGAIN_AFTER).await,
+            }
+        }
+    }
+
+    /// For memory that cannot be refused, because it is in use already or something else bounds it.
+    pub fn count(&self, bytes: usize) -> Share {
+        let mut share = Share { budget: self.clone(), bytes: 0 };
+        share.resize(bytes);
+        share
+    }
+
+    /// What could be taken if `own` bytes were given back.
+    fn room(&self, own: usize) -> usize {
+        let used = self.used().saturating_sub(own);
+        match &self.0.bound {
+            Bound::Bytes(bytes) => bytes.saturating_sub(used),
+            // Each byte that the part takes is also one less that the parent has left.
+            Bound::Parent(parent) => parent.room(own).saturating_sub(used) / 2,
+        }
+    }
+
+    fn replace(&self, old: usize, new: usize) {
+        self.0.used.fetch_add(new.wrapping_sub(old), Relaxed);
+        if let Bound::Parent(parent) = &self.0.bound {
+            parent.replace(old, new);
+        }
     }
 }
 
@@ -37,22 +102,75 @@ impl Share {
         self.bytes
     }
 
-    /// Called as bytes arrive, so that announcing a large body reserves nothing.
     pub fn grow(&mut self, more: usize) -> Result<(), Exhausted> {
-        let by_others = self.budget.used.fetch_add(more, Relaxed) - self.bytes;
-        self.bytes += more;
-        let ceiling = FOR_ANY_REQUEST + if self.bytes <= SMALL { FOR_SMALL_REQUESTS } else { 0 };
-        // Judged by what the others hold, so that a body larger than the budget can still pass.
-        if by_others + self.bytes.min(FOR_ANY_REQUEST / 2) > ceiling {
-            Err(Exhausted)
-        } else {
-            Ok(())
+        // Counting comes first, so that two at once cannot both get the last of the room.
+        self.resize(self.bytes + more);
+        if self.budget.room(self.bytes) >= self.bytes.min(MOST_ROOM_NEEDED) {
+            return Ok(());
         }
+        self.resize(self.bytes - more);
+        Err(Exhausted)
+    }
+
+    /// Like [`Budget::count`], this never fails.
+    pub fn resize(&mut self, bytes: usize) {
+        if bytes != self.bytes {
+            self.budget.replace(std::mem::replace(&mut self.bytes, bytes), bytes);
+        }
+    }
+
+    pub fn split_off(&mut self, bytes: usize) -> Self {
+        let bytes = bytes.min(self.bytes);
+        self.bytes -= bytes;
+        Self { budget: self.budget.clone(), bytes }
     }
 }
 
 impl Drop for Share {
     fn drop(&mut self) {
-        self.budget.used.fetch_sub(self.bytes, Relaxed);
+        self.resize(0);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::limits::{KIB, MIB};
+
+    fn flood(part: &Budget) -> Vec<Share> {
+        std::iter::from_fn(|| part.take(KIB).ok()).collect()
+    }
+
+    #[test]
+    fn each_flood_leaves_as_much_as_it_takes_and_all_is_given_back() {
+        let whole = Budget::new(64 * MIB);
+        let parts = [whole.part(), whole.part(), whole.part()];
+
+        let floods = parts.each_ref().map(flood);
+
+        assert_eq!(parts.each_ref().map(|part| part.used() / MIB), [32, 16, 8]);
+        assert!(whole.part().take(MIB).is_ok());
+        drop(floods);
+        assert_eq!(whole.used(), 0);
+    }
+
+    #[test]
+    fn any_number_of_parts_together_stay_within_what_their_parent_may_take() {
+        let whole = Budget::new(64 * MIB);
+        let parent = whole.part();
+
+        let _floods = Vec::from_iter((0..100).map(|_| flood(&parent.part())));
+
+        assert!((31 * MIB..=32 * MIB).contains(&whole.used()));
+    }
+
+    #[test]
+    fn a_share_that_is_larger_than_its_part_passes_only_alone() {
+        let part = Budget::new(64 * MIB).part();
+
+        let first = part.take(40 * MIB).unwrap();
+
+        assert!(part.take(40 * MIB).is_err());
+        assert_eq!(part.used(), first.bytes());
     }
 }

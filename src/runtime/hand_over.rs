@@ -68,7 +68,7 @@ impl HandOver {
         }
         self.edit(|state| {
             state.oldest = state.oldest.or((!copies.is_empty()).then(Instant::now));
-            state.bytes += copies.iter().map(|copy| copy.event.payload.len()).sum::<usize>();
+            state.bytes += copies.iter().map(|copy| copy.event.bytes()).sum::<usize>();
             state.copies.extend(copies);
             state.has_unclaimed |= has_unclaimed;
         });

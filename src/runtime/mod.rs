@@ -1,8 +1,10 @@
-//! How work is run, whatever the work is: supervised jobs, batching and memory budgets.
+//! How work is run, whatever the work is: supervised jobs, batching and the memory budget.
 
 pub mod batch;
 pub mod budget;
 pub mod hand_over;
 pub mod health;
 pub mod job;
+pub mod long_work;
+pub mod memory;
 pub mod stage;

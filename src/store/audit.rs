@@ -8,7 +8,7 @@ use serde_json::{Map, Value};
 use sqlx::{PgConnection, types::Json};
 use utoipa::ToSchema;
 
-use super::{Result, Store};
+use super::{Result, Store, Use};
 use crate::model::{Filter, Source, limits};
 
 const HIDDEN: &str = "(hidden)";
@@ -131,7 +131,8 @@ impl Store {
             "SELECT id, at, key, action, selector || coalesce(quoted_parts, '{}') AS selector, matched
             FROM ackgate.audit WHERE id < $1 ORDER BY id DESC LIMIT $2",
         );
-        self.run(async |db| query.bind(before).bind(limit as i64).fetch_all(db).await).await
+        self.read(Use::Query, async |db| query.bind(before).bind(limit as i64).fetch_all(db).await)
+            .await
     }
 
     pub async fn delete_old_audit_entries(&self, period: Duration, limit: u64) -> Result<()> {

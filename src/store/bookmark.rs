@@ -24,11 +24,24 @@ pub struct Bookmark<const LANES: usize = 1> {
     last_cost: Duration,
 }
 
-/// Where a scan stopped short of the present.
-pub(super) struct Resume {
-    pub lane: usize,
-    /// In seconds.
-    pub age: f64,
+/// How far a scan has got. By default it has reached the present in every lane.
+#[derive(Default)]
+pub(super) struct Reached {
+    /// The lanes in which the next scan must begin earlier, each with that age in seconds.
+    pub ages: Vec<(usize, f64)>,
+    /// The scan ended in the last of those lanes, and has not seen the ones after it.
+    pub is_cut_short: bool,
+}
+
+impl Reached {
+    /// For a scan that is full if it has a `last` row, of this lane and age.
+    pub fn up_to(last: Option<(usize, f64)>) -> Self {
+        Self { ages: Vec::from_iter(last), is_cut_short: last.is_some() }
+    }
+
+    pub fn last_lane(&self) -> Option<usize> {
+        self.ages.last().filter(|_| self.is_cut_short).map(|(lane, _)| *lane)
+    }
 }
 
 impl<const LANES: usize> Default for Bookmark<LANES> {
@@ -43,7 +56,7 @@ impl<const LANES: usize> Bookmark<LANES> {
     /// `scan` is told how many seconds to look back in each lane, or `None` for all the way.
     pub(super) async fn scan_lanes<T>(
         &mut self,
-        scan: impl AsyncFnOnce([Option<f64>; LANES]) -> Result<(T, Option<Resume>)>,
+        scan: impl AsyncFnOnce([Option<f64>; LANES]) -> Result<(T, Reached)>,
     ) -> Result<T> {
         let started = Instant::now();
         let is_from_start = started >= self.next_from_start;
@@ -59,13 +72,17 @@ impl<const LANES: usize> Bookmark<LANES> {
             let rest = if result.is_ok() { cost * REST } else { cost };
             self.next_from_start = Instant::now() + rest.min(LONGEST_REST);
         }
-        let (found, resume) = result?;
-        let finished = resume.as_ref().map_or(LANES, |resume| resume.lane);
-        self.places[..finished].fill((started, Duration::ZERO));
-        if let Some(Resume { lane, age }) = resume {
+        let (found, reached) = result?;
+        self.places[..reached.last_lane().unwrap_or(LANES)].fill((started, Duration::ZERO));
+        for (lane, age) in reached.ages {
             self.places[lane] = (started, Duration::try_from_secs_f64(age).unwrap_or_default());
         }
         Ok(found)
+    }
+
+    /// For a caller that will scan this lane last from now on.
+    pub(super) fn move_to_back(&mut self, lane: usize) {
+        self.places[lane..].rotate_left(1);
     }
 }
 
@@ -77,7 +94,7 @@ impl Bookmark {
     ) -> Result<T> {
         self.scan_lanes(async |[look_back]| {
             let (found, age) = scan(look_back).await?;
-            Ok((found, age.map(|age| Resume { lane: 0, age })))
+            Ok((found, Reached::up_to(age.map(|age| (0, age)))))
         })
         .await
     }

@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, sync::Arc, time::Duration};
 use sqlx::{PgConnection, types::Json};
 use uuid::Uuid;
 
-use super::{Result, Store, audit::Audit, column};
+use super::{Result, Store, Use, audit::Audit, column};
 use crate::model::{
     Catalog, EventRules,
     lifecycle::{Change, DeliveryChange},
@@ -71,12 +71,13 @@ impl Store {
     }
 
     pub async fn current_catalog(&self) -> Result<Arc<Catalog>> {
-        self.run(async |db| {
-            let query = sqlx::query_scalar("SELECT catalog_version FROM ackgate.deployment");
-            let version = query.fetch_one(&mut *db).await?;
-            self.catalog_at(db, version).await
-        })
-        .await
+        self.run(async |db| self.refresh_catalog(db).await).await
+    }
+
+    async fn refresh_catalog(&self, db: &mut PgConnection) -> sqlx::Result<Arc<Catalog>> {
+        let query = sqlx::query_scalar("SELECT catalog_version FROM ackgate.deployment");
+        let version = query.fetch_one(&mut *db).await?;
+        self.catalog_at(db, version).await
     }
 
     /// The catalog of this version, or of a later one.
@@ -95,10 +96,11 @@ impl Store {
 
     /// Asks Postgres before saying no, since another instance may have added it a moment ago.
     pub async fn subscription(&self, name: &str) -> Result<Option<Arc<Subscription>>> {
-        match self.catalog().get(name) {
-            Some(subscription) => Ok(Some(subscription.clone())),
-            None => Ok(self.current_catalog().await?.get(name).cloned()),
+        let mut catalog = self.catalog();
+        if catalog.get(name).is_none() {
+            catalog = self.read(Use::Query, async |db| self.refresh_catalog(db).await).await?;
         }
+        Ok(catalog.get(name).cloned())
     }
 
     /// Includes the subscriptions whose pruning was interrupted.

@@ -85,8 +85,8 @@ impl Store {
         }
         let query = sqlx::query(
             "UPDATE ackgate.outbox
-            SET claimed_until = NULL, lane = 'resend', maybe_sent = true, setbacks = setbacks + 1,
-                due_at = now() + make_interval(secs => after)
+            SET claimed_until = NULL, lane = 'deferred', flow = ackgate.retry_flow(flow), maybe_sent = true,
+                setbacks = setbacks + 1, due_at = now() + make_interval(secs => after)
             FROM unnest($1::uuid[], $2::text[], $3::timestamptz[], $4::float8[]) AS given (id, name, claim, after)
             WHERE message_id = ANY (ARRAY[id]) AND subscription = ANY (ARRAY[name]) AND claimed_until = claim",
         )
@@ -94,6 +94,23 @@ impl Store {
         .bind(column(copies, |(copy, _)| copy.subscription.as_str()))
         .bind(column(copies, |(copy, _)| copy.claimed_until))
         .bind(column(copies, |(_, after)| after.as_secs_f64()));
+        self.run(async |db| query.execute(db).await.map(drop)).await
+    }
+
+    /// Gives up the claims on rows that were not sent, and makes them due after a delay. This counts as no try.
+    pub async fn defer(&self, copies: &[&Outgoing], delay: Duration) -> Result<()> {
+        if copies.is_empty() {
+            return Ok(());
+        }
+        let query = sqlx::query(
+            "UPDATE ackgate.outbox SET claimed_until = NULL, lane = 'deferred', due_at = now() + make_interval(secs => $4)
+            FROM unnest($1::uuid[], $2::text[], $3::timestamptz[]) AS given (id, name, claim)
+            WHERE message_id = ANY (ARRAY[id]) AND subscription = ANY (ARRAY[name]) AND claimed_until = claim",
+        )
+        .bind(column(copies, |copy| copy.message_id))
+        .bind(column(copies, |copy| copy.subscription.as_str()))
+        .bind(column(copies, |copy| copy.claimed_until))
+        .bind(delay.as_secs_f64());
         self.run(async |db| query.execute(db).await.map(drop)).await
     }
 }

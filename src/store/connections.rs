@@ -1,6 +1,6 @@
-//! Connections that cannot hang or go stale.
+//! Connections that cannot hang or go stale, in three pools so that no write ever waits behind a read.
 //!
-//! The pool is deadpool's. sqlx's own pings a returned connection with no deadline, so a silent
+//! Each pool is deadpool's. sqlx's own pings a returned connection with no deadline, so a silent
 //! link takes its slots for good, and it reports "timed out" in place of why connecting failed.
 
 use std::time::Duration;
@@ -17,29 +17,54 @@ use super::{
 
 /// For one store call, from waiting for a connection to the last row.
 pub const DEADLINE: Duration = Duration::from_secs(5);
-const MAX_CONNECTIONS: usize = 12;
 /// Firewalls drop idle connections without a word.
 const MAX_IDLE: Duration = Duration::from_secs(30);
 
-pub struct Connections(Pool<Connector>);
+/// What a connection is used for. Each use has a pool of its own.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Use {
+    /// Whatever moves a message or changes the settings, with the reads that belong to that.
+    Write,
+    /// The shared statements that say what became of messages.
+    Status,
+    /// Any other read that a caller asks for, such as a search, a payload or the stats.
+    Query,
+}
+
+/// In the order of [`Use`]. `docs/performance.md` promises their sum.
+const POOL_SIZES: [usize; 3] = [8, 1, 3];
+
+pub struct Connections(Vec<Pool<Connector>>);
 
 impl Connections {
     pub fn new(url: DatabaseUrl) -> anyhow::Result<Self> {
-        let pool = Pool::builder(Connector::new(url));
-        Ok(Self(pool.max_size(MAX_CONNECTIONS).queue_mode(QueueMode::Lifo).build()?))
+        let connector = Connector::new(url);
+        let pool = |size| {
+            Pool::builder(connector.clone()).max_size(size).queue_mode(QueueMode::Lifo).build()
+        };
+        Ok(Self(POOL_SIZES.into_iter().map(pool).collect::<std::result::Result<_, _>>()?))
     }
 
-    /// A session with the server's own settings, outside the pool.
+    /// A session with the server's own settings, outside the pools.
     pub async fn open(&self) -> Result<Session> {
-        self.0.manager().open().await
+        self.0[0].manager().open().await
     }
 
-    async fn take(&self) -> Result<Object<Connector>> {
-        self.0.retain(|_, metrics| metrics.last_used() < MAX_IDLE);
-        self.0.get().await.map_err(|error| match error {
+    async fn take(&self, purpose: Use) -> Result<Object<Connector>> {
+        let pool = &self.0[purpose as usize];
+        pool.retain(|_, metrics| metrics.last_used() < MAX_IDLE);
+        pool.get().await.map_err(|error| match error {
             PoolError::Backend(error) => error,
             _ => Error::Timeout,
         })
+    }
+
+    /// After a restart or a failover, the idle connections are as dead or read-only as the one that failed.
+    /// A read may have failed only by being slow, so it leaves the writers their connections.
+    fn close_idle(&self, failed: Use) {
+        for pool in &self.0[usize::from(failed != Use::Write)..] {
+            pool.retain(|_, _| false);
+        }
     }
 }
 
@@ -49,26 +74,36 @@ impl Store {
         &self,
         work: impl AsyncFnOnce(&mut PgConnection) -> sqlx::Result<T>,
     ) -> Result<T> {
-        self.on_connection(false, work).await
+        self.on_connection(Use::Write, false, work).await
     }
 
     pub(super) async fn run_atomically<T>(
         &self,
         work: impl AsyncFnOnce(&mut PgConnection) -> sqlx::Result<T>,
     ) -> Result<T> {
-        self.on_connection(true, work).await
+        self.on_connection(Use::Write, true, work).await
+    }
+
+    /// Runs statements that only read, for a caller.
+    pub(super) async fn read<T>(
+        &self,
+        purpose: Use,
+        work: impl AsyncFnOnce(&mut PgConnection) -> sqlx::Result<T>,
+    ) -> Result<T> {
+        self.on_connection(purpose, false, work).await
     }
 
     /// The connection is used again only if it is known to be idle. So neither an error nor a caller
     /// that goes away can leave a transaction open.
     async fn on_connection<T>(
         &self,
+        purpose: Use,
         is_atomic: bool,
         work: impl AsyncFnOnce(&mut PgConnection) -> sqlx::Result<T>,
     ) -> Result<T> {
         let is_server_well = |error: &Error| error.is_race() || error.may_be_one_rows_fault();
         let attempt = async {
-            let pooled = self.connections.take().await?;
+            let pooled = self.connections.take(purpose).await?;
             let mut connection = scopeguard::guard(pooled, |busy| drop(Object::take(busy)));
             let result = async {
                 if !is_atomic && !connection.is_behind_pooler {
@@ -84,14 +119,15 @@ impl Store {
                 Ok(_) => true,
                 Err(error) => is_server_well(error) && connection.db.ping().await.is_ok(),
             } {
+                // The buffers would otherwise stay as large as the largest statement or row.
+                connection.db.shrink_buffers();
                 drop(scopeguard::ScopeGuard::into_inner(connection));
             }
             result
         };
         let result = timeout(DEADLINE, attempt).await.unwrap_or(Err(Error::Timeout));
         if result.as_ref().is_err_and(|error| !is_server_well(error)) {
-            // After a restart or a failover, the others are as dead or read-only as this one.
-            self.connections.0.retain(|_, _| false);
+            self.connections.close_idle(purpose);
         }
         result
     }

@@ -4,7 +4,10 @@
 //! behind one the gateway keeps nothing in the session: no setting, named statement or lock.
 
 use std::{
-    sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
+    },
     time::Duration,
 };
 
@@ -73,16 +76,18 @@ impl Session {
     }
 }
 
+/// Clones share what they learn.
+#[derive(Clone)]
 pub struct Connector {
-    url: DatabaseUrl,
+    url: Arc<DatabaseUrl>,
     /// The host to try first, which is the last one that worked.
-    first_host: AtomicUsize,
-    expects_pooler: AtomicBool,
+    first_host: Arc<AtomicUsize>,
+    expects_pooler: Arc<AtomicBool>,
 }
 
 impl Connector {
     pub fn new(url: DatabaseUrl) -> Self {
-        Self { url, first_host: 0.into(), expects_pooler: false.into() }
+        Self { url: url.into(), first_host: Arc::default(), expects_pooler: Arc::default() }
     }
 
     /// A session with the server's own settings.

@@ -6,7 +6,7 @@ use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::{Result, Store};
+use super::{Result, Store, Use};
 
 /// Keeps the queries within their deadline however much has piled up.
 pub(super) const COUNT_LIMIT: i64 = 1_000_000;
@@ -77,9 +77,9 @@ impl Store {
             "WITH unsent AS MATERIALIZED (
                 SELECT subscription = '' AS is_first, status, count(*), min(message_id::text)::uuid AS oldest,
                     min(due_at) FILTER (WHERE setbacks = 0 AND due_at <= now()) AS due_since
-                FROM unnest('{fresh,resend,routing}'::text[]) AS wanted, LATERAL (
+                FROM unnest('{live,deferred,routing}'::text[]) AS wanted, LATERAL (
                     SELECT message_id, subscription, status, setbacks, due_at FROM ackgate.outbox
-                    WHERE lane = wanted ORDER BY due_at LIMIT $1) AS rows
+                    WHERE lane = wanted ORDER BY flow, due_at LIMIT $1) AS rows
                 GROUP BY 1, 2
             ), share AS MATERIALIZED (
                 -- Subscriptions with long queues share the limit, so that many of them cannot make this late.
@@ -124,7 +124,7 @@ impl Store {
                 published, consumed
             FROM ackgate.totals",
         );
-        self.run(async |db| query.bind(COUNT_LIMIT).fetch_one(db).await).await
+        self.read(Use::Query, async |db| query.bind(COUNT_LIMIT).fetch_one(db).await).await
     }
 
     pub async fn add_to_totals(&self, more: Totals) -> Result<()> {
@@ -152,7 +152,7 @@ impl Store {
         );
         let query =
             query.bind(if joins_alike { SHAPED_LIMIT } else { GROUPED_LIMIT }).bind(joins_alike);
-        self.run(async |db| query.fetch_all(db).await).await
+        self.read(Use::Query, async |db| query.fetch_all(db).await).await
     }
 
     pub async fn totals(&self) -> Result<TotalsAt> {
@@ -161,6 +161,6 @@ impl Store {
                 accepted + (SELECT last_value - (NOT is_called)::integer FROM ackgate.enqueued) AS accepted
             FROM ackgate.totals",
         );
-        self.run(async |db| query.fetch_one(db).await).await
+        self.read(Use::Query, async |db| query.fetch_one(db).await).await
     }
 }

@@ -3,7 +3,11 @@
 use chrono::{DateTime, Utc};
 use uuid::Uuid;
 
-use super::{Result, Store, bookmark::Bookmark};
+use super::{
+    Result, Store,
+    bookmark::{Bookmark, Reached},
+    flows::Turns,
+};
 use crate::model::{
     healing::ByPriority,
     lifecycle::{Missing, SLACK},
@@ -123,13 +127,15 @@ impl Store {
 
     /// The events that need their deliveries now. For one with an ordering key, the earliest of that key that
     /// may yet join a line stands in, so that a key's events join in their order.
-    pub async fn unrouted(&self, page: &Page<'_>, bookmark: &mut Bookmark) -> Result<Vec<Uuid>> {
+    pub async fn unrouted(&self, page: &Page<'_>, turns: &mut Turns) -> Result<Vec<Uuid>> {
         let query = sqlx::query_as(
             "WITH due AS MATERIALIZED (
-                SELECT message_id, ordering_key AS key, due_at FROM ackgate.outbox
-                WHERE lane = 'routing' AND due_at BETWEEN coalesce(now() - make_interval(secs => $3), '-infinity') AND now()
-                    AND message_id <> ALL ($1)
-                ORDER BY due_at LIMIT $2
+                SELECT found.*, place FROM unnest($3::smallint[], $4::float8[]) WITH ORDINALITY AS flows (wanted, look_back, place), LATERAL (
+                    SELECT message_id, ordering_key AS key, due_at FROM ackgate.outbox
+                    WHERE lane = 'routing' AND flow = wanted AND message_id <> ALL ($1)
+                        AND due_at BETWEEN coalesce(now() - make_interval(secs => look_back), '-infinity') AND now()
+                    ORDER BY due_at LIMIT $2) AS found
+                LIMIT $2
             )
             SELECT ARRAY(
                 SELECT message_id FROM due WHERE key IS NULL
@@ -139,15 +145,20 @@ impl Store {
                     WHERE ordering_key = key AND CASE WHEN lane = 'routing' AND due_at <= now() THEN true
                         ELSE lane IS NOT NULL AND routed_under IS DISTINCT FROM catalog_version END
                     ORDER BY ordering_number LIMIT count) AS earliest
-            ), (SELECT extract(epoch FROM now() - min(due_at))::float8 FROM due)
+            ), ARRAY(SELECT (place - 1, date_part('epoch', now() - min(due_at))) FROM due GROUP BY place ORDER BY place),
+                (SELECT count(*) = $2 FROM due)
             FROM ackgate.deployment",
         );
         let query = query.bind(page.except).bind(page.limit as i64);
-        bookmark
-            .scan(async |look_back| {
-                self.run(async |db| query.bind(look_back).fetch_one(db).await).await
-            })
-            .await
+        let scan = async |flows, look_back| {
+            let query = query.bind(flows).bind(look_back);
+            let (ids, oldest, is_cut_short): (_, Vec<(i64, f64)>, _) =
+                self.run(async |db| query.fetch_one(db).await).await?;
+            // The next scan begins at the first of these in each flow, since the caller may fail to route them.
+            let ages = oldest.into_iter().map(|(place, age)| (place as usize, age)).collect();
+            Ok((ids, Reached { ages, is_cut_short }))
+        };
+        turns.scan(scan).await
     }
 
     /// The deliveries whose copies should have been in an AMQP queue between `from` and `passed`, for their

@@ -9,7 +9,7 @@ use uuid::Uuid;
 use super::{
     Result, Store,
     apply::News,
-    bookmark::{Bookmark, Resume},
+    bookmark::{Bookmark, Reached},
     column,
 };
 use crate::model::{
@@ -63,7 +63,7 @@ impl Store {
         let query = sqlx::query(
             "WITH due AS MATERIALIZED (
                 SELECT found.*, lane FROM unnest($6::float8[]) WITH ORDINALITY AS ranks (look_back, lane), LATERAL (
-                    SELECT ctid, payload_bytes, date_part('epoch', now() - due_at) AS age FROM ackgate.deliveries
+                    SELECT ctid, event_bytes, date_part('epoch', now() - due_at) AS age FROM ackgate.deliveries
                     WHERE subscription = $1 AND rank = ($5 + 1 - lane)::smallint AND status IN ('queued', 'retrying')
                         AND due_at BETWEEN coalesce(now() - make_interval(secs => look_back), '-infinity') AND now()
                         AND (expires_at <= now()) IS NOT TRUE
@@ -73,7 +73,7 @@ impl Store {
                     WHERE name = $1 AND pause IS NULL AND NOT is_pruned AND NOT settings -> 'mode' ? 'amqp')
                 LIMIT $2
             ), sized AS (
-                SELECT ctid AS row_id, lane, age, sum(payload_bytes) OVER (ROWS UNBOUNDED PRECEDING) - payload_bytes AS bytes_before
+                SELECT ctid AS row_id, lane, age, sum(event_bytes) OVER (ROWS UNBOUNDED PRECEDING) - event_bytes AS bytes_before
                 FROM due
             ), leased AS (
                 UPDATE ackgate.deliveries
@@ -94,13 +94,10 @@ impl Store {
         let scan = async |look_back: [Option<f64>; RANKS]| {
             let rows = self.run(async |db| query.bind(look_back).fetch_all(db).await).await?;
             let leased = readable(&rows);
-            let bytes: usize = leased.iter().map(|row| row.event.payload.len()).sum();
+            let bytes: usize = leased.iter().map(|row| row.event.bytes()).sum();
             let is_full = rows.len() == lease.count || bytes >= lease.bytes;
-            let stop = |row: &PgRow| Resume {
-                lane: row.get::<i64, _>("lane") as usize - 1,
-                age: row.get("age"),
-            };
-            Ok(((leased, is_full), rows.last().filter(|_| is_full).map(stop)))
+            let place = |row: &PgRow| (row.get::<i64, _>("lane") as usize - 1, row.get("age"));
+            Ok(((leased, is_full), Reached::up_to(rows.last().filter(|_| is_full).map(place))))
         };
         bookmark.scan_lanes(scan).await
     }
@@ -119,12 +116,12 @@ impl Store {
         };
         let next = sqlx::query_scalar(
             "SELECT message_id FROM (
-                SELECT message_id, sum(payload_bytes) OVER (ROWS UNBOUNDED PRECEDING) - payload_bytes AS bytes_before
+                SELECT message_id, sum(event_bytes) OVER (ROWS UNBOUNDED PRECEDING) - event_bytes AS bytes_before
                 FROM unnest($2::text[], $3::bigint[]) AS first (key, own_sequence), LATERAL (
-                    (SELECT message_id, payload_bytes FROM ackgate.deliveries
+                    (SELECT message_id, event_bytes FROM ackgate.deliveries
                         WHERE subscription = $1 AND ordering_key = key AND sequence > own_sequence ORDER BY sequence)
                     UNION ALL
-                    (SELECT message_id, payload_bytes FROM ackgate.deliveries
+                    (SELECT message_id, event_bytes FROM ackgate.deliveries
                         WHERE subscription = $1 AND ordering_key = key AND sequence IS NULL AND place >= coalesce(
                             (SELECT least_place FROM ackgate.lines WHERE subscription = $1 AND ordering_key = key), 0)
                         ORDER BY sequence, place)

@@ -7,7 +7,7 @@ use utoipa::ToSchema;
 use uuid::Uuid;
 
 use super::{
-    Result, Store,
+    Result, Store, Use,
     bookmark::Bookmark,
     column,
     counts::COUNT_LIMIT,
@@ -47,7 +47,7 @@ impl Store {
                 ORDER BY ordering_key, sequence LIMIT $3) AS dead",
         );
         let query = query.bind(subscription).bind(after).bind(limit as i64).bind(COUNT_LIMIT);
-        self.run(async |db| query.fetch_all(db).await).await
+        self.read(Use::Query, async |db| query.fetch_all(db).await).await
     }
 
     /// The messages whose ids come after all of `ids`, though they come before one of them in the
@@ -66,7 +66,7 @@ impl Store {
             ) AS earlier",
         );
         let query = query.bind(ids).bind(last).bind(id_at(last_at + CLOCK_SKEW));
-        self.run(async |db| query.fetch_all(db).await).await
+        self.read(Use::Query, async |db| query.fetch_all(db).await).await
     }
 
     /// Dead letters count only if they stop a line.

@@ -13,6 +13,7 @@ mod database_url;
 pub mod deployment;
 pub mod due;
 pub mod events;
+pub mod flows;
 mod health;
 pub mod idempotency;
 pub mod leases;
@@ -25,6 +26,7 @@ mod push_waits;
 mod retention;
 pub mod search;
 mod signals;
+pub mod statuses;
 #[cfg(test)]
 mod tests;
 
@@ -33,6 +35,7 @@ use std::sync::Arc;
 use anyhow::Context;
 pub use bisection::Bisection;
 pub use connections::DEADLINE;
+use connections::Use;
 use database_url::DatabaseUrl;
 use parking_lot::Mutex;
 use signals::Signals;

@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use sqlx::{FromRow, Row, postgres::PgRow};
+use sqlx::{FromRow, PgConnection, Row, postgres::PgRow};
 use uuid::Uuid;
 
-use super::{Error, Result, Store, bookmark::Bookmark};
+use super::{Error, Result, Store, bookmark::Reached, flows::Turns};
 use crate::model::{Outgoing, lifecycle::Lane};
 
 pub struct Claim {
@@ -39,29 +39,29 @@ impl Claimed {
 }
 
 impl Store {
-    /// Takes the rows that have been due longest.
-    pub async fn claim(&self, claim: &Claim, bookmark: &mut Bookmark) -> Result<Claimed> {
+    /// Takes the rows that are due, flow by flow.
+    pub async fn claim(&self, claim: &Claim, turns: &mut Turns) -> Result<Claimed> {
         let query = sqlx::query(
             "WITH due AS MATERIALIZED (
-                SELECT ctid, payload_bytes FROM ackgate.outbox
-                WHERE lane = $1 AND due_at BETWEEN coalesce(now() - make_interval(secs => $5), '-infinity') AND now()
-                    AND (claimed_until IS NULL OR claimed_until < now())
-                ORDER BY due_at LIMIT $2 FOR UPDATE SKIP LOCKED
+                SELECT found.*, place FROM unnest($5::smallint[], $6::float8[]) WITH ORDINALITY AS flows (wanted, look_back, place), LATERAL (
+                    SELECT ctid, event_bytes FROM ackgate.outbox
+                    WHERE lane = $1 AND flow = wanted AND (claimed_until IS NULL OR claimed_until < now())
+                        AND due_at BETWEEN coalesce(now() - make_interval(secs => look_back), '-infinity') AND now()
+                    ORDER BY due_at LIMIT $2 FOR UPDATE SKIP LOCKED) AS found
+                LIMIT $2
+            ), sized AS (
+                SELECT ctid AS row_id, place, sum(event_bytes) OVER (ROWS UNBOUNDED PRECEDING) - event_bytes AS bytes_before
+                FROM due
             ), claimed AS (
                 UPDATE ackgate.outbox
                 SET claimed_until = now() + make_interval(secs => $4),
                     maybe_sent = maybe_sent OR claimed_until IS NOT NULL
-                WHERE ctid = ANY (ARRAY(
-                    SELECT ctid FROM (
-                        SELECT ctid, sum(payload_bytes) OVER (ROWS UNBOUNDED PRECEDING)
-                            - payload_bytes AS bytes_before
-                        FROM due
-                    ) AS sized WHERE bytes_before < $3))
+                FROM sized WHERE bytes_before < $3 AND ctid = row_id
                 RETURNING message_id, subscription, attempts, exchange, setbacks, was_nacked, needs_no_queue, claimed_until,
-                    expires_at, sequence, extract(epoch FROM now() - due_at)::float8 AS age
+                    expires_at, sequence, place, date_part('epoch', now() - due_at) AS age
             )
             SELECT message_id, subscription, CASE WHEN subscription <> '' THEN attempts END AS attempt, setbacks, was_nacked,
-                needs_no_queue, claimed_until, age, coalesce(claimed.exchange, events.exchange) AS exchange, routing_key, payload,
+                needs_no_queue, claimed_until, place, age, coalesce(claimed.exchange, events.exchange) AS exchange, routing_key, payload,
                 priority, correlation_id, headers, properties, traceparent, accepted_at, claimed.expires_at, ordering_key, sequence,
                 (SELECT catalog_version FROM ackgate.deployment)
             FROM claimed, LATERAL (SELECT * FROM ackgate.events WHERE id = message_id OFFSET 0) AS events",
@@ -70,37 +70,39 @@ impl Store {
         .bind(claim.rows as i64)
         .bind(claim.bytes as i64)
         .bind(claim.duration.as_secs_f64());
-        let scan = async |look_back| {
-            let rows = self.run(async |db| query.bind(look_back).fetch_all(db).await).await?;
+        let scan = async |flows, look_back| {
+            let query = query.bind(flows).bind(look_back);
+            let claim_rows = async |db: &mut PgConnection| {
+                let rows = query.fetch_all(&mut *db).await?;
+                // The relay must know each subscription that a row is for, whichever instance has added it.
+                if let Some(row) = rows.first() {
+                    self.catalog_at(db, row.try_get("catalog_version")?).await?;
+                }
+                Ok(rows)
+            };
+            let rows = self.run(claim_rows).await?;
             let claimed = Claimed::read(&rows)?;
-            let bytes: usize = claimed.copies.iter().map(|copy| copy.event.payload.len()).sum();
+            let bytes: usize = claimed.copies.iter().map(|copy| copy.event.bytes()).sum();
             let is_full = rows.len() == claim.rows || bytes >= claim.bytes;
-            let youngest = rows.iter().map(|row| row.get("age")).reduce(f64::min);
-            Ok((Claimed { is_full, ..claimed }, youngest.filter(|_| is_full)))
+            let place = |row: &PgRow| (row.get::<i64, _>("place") as usize - 1, row.get("age"));
+            let reached = Reached::up_to(rows.last().filter(|_| is_full).map(place));
+            Ok((Claimed { is_full, ..claimed }, reached))
         };
-        bookmark.scan(scan).await
-    }
-
-    /// Whether a resend has been due for this long, and no relay has got to it.
-    pub async fn are_resends_behind_by(&self, time: Duration) -> Result<bool> {
-        let query = sqlx::query_scalar(
-            "SELECT EXISTS (SELECT FROM ackgate.outbox
-                WHERE lane = 'resend' AND due_at < now() - make_interval(secs => $1) AND claimed_until IS NULL)",
-        );
-        self.run(async |db| query.bind(time.as_secs_f64()).fetch_one(db).await).await
+        turns.scan(scan).await
     }
 
     /// Whether a retry has yet to be sent to this exchange of ours.
     pub async fn has_copies_for(&self, exchange: &str) -> Result<bool> {
         let query = sqlx::query_scalar(
-            "SELECT EXISTS (SELECT FROM ackgate.outbox WHERE lane = 'resend' AND exchange = $1)",
+            "SELECT EXISTS (SELECT FROM ackgate.outbox WHERE lane = 'deferred' AND exchange = $1)",
         );
         self.run(async |db| query.bind(exchange).fetch_one(db).await).await
     }
 
     pub async fn drop_copies_of(&self, subscription: &str) -> Result<()> {
-        let query =
-            sqlx::query("DELETE FROM ackgate.outbox WHERE lane = 'resend' AND subscription = $1");
+        let query = sqlx::query(
+            "DELETE FROM ackgate.outbox WHERE lane IN ('live', 'deferred') AND subscription || '' = $1",
+        );
         self.run(async |db| query.bind(subscription).execute(db).await.map(drop)).await
     }
 }

@@ -3,7 +3,7 @@
 
 use uuid::Uuid;
 
-use super::{Result, Store, search::Page};
+use super::{Result, Store, Use, search::Page};
 use crate::model::{PayloadPattern, limits::MIB};
 
 /// How much one page reads. Its last payload may take it past this.
@@ -30,7 +30,7 @@ impl Store {
         .bind(PayloadPattern::ESCAPE.as_bytes())
         .bind(PAGE_BYTES as i64);
         let rows: Vec<(Uuid, Option<Vec<u8>>)> =
-            self.run(async |db| query.fetch_all(db).await).await?;
+            self.read(Use::Query, async |db| query.fetch_all(db).await).await?;
         let (mut ids, mut last_judged) = (Vec::new(), None);
         for (id, payload) in rows {
             if ids.len() == limit {

@@ -10,7 +10,7 @@ use sqlx::{Postgres, QueryBuilder};
 use tokio::time::{Instant, sleep_until};
 use uuid::Uuid;
 
-use super::{Result, Store, idempotency::batch_key_digest};
+use super::{Result, Store, Use, idempotency::batch_key_digest};
 use crate::model::{
     DeliveryStatus, Filter, PayloadPattern, Status, subscription::Subscription, topic,
 };
@@ -114,7 +114,7 @@ impl Store {
         sql.push(format_args!(" WHERE is_hit OR place = {ENTRIES_PER_PAGE} LIMIT "))
             .push_bind(limit as i64 + 1);
         let mut rows: Vec<(Uuid, bool, i64)> =
-            self.run(async |db| sql.build_query_as().fetch_all(db).await).await?;
+            self.read(Use::Query, async |db| sql.build_query_as().fetch_all(db).await).await?;
 
         let has_more =
             rows.len() > limit || rows.last().is_some_and(|(.., place)| *place == ENTRIES_PER_PAGE);
@@ -147,7 +147,7 @@ impl Store {
         .bind(&filter.error)
         .bind(&filter.error_like)
         .bind(filter.stopped_by);
-        self.run(async |db| query.fetch_all(db).await).await
+        self.read(Use::Query, async |db| query.fetch_all(db).await).await
     }
 
     /// Those of the messages that are still to be published, and have no open delivery beside so many.
@@ -159,7 +159,7 @@ impl Store {
         )
         .bind(super::column(open_deliveries, |(id, _)| *id))
         .bind(super::column(open_deliveries, |(_, count)| *count as i64));
-        self.run(async |db| query.fetch_all(db).await).await
+        self.read(Use::Query, async |db| query.fetch_all(db).await).await
     }
 }
 

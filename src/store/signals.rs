@@ -11,10 +11,9 @@ use crate::{runtime::hand_over::HandOver, telemetry::metrics::METRICS};
 
 #[derive(Default)]
 pub struct Signals {
-    /// To the relay's lane for first publishes.
-    pub fresh: HandOver,
-    /// To the relay's lane for resends.
-    pub copies: HandOver,
+    /// To the relay's two lanes.
+    pub live: HandOver,
+    pub deferred: HandOver,
     /// To the job that routes events.
     pub unrouted: Notify,
     /// To the pulls of each subscription.
@@ -41,8 +40,8 @@ impl Signals {
     }
 
     pub(super) fn announce(&self, news: News) {
-        self.fresh.put(Vec::new(), news.has_routed);
-        self.copies.put(news.claimed, news.has_unclaimed_copies);
+        self.live.put(news.claimed, news.has_live_rows);
+        self.deferred.put(Vec::new(), news.has_deferred_rows);
         news.ready.iter().for_each(|name| self.wake_pulls(name));
         METRICS.consumed.inc_by(news.consumed);
     }

@@ -108,11 +108,10 @@ impl Keeper {
                 self.connected.insert((session, reconciler))
             }
         };
-        let doubted = std::mem::take(&mut *self.topology.doubted.lock());
         let declared = tokio::select! {
             biased;
             error = session.lost() => return Err(error.into()),
-            checked = reconciler.pass(&self.deployment, &doubted) => checked?,
+            checked = reconciler.pass(&self.deployment, &self.topology) => checked?,
         };
         self.has_connected = true;
         if self.topology.state.send_replace(Ok(declared.into())).is_err() {
@@ -122,6 +121,7 @@ impl Keeper {
     }
 
     async fn disconnect(&mut self, reason: &str) {
+        *self.topology.link.lock() = None;
         self.topology.state.send_modify(|state| *state = Err(reason.to_owned()));
         if let Some((_, reconciler)) = self.connected.take() {
             reconciler.close().await;

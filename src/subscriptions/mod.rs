@@ -11,4 +11,4 @@ mod writers;
 pub use keeper::{CHECK_EVERY, Keeper};
 pub use record::{check_change, record};
 pub use reload::{Reloader, SETTINGS_JOB, SettingsFile};
-pub use topology::{Bindings, Declared, QueueState, Topology};
+pub use topology::{Bindings, Declared, Link, QueueState, Topology};

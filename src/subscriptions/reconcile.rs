@@ -8,18 +8,25 @@ use std::{
 
 use chrono::{DateTime, Utc};
 
-use super::{Bindings, Declared, keeper::Error, topology::QueueState};
+use super::{Bindings, Declared, Link, Topology, keeper::Error, topology::QueueState};
 use crate::{
     broker::{
         self, Editor, Found, Session,
         topology::{self, Part},
     },
-    model::subscription::{Binding, Subscription},
+    model::{
+        Catalog,
+        subscription::{Binding, Subscription},
+    },
     store::Store,
 };
 
 /// A binding cannot be looked for, only made again.
 const REDECLARE_EVERY: Duration = Duration::from_secs(60);
+
+/// After connecting, the relay waits this long for all subscriptions. A backlog then keeps its order, unless
+/// there are so many that some must go ahead.
+const HEAD_START: Duration = Duration::from_millis(250);
 
 /// With many subscriptions, a pass looks at all the parts of only so many, in turn.
 const SURVEYS_IN_A_PASS: usize = 10;
@@ -54,6 +61,8 @@ pub struct Reconciler {
     exchange: Part,
     declared: BTreeMap<String, Declaration>,
     vanished_at: BTreeMap<String, DateTime<Utc>>,
+    /// The subscriptions that have been declared, or could not be, as they were then.
+    checked: BTreeMap<String, Arc<Subscription>>,
     /// What the last pass gave.
     queues: BTreeMap<String, QueueState>,
     passes: usize,
@@ -68,6 +77,7 @@ impl Reconciler {
             exchange: topology::events_exchange(exchange),
             declared: BTreeMap::new(),
             vanished_at: BTreeMap::new(),
+            checked: BTreeMap::new(),
             queues: BTreeMap::new(),
             passes: 0,
         }
@@ -77,66 +87,92 @@ impl Reconciler {
         tokio::join!(self.session.close(), self.editor.close());
     }
 
-    /// The `doubted` subscriptions are declared again even if nothing is found to be missing.
-    pub async fn pass(
-        &mut self,
-        deployment: &str,
-        doubted: &BTreeSet<String>,
-    ) -> Result<Declared, Error> {
+    pub async fn pass(&mut self, deployment: &str, topology: &Topology) -> Result<Declared, Error> {
+        let doubted = std::mem::take(&mut *topology.doubted.lock());
         self.editor.claim_vhost(deployment).await?;
         let catalog = self.store.current_catalog().await?;
         let checked_at = self.store.now().await?;
         if self.editor.find(&self.exchange).await?.is_none() {
             // Its bindings have gone with it.
             self.declared.clear();
+            self.checked.clear();
             self.editor.declare(&self.exchange).await?;
         }
         let mut unread_receipts = 0;
         for part in topology::shared() {
             unread_receipts += self.editor.declare(&part).await?.messages;
         }
-        let mut queues = BTreeMap::new();
+        let (mut queues, started) = (BTreeMap::new(), Instant::now());
         let count = catalog.subscriptions.len();
-        for (place, subscription) in catalog.subscriptions.iter().enumerate() {
+        let mut left = Vec::from_iter(catalog.subscriptions.iter().enumerate());
+        // New and changed subscriptions go first.
+        left.sort_by_key(|(_, each)| self.has_checked(each));
+        let mut has_news = true;
+        while !left.is_empty() {
+            if has_news && (self.passes > 0 || started.elapsed() > HEAD_START) {
+                self.tell_the_relay(&catalog, topology);
+            }
+            let awaited = topology.awaited.lock().pop_first();
+            let next = awaited.and_then(|name| left.iter().position(|(_, it)| it.name == name));
+            let (place, subscription) = left.remove(next.unwrap_or(0));
             let name = &subscription.name;
             let [is_surveys_turn, is_queues_turn] =
                 [count.div_ceil(SURVEYS_IN_A_PASS), count.div_ceil(QUEUES_IN_A_PASS).min(3)]
                     .map(|turns| place % turns == self.passes % turns);
-            if !is_surveys_turn
-                && !doubted.contains(name)
-                && let Some(state) = self.glance(subscription, is_queues_turn).await
-            {
+            let mut state = None;
+            if !is_surveys_turn && !doubted.contains(name) {
+                state = self.glance(subscription, is_queues_turn).await;
+            }
+            if state.is_none() {
+                state = self.check(subscription, doubted.contains(name)).await?;
+            }
+            has_news = !self.has_checked(subscription);
+            if let Some(state) = state {
                 queues.insert(name.clone(), state);
-                continue;
+                self.checked.insert(name.clone(), subscription.clone());
             }
-            let survey = self.survey(subscription).await?;
-            if survey.unreachable.is_none() {
-                self.mend(subscription, &survey, doubted.contains(name)).await?;
-                // Readers and the relay take each subscription in `queues` for declared.
-                if !self.declared.contains_key(name) {
-                    continue;
-                }
-            }
-            let state = QueueState {
-                found: survey.queue,
-                is_fresh: true,
-                unread_rejections: survey.unread_rejections,
-                vanished_at: self.vanished_at.get(name).copied(),
-                problem: survey.unreachable.or_else(|| self.declared.get(name)?.problem.clone()),
-            };
-            queues.insert(name.clone(), state);
         }
         (self.queues, self.passes) = (queues.clone(), self.passes + 1);
         self.declared.retain(|name, _| queues.contains_key(name));
         self.vanished_at.retain(|name, _| queues.contains_key(name));
-        let bindings = Bindings::new(&catalog, |name| Some(&self.declared.get(name)?.bindings));
-        Ok(Declared {
-            session: self.session.clone(),
-            bindings: bindings.into(),
-            checked_at,
-            queues,
-            unread_receipts,
-        })
+        self.checked.retain(|name, _| queues.contains_key(name));
+        self.tell_the_relay(&catalog, topology);
+        Ok(Declared { session: self.session.clone(), checked_at, queues, unread_receipts })
+    }
+
+    fn has_checked(&self, subscription: &Subscription) -> bool {
+        self.checked.get(&subscription.name).is_some_and(|it| it.has_topology_of(subscription))
+    }
+
+    fn tell_the_relay(&self, catalog: &Catalog, topology: &Topology) {
+        let subscriptions = self.checked.values().cloned().collect();
+        let checked = Catalog { subscriptions, version: catalog.version };
+        let made_for = |name: &str| Some(&self.declared.get(name)?.bindings);
+        let bindings = Bindings::new(catalog, checked, made_for).into();
+        *topology.link.lock() = Some(Link { session: self.session.clone(), bindings });
+    }
+
+    /// Looks at all of a subscription's parts. One that `is_doubted` is declared again even if none is missing.
+    /// `None` if it has been removed or changed since the pass began, and so is not declared.
+    async fn check(
+        &mut self,
+        subscription: &Arc<Subscription>,
+        is_doubted: bool,
+    ) -> Result<Option<QueueState>, Error> {
+        let (name, survey) = (&subscription.name, self.survey(subscription).await?);
+        if survey.unreachable.is_none() {
+            self.mend(subscription, &survey, is_doubted).await?;
+            if !self.declared.contains_key(name) {
+                return Ok(None);
+            }
+        }
+        Ok(Some(QueueState {
+            found: survey.queue,
+            is_fresh: true,
+            unread_rejections: survey.unread_rejections,
+            vanished_at: self.vanished_at.get(name).copied(),
+            problem: survey.unreachable.or_else(|| self.declared.get(name)?.problem.clone()),
+        }))
     }
 
     /// The state of a subscription that was well and is unchanged. `None` if it needs a survey.
@@ -146,7 +182,9 @@ impl Reconciler {
         looks: bool,
     ) -> Option<QueueState> {
         let name = &subscription.name;
-        self.declared.get(name).filter(|before| before.subscription == *subscription)?;
+        self.declared
+            .get(name)
+            .filter(|before| before.subscription.has_topology_of(subscription))?;
         // Healing waits for the rejections to be read, and only a survey counts them again.
         let is_well = |last: &&QueueState| last.problem.is_none() && last.unread_rejections == 0;
         let last = self.queues.get(name).filter(is_well)?.clone();
@@ -204,7 +242,7 @@ impl Reconciler {
         let name = &subscription.name;
         let before = self.declared.get(name);
         let is_current = before.is_some_and(|before| {
-            before.subscription == *subscription
+            before.subscription.has_topology_of(subscription)
                 && before.bindings == subscription.bindings
                 && before.at.elapsed() < REDECLARE_EVERY
         });
@@ -213,7 +251,8 @@ impl Reconciler {
         }
         // What `ackgate prune` has removed since this pass began must stay gone.
         if survey.lacks_a_part
-            && self.store.current_catalog().await?.get(name) != Some(subscription)
+            && !(self.store.current_catalog().await?.get(name))
+                .is_some_and(|it| it.has_topology_of(subscription))
         {
             return Ok(());
         }

@@ -3,15 +3,11 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     sync::Arc,
-    time::Duration,
 };
 
 use chrono::{DateTime, Utc};
 use parking_lot::Mutex;
-use tokio::{
-    sync::{Notify, SetOnce, watch},
-    time::timeout,
-};
+use tokio::sync::{Notify, SetOnce, watch};
 use uuid::Uuid;
 
 use crate::{
@@ -22,22 +18,29 @@ use crate::{
     },
 };
 
-/// How long the relay waits for a new subscription to be declared before it goes on without.
-const CATCH_UP_WITHIN: Duration = Duration::from_secs(2);
-
 pub struct Topology {
     /// The error says why the broker is away.
     pub(super) state: watch::Sender<Result<Arc<Declared>, String>>,
+    /// What the relay goes by. It grows during a check, so a long one holds up only what is still to be declared.
+    pub(super) link: Mutex<Option<Link>>,
+    /// The subscriptions whose messages wait for them to be declared. A check takes these first.
+    pub(super) awaited: Mutex<BTreeSet<String>>,
     pub(super) check_now: Notify,
     /// The subscriptions that the next check should declare again, whatever it finds.
     pub(super) doubted: Mutex<BTreeSet<String>>,
     pub(super) refusal: SetOnce<String>,
 }
 
+/// The way to the broker, and what can be reached by it.
+#[derive(Clone)]
+pub struct Link {
+    pub session: Arc<Session>,
+    pub bindings: Arc<Bindings>,
+}
+
 /// The result of one check of the topology.
 pub struct Declared {
     pub session: Arc<Session>,
-    pub bindings: Arc<Bindings>,
     /// When the check began, by the database's clock.
     pub checked_at: DateTime<Utc>,
     /// By subscription.
@@ -65,15 +68,20 @@ pub struct Bindings {
     pub catalog_version: Uuid,
     made: Catalog,
     missing: Catalog,
+    /// The subscriptions of any mode that this instance has declared, or tried to, as they were then.
+    checked: Catalog,
+    is_all_checked: bool,
 }
 
 impl Bindings {
     /// `made_for` gives the bindings that have been made for a subscription.
     pub(super) fn new<'a>(
         catalog: &Catalog,
+        checked: Catalog,
         made_for: impl Fn(&str) -> Option<&'a BTreeSet<Binding>>,
     ) -> Self {
-        let mut split = Self { catalog_version: catalog.version, ..Self::default() };
+        let mut split = Self { catalog_version: catalog.version, checked, ..Self::default() };
+        split.is_all_checked = catalog.subscriptions.iter().all(|each| split.has_checked(each));
         for each in catalog.subscriptions.iter().filter(|each| each.is_bound_to_exchange()) {
             let is_made =
                 |binding: &Binding| made_for(&each.name).is_some_and(|all| all.contains(binding));
@@ -91,6 +99,14 @@ impl Bindings {
         self.made.matching(exchange, routing_key).map(|each| each.name.clone()).collect()
     }
 
+    pub fn has_checked(&self, subscription: &Subscription) -> bool {
+        self.checked.get(&subscription.name).is_some_and(|it| it.has_topology_of(subscription))
+    }
+
+    pub fn has_checked_all(&self, catalog: &Catalog) -> bool {
+        self.is_all_checked && self.catalog_version == catalog.version
+    }
+
     pub fn are_complete_for(&self, exchange: &str, routing_key: &str) -> bool {
         self.missing.matching(exchange, routing_key).next().is_none()
     }
@@ -99,7 +115,8 @@ impl Bindings {
 impl Default for Topology {
     fn default() -> Self {
         let state = watch::Sender::new(Err("not connected yet".to_owned()));
-        Self { state, check_now: Notify::new(), doubted: Mutex::default(), refusal: SetOnce::new() }
+        let (link, awaited, check_now, doubted, refusal) = Default::default();
+        Self { state, link, awaited, check_now, doubted, refusal }
     }
 }
 
@@ -109,17 +126,9 @@ impl Topology {
         self.state.borrow().clone()
     }
 
-    /// As `declared`, but gives the next check a moment if the last saw another catalog. Publishing
-    /// at once would be safe too, but could give a new subscription each message twice.
-    pub async fn declared_at(&self, catalog_version: Uuid) -> Option<Arc<Declared>> {
-        let mut states = self.state.subscribe();
-        let declared = states.borrow_and_update().clone().ok()?;
-        if declared.bindings.catalog_version == catalog_version {
-            return Some(declared);
-        }
-        self.check_soon();
-        let _ = timeout(CATCH_UP_WITHIN, states.changed()).await;
-        self.declared().ok()
+    /// `None` while the broker is away.
+    pub fn link(&self) -> Option<Link> {
+        self.link.lock().clone()
     }
 
     /// When a queue that was found gone was last declared again.
@@ -128,7 +137,7 @@ impl Topology {
     }
 
     pub fn can_publish(&self) -> bool {
-        self.state.borrow().as_ref().is_ok_and(|declared| declared.session.publishing.is_open())
+        self.link.lock().as_ref().is_some_and(|link| link.session.publishing.is_open())
     }
 
     /// Returns, with the reason, if the first broker that answers has a vhost of another deployment's.
@@ -143,6 +152,12 @@ impl Topology {
     /// Has the next check make a subscription's bindings again, since it cannot look for them.
     pub fn doubt_bindings(&self, subscription: &str) {
         self.doubted.lock().insert(subscription.to_owned());
+    }
+
+    /// Has these subscriptions declared ahead of any others.
+    pub fn declare_first(&self, subscriptions: BTreeSet<String>) {
+        self.awaited.lock().extend(subscriptions);
+        self.check_soon();
     }
 
     /// Says that something of ours seems to be missing in the broker.

@@ -1,34 +1,27 @@
 //! Hostile sizes get a quick refusal or are served, in bounded memory, while others go on.
 
+use std::sync::{
+    Arc,
+    atomic::{AtomicUsize, Ordering::Relaxed},
+};
+
 use futures_util::future::join_all;
 use serde_json::json;
-use tokio::{
-    io::{AsyncReadExt, AsyncWriteExt},
-    net::TcpStream,
-    time::timeout,
-};
+use tokio::io::AsyncWriteExt;
 
 use crate::{
     ORDERS, PULLED,
     accept::sending::gzip,
-    support::{Consumer, Gateway, Mode, PATIENCE, Proxy, Reply, World, heavy_turn, until},
+    support::{
+        Consumer, Endpoint, Gateway, Mode, Proxy, Reply, World, heavy_turn,
+        inputs::{batch_of_wide_headers, mebibyte, wide_headers},
+        socket::{answer, connect, stalled_uploads},
+        until,
+    },
 };
 
 /// For the debug build, whose code alone takes a good part of it.
 const MEMORY_CAP_MB: f64 = 250.0;
-
-async fn connect(gateway: &Gateway, first_bytes: &str) -> TcpStream {
-    let mut client = TcpStream::connect(gateway.url.trim_start_matches("http://")).await.unwrap();
-    client.write_all(first_bytes.as_bytes()).await.unwrap();
-    client
-}
-
-/// All that the gateway says until it closes the connection.
-async fn answer(mut client: impl AsyncReadExt + Unpin) -> String {
-    let mut bytes = Vec::new();
-    let _ = timeout(PATIENCE, client.read_to_end(&mut bytes)).await.unwrap();
-    String::from_utf8_lossy(&bytes).into_owned()
-}
 
 async fn assert_unharmed(gateway: &Gateway) {
     gateway
@@ -37,10 +30,6 @@ async fn assert_unharmed(gateway: &Gateway) {
         })
         .await;
     assert!(gateway.peak_memory_mb() < MEMORY_CAP_MB, "{} MB", gateway.peak_memory_mb());
-}
-
-fn mebibyte() -> bytes::Bytes {
-    format!("\"{}\"", "x".repeat((1 << 20) - 2)).into()
 }
 
 #[tokio::test]
@@ -173,4 +162,141 @@ async fn a_pull_of_large_messages_is_cut_short() {
     let pulled = gateway.consume("pull", json!({"max": 1000})).await.ok();
 
     assert!((1..=5).contains(&pulled["messages"].as_array().unwrap().len()));
+}
+
+#[tokio::test]
+async fn headers_that_are_huge_once_parsed_are_stored_published_pulled_and_listed() {
+    const EVENTS: usize = 500;
+    let _turn = heavy_turn().await;
+    let world = World::new().await;
+    let gateway = world.gateway(PULLED).await;
+
+    let ids = gateway.post_raw("/events/batch", &[], batch_of_wide_headers(EVENTS)).await.ids();
+
+    world.until_outbox_is_empty().await;
+    assert_eq!(gateway.message(&ids[0]).await["headers"], wide_headers());
+    let pulled = gateway.consume("pull", json!({"max": 100})).await.ok();
+    assert_eq!(pulled["messages"][99]["headers"], wide_headers());
+    assert_eq!(
+        gateway.get("/messages?limit=100").await.ok()["messages"][99]["headers"],
+        wide_headers()
+    );
+    assert_unharmed(&gateway).await;
+}
+
+#[tokio::test]
+async fn a_body_of_empty_gzip_members_is_refused_by_name() {
+    let world = World::new().await;
+    let gateway = world.gateway(ORDERS).await;
+    let (members, headers) = (gzip(b"").repeat(400_000), [("content-encoding", "gzip")]);
+
+    let refused = gateway.post_raw("/events/batch", &headers, members).await;
+
+    assert!(refused.problem(400, "malformed").to_string().contains("too many members"));
+}
+
+#[tokio::test]
+async fn a_value_of_the_wrong_kind_is_refused_unread_on_every_route() {
+    let world = World::new().await;
+    let gateway = world.gateway(PULLED).await;
+    let wide = |count| format!("[{}0]", r#"{"a":""},"#.repeat(count));
+
+    for (path, field, count) in [
+        ("/subscriptions/orders/nack", "attempt", 900_000),
+        ("/subscriptions/orders/pull", "max", 100_000),
+        ("/events", "priority", 150_000),
+        ("/events", "properties", 150_000),
+        ("/discards", "message_ids", 100_000),
+    ] {
+        let body = format!(r#"{{"{field}": {}}}"#, wide(count));
+        gateway.post_raw(path, &[], body).await.problem(422, "invalid");
+    }
+
+    assert_unharmed(&gateway).await;
+}
+
+#[tokio::test]
+async fn a_payload_is_in_memory_once_however_many_subscriptions_are_pushing_it() {
+    const SUBSCRIPTIONS: usize = 30;
+    let _turn = heavy_turn().await;
+    let world = World::new().await;
+    let arrived = Arc::new(AtomicUsize::new(0));
+    let counted = arrived.clone();
+    let endpoint = Endpoint::new(move |_, _| {
+        counted.fetch_add(1, Relaxed);
+        std::future::pending()
+    });
+    let endpoint = endpoint.await;
+    let push = format!(
+        "mode = 'push'\nurl = '{}'\nsecret_env = 'PUSH_SECRET'\ntimeout = '5m'\n",
+        endpoint.url
+    );
+    let section = |n| format!("[subscriptions.s{n}]\ntopics = ['large']\n{push}");
+    let settings = String::from_iter((0..SUBSCRIPTIONS).map(section));
+    let gateway = world.launch(&settings).env("AMQP_URL", "amqp://127.0.0.1:1").listening().await;
+
+    for _ in 0..8 {
+        gateway.post_raw("/topics/large", &[], mebibyte()).await.id();
+    }
+
+    until("all are being pushed", async || arrived.load(Relaxed) == 8 * SUBSCRIPTIONS).await;
+    assert!(gateway.peak_memory_mb() < MEMORY_CAP_MB, "{} MB", gateway.peak_memory_mb());
+}
+
+#[tokio::test]
+async fn large_foreign_messages_for_many_subscriptions_are_read_a_little_at_a_time() {
+    const SUBSCRIPTIONS: usize = 12;
+    let _turn = heavy_turn().await;
+    let world = World::new().await;
+    let section = |n| format!("[subscriptions.s{n}]\ntopics = ['large']\nmode = 'pull'\n");
+    let settings = String::from_iter((0..SUBSCRIPTIONS).map(section));
+    world.gateway(&settings).await.terminate().await;
+    for _ in 0..20 {
+        world.publish("events", "large", None, &mebibyte()).await;
+    }
+
+    let gateway = world.gateway(&settings).await;
+
+    world.until_count("ackgate.deliveries", 20 * SUBSCRIPTIONS).await;
+    assert!(gateway.peak_memory_mb() < MEMORY_CAP_MB, "{} MB", gateway.peak_memory_mb());
+}
+
+#[tokio::test]
+async fn stalled_uploads_shut_out_no_small_request_and_make_room_for_large_ones() {
+    let _turn = heavy_turn().await;
+    let world = World::new().await;
+    let gateway = world.gateway(PULLED).await;
+
+    let small = stalled_uploads(&gateway, 2100, 15_000).await;
+    let large = stalled_uploads(&gateway, 60, 1 << 20).await;
+
+    gateway.consume_next(&gateway.send("order.small").await).await;
+    until("a large one is taken", async || {
+        let request = gateway.request(reqwest::Method::POST, "/topics/order.large");
+        request.body(mebibyte()).send().await.is_ok_and(|answer| answer.status() == 202)
+    })
+    .await;
+    let answers = join_all(small.into_iter().chain(large).map(answer)).await;
+    assert!(
+        answers.iter().any(|said| said.starts_with("HTTP/1.1 408") && said.contains("too slowly"))
+    );
+    assert_unharmed(&gateway).await;
+}
+
+#[tokio::test]
+async fn long_headers_are_taken_but_thousands_that_never_end_take_little_memory() {
+    rlimit::increase_nofile_limit(u64::MAX).unwrap();
+    let _turn = heavy_turn().await;
+    let world = World::new().await;
+    let gateway = world.gateway(ORDERS).await;
+    let long =
+        format!("GET /healthz HTTP/1.1\r\nconnection: close\r\ncookie: {}", "x".repeat(31_000));
+    assert!(answer(connect(&gateway, &format!("{long}\r\n\r\n")).await).await.contains("200 OK"));
+
+    let mut clients = Vec::new();
+    for _ in 0..7000 {
+        clients.push(connect(&gateway, &long).await);
+    }
+
+    assert_unharmed(&gateway).await;
 }

@@ -3,5 +3,6 @@
 mod lag;
 mod listing;
 mod observing;
+mod polling;
 mod traces;
 mod waiting;

@@ -117,3 +117,42 @@ async fn the_rows_read_for_a_delivery_do_not_grow_with_the_number_of_subscriptio
 
     assert!(few > 1.0 && many < few + 1.5, "{few} rows with 2 subscriptions, and {many} with 30");
 }
+
+#[tokio::test]
+async fn a_step_along_a_long_line_reads_no_more_as_a_held_snapshot_grows_old() {
+    const MEASURED: usize = 200;
+    let _turn = heavy_turn().await;
+    let world = World::new().await;
+    let start =
+        async || world.launch(ORDERED).env("AMQP_URL", "amqp://127.0.0.1:1").listening().await;
+    let mut gateway = start().await;
+    for _ in 0..50 {
+        gateway.send_keyed(&["k"; 1000]).await;
+    }
+    stop_and_await_counts(&world, &mut gateway).await;
+    let mut reader = world.db().await;
+    let hold = "BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT FROM ackgate.deployment";
+    sqlx::raw_sql(hold).execute(&mut reader).await.unwrap();
+    let buffers = async || -> i64 {
+        let sum =
+            "SELECT sum(heap_blks_hit + heap_blks_read + idx_blks_hit + idx_blks_read)::bigint
+            FROM pg_statio_user_tables WHERE relname IN ('deliveries', 'lines')";
+        sqlx::query_scalar(sum).fetch_one(&mut world.db().await).await.unwrap()
+    };
+    let buffers_for_each = async |steps: usize| {
+        let (before, mut gateway) = (buffers().await, start().await);
+        for _ in 0..steps {
+            let id = gateway.pull(1).await[0]["message_id"].take();
+            gateway.consume("ack", serde_json::json!({"message_ids": [id]})).await.ok();
+        }
+        stop_and_await_counts(&world, &mut gateway).await;
+        (buffers().await - before) as usize / steps
+    };
+
+    let early = buffers_for_each(MEASURED).await;
+    buffers_for_each(10 * MEASURED).await;
+    let late = buffers_for_each(MEASURED).await;
+
+    println!("{early} buffers at first, and {late} later");
+    assert!(late < 2 * early, "{early} buffers at first, and {late} later");
+}

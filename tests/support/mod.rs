@@ -3,10 +3,12 @@
 mod consumers;
 mod endpoint;
 mod gateway;
+pub mod inputs;
 mod launch;
 mod program;
 mod proxy;
 mod servers;
+pub mod socket;
 mod world;
 
 use std::time::{Duration, Instant};

@@ -6,6 +6,7 @@ mod health;
 mod job;
 mod load;
 mod pace;
+mod payloads;
 mod pushers;
 mod request;
 
@@ -16,6 +17,7 @@ use health::EndpointHealth;
 use job::PushJob;
 use load::Load;
 use parking_lot::Mutex;
+use payloads::Payloads;
 pub use pushers::{PusherStarter, Pushers};
 use tokio::{
     sync::{Semaphore, watch},
@@ -42,6 +44,7 @@ const FINISH_WITHIN: Duration = Duration::from_millis(2500);
 /// Pushes one subscription's messages.
 pub struct Pusher {
     puller: Arc<Puller>,
+    payloads: Arc<Payloads>,
     endpoint: Endpoint,
     client: reqwest::Client,
     slots: Semaphore,
@@ -63,11 +66,13 @@ struct Turn {
 impl Pusher {
     fn new(
         puller: Arc<Puller>,
+        payloads: Arc<Payloads>,
         endpoint: Endpoint,
         shutdown: CancellationToken,
     ) -> reqwest::Result<Arc<Self>> {
         Ok(Arc::new(Self {
             puller,
+            payloads,
             client: request::client(&endpoint)?,
             slots: Semaphore::new(endpoint.concurrency),
             load: watch::Sender::default(),
@@ -120,7 +125,8 @@ impl Pusher {
     async fn push(self: Arc<Self>, mut message: Leased, turn: Turn, stop: CancellationToken) {
         let (name, message_id, holder) =
             (self.subscription(), message.message_id, message.holder());
-        let (mut span, memory) = (message.span.take(), message.memory.take());
+        let mut span = message.span.take();
+        self.payloads.share(&mut message);
         let answer = tokio::select! {
             answer = self.send_in_turn(message, turn, &stop) => answer,
             () = async { self.shutdown.cancelled().await; sleep(FINISH_WITHIN).await } => None,
@@ -130,7 +136,7 @@ impl Pusher {
         {
             span.fail(&answer.error);
         }
-        drop((span, memory));
+        drop(span);
         let names_a_pause = answer.as_ref().is_some_and(|answer| !answer.retry_after.is_zero());
         let change = match answer {
             Some(answer) => self.health.lock().note(name, message_id, holder, answer),

@@ -5,7 +5,7 @@ use std::{collections::HashMap, sync::Arc, time::Duration};
 use parking_lot::Mutex;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
-use super::{PushJob, Pusher};
+use super::{Payloads, PushJob, Pusher};
 use crate::{
     config::LiveConfig,
     consume::pull::Puller,
@@ -30,6 +30,7 @@ impl Pushers {
 pub struct PusherStarter {
     pushers: Pushers,
     puller: Arc<Puller>,
+    payloads: Arc<Payloads>,
     config: LiveConfig,
     jobs: Jobs,
     tasks: TaskTracker,
@@ -39,7 +40,17 @@ impl PusherStarter {
     pub fn new(puller: Arc<Puller>, mut config: LiveConfig, jobs: Jobs) -> (Pushers, Self) {
         config.mark_changed();
         let pushers = Pushers::default();
-        (pushers.clone(), Self { pushers, puller, config, jobs, tasks: TaskTracker::new() })
+        (
+            pushers.clone(),
+            Self {
+                pushers,
+                puller,
+                payloads: Arc::default(),
+                config,
+                jobs,
+                tasks: TaskTracker::new(),
+            },
+        )
     }
 }
 
@@ -62,7 +73,12 @@ impl Job for PusherStarter {
         outdated.for_each(|(_, (_, retire))| retire.cancel());
         for endpoint in &config.endpoints {
             if !running.contains_key(&endpoint.subscription) {
-                let pusher = Pusher::new(self.puller.clone(), endpoint.clone(), run.stop.clone())?;
+                let pusher = Pusher::new(
+                    self.puller.clone(),
+                    self.payloads.clone(),
+                    endpoint.clone(),
+                    run.stop.clone(),
+                )?;
                 let retire = run.stop.child_token();
                 self.tasks.spawn(job::supervise(
                     PushJob::new(pusher.clone()),

@@ -15,10 +15,12 @@ use super::answer::Answer;
 use crate::{
     config::Endpoint,
     consume::leased::Leased,
-    model::{Event, cloud_event, headers, signature, traceparent},
+    model::{Event, cloud_event, headers, limits::KIB, signature, traceparent},
 };
 
 const CONNECT_DEADLINE: Duration = Duration::from_secs(5);
+/// The buffers of the connection that a request has to itself.
+const CONNECTION_BYTES: usize = 16 * KIB;
 /// For the gateway's own headers, which a consumer decodes. Forwarded ones keep their `%`.
 const REVERSIBLE: &AsciiSet = &CONTROLS.add(b'%');
 /// AMQP publishers also put a character set in `content_encoding`, which HTTP servers would refuse.
@@ -36,7 +38,8 @@ pub fn client(endpoint: &Endpoint) -> reqwest::Result<Client> {
         .build()
 }
 
-pub async fn send(client: &Client, endpoint: &Endpoint, message: Leased) -> Answer {
+pub async fn send(client: &Client, endpoint: &Endpoint, mut message: Leased) -> Answer {
+    message.memory.resize(message.memory.bytes() + CONNECTION_BYTES);
     let mut headers = forwarded(endpoint, &message.event);
     headers.extend(own_headers(endpoint, &message));
     headers.extend(endpoint.headers.clone());
@@ -65,7 +68,7 @@ fn forwarded(endpoint: &Endpoint, event: &Event) -> HeaderMap {
             false => endpoint.forwards(&name).then(|| (name, ascii(&text, CONTROLS))),
         }
     };
-    event.headers.iter().filter_map(header).collect()
+    event.headers.parse().unwrap_or_default().iter().filter_map(header).collect()
 }
 
 fn own_headers(
@@ -79,7 +82,9 @@ fn own_headers(
     let sequence = sequence.map(|number| number.to_string());
     let properties = event.properties.as_deref();
     let encoding = properties.and_then(|properties| properties.content_encoding.as_deref());
-    let of_event = |name| event.headers.get(name).and_then(Value::as_str);
+    let [parent, trace_state, original_id] =
+        [traceparent::HEADER, traceparent::STATE_HEADER, headers::ORIGINAL_ID]
+            .map(|name| event.headers.get::<String>(name));
     let as_they_are = [
         ("webhook-id", Some(&*id)),
         ("webhook-timestamp", Some(&timestamp)),
@@ -99,14 +104,14 @@ fn own_headers(
                     && !event.is_json()
             }),
         ),
-        (traceparent::HEADER, of_event(traceparent::HEADER)),
-        (traceparent::STATE_HEADER, of_event(traceparent::STATE_HEADER)),
+        (traceparent::HEADER, parent.as_deref()),
+        (traceparent::STATE_HEADER, trace_state.as_deref()),
     ];
     let encoded = [
         ("ackgate-routing-key", Some(&*event.routing_key)),
         ("ackgate-correlation-id", event.correlation_id.as_deref()),
         (headers::ORDERING_KEY, event.ordering_key.as_deref()),
-        (headers::ORIGINAL_ID, of_event(headers::ORIGINAL_ID)),
+        (headers::ORIGINAL_ID, original_id.as_deref()),
         ("ackgate-content-encoding", encoding),
         ("ackgate-type", properties.and_then(|properties| properties.kind.as_deref())),
     ];

@@ -1,7 +1,8 @@
 //! Several envelopes in one body.
 
+use std::ops::ControlFlow;
+
 use bytes::Bytes;
-use serde::de::DeserializeSeed;
 use serde_json::value::RawValue;
 
 use super::{Event, EventRules, Fault, Invalid, envelope, json};
@@ -38,16 +39,16 @@ pub(super) fn read_each(
 
 /// The text of each envelope in a batch, up to `most` of them.
 pub fn split(text: &str, most: usize) -> Result<Vec<&str>, Invalid> {
+    let mut envelopes = Vec::new();
     if text.trim_start().starts_with('[') {
-        let mut input = serde_json::Deserializer::from_str(text);
-        let envelopes = FirstElements(most)
-            .deserialize(&mut input)
-            .and_then(|envelopes| input.end().map(|()| envelopes));
-        return envelopes
-            .map_err(|error| Invalid { line: Some(error.line()), ..json::not_json(error) });
+        let read = json::for_each_child(text, |_, envelope| {
+            envelopes.push(envelope.get());
+            if envelopes.len() < most { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
+        });
+        read.map_err(|error| Invalid { line: Some(error.line()), ..json::not_json(error) })?;
+        return Ok(envelopes);
     }
     let mut values = serde_json::Deserializer::from_str(text).into_iter::<&RawValue>();
-    let mut envelopes = Vec::new();
     while envelopes.len() < most {
         // A torn line is noticed only on the next, so the line named is where the value starts.
         let rest = text[values.byte_offset()..].trim_start();
@@ -59,36 +60,6 @@ pub fn split(text: &str, most: usize) -> Result<Vec<&str>, Invalid> {
         envelopes.push(value.get());
     }
     Ok(envelopes)
-}
-
-/// Reads an array, but keeps only so many elements: a body of `[0,0,0,…]` would otherwise take
-/// eight times its size.
-struct FirstElements(usize);
-
-impl<'a> DeserializeSeed<'a> for FirstElements {
-    type Value = Vec<&'a str>;
-
-    fn deserialize<D: serde::Deserializer<'a>>(self, input: D) -> Result<Self::Value, D::Error> {
-        input.deserialize_seq(self)
-    }
-}
-
-impl<'a> serde::de::Visitor<'a> for FirstElements {
-    type Value = Vec<&'a str>;
-
-    fn expecting(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-        f.write_str("an array")
-    }
-
-    fn visit_seq<A: serde::de::SeqAccess<'a>>(self, mut array: A) -> Result<Self::Value, A::Error> {
-        let mut kept = Vec::new();
-        while let Some(element) = array.next_element::<&RawValue>()? {
-            if kept.len() < self.0 {
-                kept.push(element.get());
-            }
-        }
-        Ok(kept)
-    }
 }
 
 /// The line of `text` on which `part`, a slice of it, starts.

@@ -1,14 +1,17 @@
 //! CloudEvents 1.0 over HTTP. An event's data becomes the payload, and each attribute a `ce-` header.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, ops::ControlFlow};
 
 use bytes::Bytes;
 use percent_encoding::{CONTROLS, percent_decode_str, utf8_percent_encode};
-use serde_json::{Value, value::RawValue};
+use serde_json::{
+    Value, json,
+    value::{RawValue, to_raw_value},
+};
 
 use super::{
-    Event, EventRules, Headers, Invalid, JSON_TYPE, Payload, as_key, batch, envelope::Envelope,
-    json, payload,
+    Event, EventRules, Fault, Invalid, JSON_TYPE, Payload, as_key, batch, envelope::Envelope,
+    headers::Fields, json, payload,
 };
 use crate::model::limits;
 
@@ -16,11 +19,13 @@ pub const PREFIX: &str = "ce-";
 pub const VERSION_HEADER: &str = "ce-specversion";
 /// Over HTTP this attribute is the `Content-Type`.
 pub const CONTENT_TYPE_HEADER: &str = "ce-datacontenttype";
+/// No more fit in an event's headers, since each takes its prefix and a letter.
+const MOST_MEMBERS: usize = limits::HEADERS_BYTES / (PREFIX.len() + 1);
 
 /// The `ce-` headers of a request.
 #[derive(Default)]
 pub struct Attributes {
-    pub values: Headers,
+    pub values: Fields,
     /// Those that [`header_value`] would spell otherwise than the sender did. Some SDKs percent-code
     /// and some do not, so only the sender's own spelling is sure to read the same at the other end.
     pub raw: BTreeMap<String, String>,
@@ -53,7 +58,7 @@ fn percent_decoded(text: &str) -> Option<String> {
     Some(percent_decode_str(text).decode_utf8().ok().filter(|_| !is_mixed)?.into_owned())
 }
 
-fn add_once(attributes: &mut Headers, name: &str, value: Value) -> Result<(), Invalid> {
+fn add_once(attributes: &mut Fields, name: &str, value: Value) -> Result<(), Invalid> {
     match attributes.insert(name.to_owned(), value) {
         Some(before) if before != attributes[name] => {
             Err(Invalid::field(&name[PREFIX.len()..], "is given twice, with different values"))
@@ -120,7 +125,7 @@ pub fn read_binary(
     envelope.into_event(payload, rules).map_err(in_own_words)
 }
 
-fn content_type_in(attributes: &Headers) -> Option<&str> {
+fn content_type_in(attributes: &Fields) -> Option<&str> {
     attributes.get(CONTENT_TYPE_HEADER)?.as_str().filter(|given| !given.is_empty())
 }
 
@@ -135,10 +140,10 @@ pub fn read_batch(body: &Bytes, rules: &EventRules) -> Result<Vec<Event>, Invali
 
 /// Reads `event`, which is a slice of `body`.
 fn read_part(event: &str, body: &Bytes, rules: &EventRules) -> Result<Event, Invalid> {
-    let mut members: BTreeMap<String, &RawValue> = json::object(event)?;
+    let mut members = members(event)?;
     members.retain(|_, value| value.get() != "null");
     let (plain, encoded) = (members.remove("data"), members.remove("data_base64"));
-    let mut attributes = Headers::new();
+    let mut attributes = Fields::new();
     for (name, value) in members {
         let value = attribute(&name, value)?;
         add_once(&mut attributes, &format!("{PREFIX}{}", name.to_ascii_lowercase()), value)?;
@@ -165,6 +170,26 @@ fn read_part(event: &str, body: &Bytes, rules: &EventRules) -> Result<Event, Inv
     envelope(attributes)?.into_event(payload, rules).map_err(in_own_words)
 }
 
+fn members(event: &str) -> Result<BTreeMap<String, &RawValue>, Invalid> {
+    if !event.trim_start().starts_with('{') {
+        return json::object(event);
+    }
+    let (mut members, mut count) = (BTreeMap::new(), 0);
+    let read = json::for_each_child(event, |name, value| {
+        members.insert(name.into_owned(), value);
+        count += 1;
+        if count > MOST_MEMBERS { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+    });
+    read.map_err(json::not_json)?;
+    match count > MOST_MEMBERS {
+        true => Err(Invalid::new(
+            Fault::BadValue,
+            format!("an event has at most {MOST_MEMBERS} attributes"),
+        )),
+        false => Ok(members),
+    }
+}
+
 fn attribute(name: &str, value: &RawValue) -> Result<Value, Invalid> {
     let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-_".contains(&byte);
     if name.is_empty() || !name.bytes().all(is_plain) {
@@ -178,7 +203,7 @@ fn attribute(name: &str, value: &RawValue) -> Result<Value, Invalid> {
         })
 }
 
-fn envelope(attributes: Headers) -> Result<Envelope<'static>, Invalid> {
+fn envelope(attributes: Fields) -> Result<Envelope<'static>, Invalid> {
     let text = |name: &str| {
         let value = attributes.get(&format!("{PREFIX}{name}"))?;
         Some(value.as_str().map_or_else(|| value.to_string(), str::to_owned))
@@ -196,8 +221,8 @@ fn envelope(attributes: Headers) -> Result<Envelope<'static>, Invalid> {
         idempotency_key: Some(as_key(format!("{source} {}", required("id")?))),
         ordering_key: text("partitionkey").map(as_key),
         properties: text("datacontenttype")
-            .map(|given| Headers::from_iter([("content_type".to_owned(), given.into())])),
-        ..Envelope { headers: Some(attributes.clone()), ..Envelope::bare(required("type")?) }
+            .and_then(|given| to_raw_value(&json!({"content_type": given})).ok()),
+        ..Envelope::bare(required("type")?).with_headers(&attributes)
     })
 }
 
@@ -231,8 +256,9 @@ mod tests {
             let Ok(event) = read_structured(&Bytes::copy_from_slice(input), &rules) else { return };
             let text =
                 |value: &Value| value.as_str().map_or_else(|| value.to_string(), str::to_owned);
+            let headers = event.headers.parse().unwrap();
             let sent = Vec::from_iter(
-                event.headers.iter().map(|(name, value)| (name, header_value(&text(value)))),
+                headers.iter().map(|(name, value)| (name, header_value(&text(value)))),
             );
 
             let read = Attributes::among(
@@ -240,15 +266,24 @@ mod tests {
             )
             .unwrap();
 
-            assert!(
-                read.values.values().map(text).eq(event.headers.values().map(text)),
-                "{sent:?}"
-            );
+            assert!(read.values.values().map(text).eq(headers.values().map(text)), "{sent:?}");
             let again = read_binary(read, None, &event.payload, &rules).unwrap();
             assert_eq!(
                 (again.fingerprint(), &again.idempotency_key),
                 (event.fingerprint(), &event.idempotency_key)
             );
         });
+    }
+
+    #[test]
+    fn fuzz_no_event_takes_memory_out_of_proportion() {
+        let rules = EventRules {
+            exchange: "e".into(),
+            other_exchanges: Vec::new(),
+            max_payload: limits::MIB,
+        };
+        let sample =
+            br#"{"a":1,"specversion":"1.0","id":"1","source":"s","type":"t","data":[{"a":1},0]}"#;
+        crate::model::fuzz::costs_of(&[sample], |body| drop(read_structured(body, &rules)));
     }
 }

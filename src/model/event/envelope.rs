@@ -4,12 +4,12 @@ use std::{collections::BTreeMap, time::Duration};
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
-use serde_json::value::RawValue;
+use serde_json::value::{RawValue, to_raw_value};
 use utoipa::ToSchema;
 
 use super::{
     AmqpProperties, BINARY_TYPE, Event, EventRules, Expiry, Fault, Headers, Invalid, JSON_TYPE,
-    Payload, Properties, Schedule, check_name, headers, json, payload, time,
+    Payload, Properties, Schedule, check_name, headers::Fields, json, payload, time,
 };
 use crate::model::{lenient, limits};
 
@@ -39,7 +39,7 @@ pub struct Envelope<'a> {
     /// AMQP headers with any JSON values, 4 KiB in all.
     #[schema(value_type = Option<HashMap<String, Value>>)]
     #[serde(default, deserialize_with = "lenient::object")]
-    pub headers: Option<Headers>,
+    pub headers: Option<Box<RawValue>>,
     #[schema(min_length = 1, max_length = 255)]
     #[serde(default, deserialize_with = "lenient::id")]
     pub correlation_id: Option<String>,
@@ -80,7 +80,7 @@ pub struct Envelope<'a> {
         deserialize_with = "lenient::object",
         skip_serializing_if = "Option::is_none"
     )]
-    pub properties: Option<Headers>,
+    pub properties: Option<Box<RawValue>>,
     /// See [`Properties::raw_attributes`].
     #[serde(skip)]
     pub raw_attributes: BTreeMap<String, String>,
@@ -95,6 +95,10 @@ fn even_if_null<'a, D: serde::Deserializer<'a>>(
 impl Envelope<'_> {
     pub fn bare(routing_key: String) -> Self {
         Self { routing_key, ..Self::default() }
+    }
+
+    pub fn with_headers(self, headers: &Fields) -> Self {
+        Self { headers: to_raw_value(headers).ok().filter(|_| !headers.is_empty()), ..self }
     }
 
     /// The envelope's own payload. `body` is what the envelope was read from.
@@ -138,8 +142,7 @@ impl Envelope<'_> {
         if exchange.is_empty() && self.routing_key.starts_with("ackgate.") {
             return Err(Invalid::field("routing_key", "names one of the gateway's own queues"));
         }
-        let headers = self.headers.unwrap_or_default();
-        headers::check(&headers)?;
+        let headers = self.headers.as_deref().map(Headers::read).transpose()?.unwrap_or_default();
         let properties = properties(self.properties, self.raw_attributes, &payload)?;
         Ok(Event {
             exchange,
@@ -175,7 +178,6 @@ pub(super) fn read_part(
     body: &Bytes,
     rules: &EventRules,
 ) -> Result<Event, Invalid> {
-    // Parsed headers take many times their size, which the budget knows nothing of.
     let limit = rules.max_envelope();
     if envelope.len() > limit {
         return Err(Invalid::new(
@@ -229,7 +231,7 @@ fn expiry(expires_at: Option<&str>, ttl_seconds: Option<f64>) -> Result<Option<E
 }
 
 fn properties(
-    given: Option<Headers>,
+    given: Option<Box<RawValue>>,
     raw_attributes: BTreeMap<String, String>,
     payload: &Payload,
 ) -> Result<Option<Box<Properties>>, Invalid> {
@@ -244,7 +246,7 @@ fn properties(
         invalid.in_field(&field)
     };
     let mut given: AmqpProperties =
-        json::with_field_names(given.unwrap_or_default()).map_err(within)?;
+        json::object(given.as_deref().map_or("{}", RawValue::get)).map_err(within)?;
     given.content_type = given.content_type.or(default_type.map(str::to_owned));
     let is_binary = matches!(payload, Payload::Binary { .. });
     Ok(Some(Box::new(Properties { is_binary, raw_attributes, ..given.checked()? })))
@@ -285,6 +287,25 @@ mod tests {
                 );
                 json::check_syntax(str::from_utf8(&event.payload).unwrap()).unwrap();
             }
+        });
+    }
+
+    #[test]
+    fn fuzz_no_body_takes_memory_out_of_proportion() {
+        let rules = EventRules {
+            exchange: "e".into(),
+            other_exchanges: Vec::new(),
+            max_payload: limits::MIB,
+        };
+        let samples: [&[u8]; 3] = [
+            br#"{"routing_key":"a","headers":{"g":1,"h":[{"a":""},0]},"payload":[[],1]}"#,
+            br#"[{"routing_key":"a","payload":1,"properties":{"x":[{"a":1},0],"type":"t"}},0]"#,
+            b"{\"priority\":[{\"a\":1},0],\"ordering_key\":[{\"a\":1},0]}\n",
+        ];
+        crate::model::fuzz::costs_of(&samples, |body| {
+            drop(read_one(body, &rules));
+            drop(crate::model::batch::read(body, &rules));
+            drop(json::text(body).map(|text| json::text_at(text, "headers.h.0.a")));
         });
     }
 }

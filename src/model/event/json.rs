@@ -1,8 +1,11 @@
 //! Reading JSON so that an error names its field, and checking payloads without parsing them.
 
-use std::collections::HashMap;
+use std::{borrow::Cow, ops::ControlFlow};
 
-use serde::{Deserialize, de::IgnoredAny};
+use serde::{
+    Deserialize, Deserializer,
+    de::{Error, IgnoredAny, MapAccess, SeqAccess, Visitor},
+};
 use serde_json::value::RawValue;
 
 use super::{Fault, Invalid};
@@ -32,11 +35,74 @@ pub fn object<'a, T: Deserialize<'a>>(text: &'a str) -> Result<T, Invalid> {
         check_syntax(text)?;
         return Err(Invalid::new(Fault::BadValue, "expected a JSON object"));
     }
-    // Tracking the path costs an allocation for each key, so only a failure pays for it.
-    serde_json::from_str(text).or_else(|_| {
-        check_syntax(text)?;
-        with_field_names(&mut serde_json::Deserializer::from_str(text))
-    })
+    let mut input = serde_json::Deserializer::from_str(text);
+    let value =
+        with_field_names(&mut input).or_else(|invalid| check_syntax(text).and(Err(invalid)))?;
+    input.end().map(|()| value).map_err(not_json)
+}
+
+/// Gives `visit` the text of each member of an object, with its name, or of each element of an array. Nothing is
+/// kept, so a body of `[0,0,0,…]` takes no memory, and nothing is read once `visit` has had enough.
+pub fn for_each_child<'a>(
+    text: &'a str,
+    visit: impl FnMut(Cow<'a, str>, &'a RawValue) -> ControlFlow<()>,
+) -> serde_json::Result<()> {
+    let mut children = Children { visit, has_had_enough: false };
+    let mut input = serde_json::Deserializer::from_str(text);
+    let read = input.deserialize_any(&mut children).and_then(|()| input.end());
+    if children.has_had_enough { Ok(()) } else { read }
+}
+
+struct Children<F> {
+    visit: F,
+    has_had_enough: bool,
+}
+
+/// A member's name, which is copied only if it has an escape.
+#[derive(Deserialize)]
+pub struct Name<'a>(#[serde(borrow)] pub Cow<'a, str>);
+
+impl<'a, F: FnMut(Cow<'a, str>, &'a RawValue) -> ControlFlow<()>> Children<F> {
+    fn give<E: Error>(&mut self, name: Cow<'a, str>, child: &'a RawValue) -> Result<(), E> {
+        self.has_had_enough = (self.visit)(name, child).is_break();
+        if self.has_had_enough { Err(E::custom("enough")) } else { Ok(()) }
+    }
+}
+
+impl<'a, F: FnMut(Cow<'a, str>, &'a RawValue) -> ControlFlow<()>> Visitor<'a> for &mut Children<F> {
+    type Value = ();
+
+    fn expecting(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        f.write_str("an array or an object")
+    }
+
+    fn visit_seq<A: SeqAccess<'a>>(self, mut array: A) -> Result<(), A::Error> {
+        while let Some(element) = array.next_element()? {
+            self.give(Cow::default(), element)?;
+        }
+        Ok(())
+    }
+
+    fn visit_map<A: MapAccess<'a>>(self, mut object: A) -> Result<(), A::Error> {
+        while let Some((Name(name), member)) = object.next_entry()? {
+            self.give(name, member)?;
+        }
+        Ok(())
+    }
+}
+
+/// The member of this name or, in an array, the element at this index.
+pub fn child<'a>(json: &'a str, step: &str) -> Option<&'a RawValue> {
+    let wanted_index = step.parse::<usize>().ok().filter(|_| json.starts_with('['));
+    let (mut index, mut found) = (0, None);
+    let visit = |name: Cow<str>, child| {
+        if wanted_index.map_or(name == step && json.starts_with('{'), |wanted| wanted == index) {
+            found = Some(child);
+        }
+        index += 1;
+        ControlFlow::Continue(())
+    };
+    for_each_child(json, visit).ok().and(found)
 }
 
 pub fn with_field_names<'a, T: Deserialize<'a>>(
@@ -70,15 +136,8 @@ pub fn with_field_names<'a, T: Deserialize<'a>>(
 
 /// The string, or the digits of the number, at a dotted path such as `data.items.0.id`.
 pub fn text_at(json: &str, path: &str) -> Option<String> {
-    let value = path.split('.').try_fold(json.trim(), |json, step| {
-        let child: &RawValue = match json.starts_with('[') {
-            true => {
-                serde_json::from_str::<Vec<_>>(json).ok()?.into_iter().nth(step.parse().ok()?)?
-            }
-            false => serde_json::from_str::<HashMap<String, _>>(json).ok()?.remove(step)?,
-        };
-        Some(child.get())
-    })?;
+    let value =
+        path.split('.').try_fold(json.trim(), |json, step| Some(child(json, step)?.get()))?;
     match value.starts_with(|first: char| first == '-' || first.is_ascii_digit()) {
         true => Some(value.to_owned()),
         false => serde_json::from_str(value).ok(),
@@ -102,6 +161,15 @@ pub fn nests_too_deep(json: impl AsRef<[u8]>) -> bool {
         }
     }
     false
+}
+
+/// Whether a text has more than about so many values, each of which takes dozens of bytes once it is parsed.
+pub fn has_more_values(json: &str, most: usize) -> bool {
+    let begins_a_value = |byte: u8| matches!(byte, b',' | b'[' | b'{');
+    let outside_strings =
+        with_string_marks(json.as_bytes()).filter(|(_, is_in_string)| !is_in_string);
+    json.len() > most
+        && outside_strings.filter(|(byte, _)| begins_a_value(*byte)).nth(most).is_some()
 }
 
 /// Whether two JSON texts differ in no more than the white space between their tokens.

@@ -58,6 +58,22 @@ impl Event {
         parts.iter().fold(Sha256::new(), Sha256::chain_update).finalize().into()
     }
 
+    /// The memory that it takes beside its payload, which mostly lies in the body of its request.
+    pub fn bytes_beside_payload(&self) -> usize {
+        let names = [&self.correlation_id, &self.idempotency_key, &self.ordering_key];
+        let names: usize = names.into_iter().flatten().map(String::len).sum();
+        // Five names at most, and a CloudEvent's attributes again as they were spelt.
+        let properties = |all: &Properties| {
+            let spelt = all.raw_attributes.iter().map(|(name, text)| name.len() + text.len());
+            size_of::<Properties>() + 5 * limits::NAME_BYTES + spelt.sum::<usize>()
+        };
+        size_of::<Self>()
+            + self.routing_key.len()
+            + names
+            + self.headers.bytes()
+            + self.properties.as_deref().map_or(0, properties)
+    }
+
     pub fn is_binary(&self) -> bool {
         self.properties.as_ref().is_some_and(|properties| properties.is_binary)
     }
@@ -68,7 +84,7 @@ impl Event {
     }
 
     pub fn is_cloud_event(&self) -> bool {
-        self.headers.contains_key(cloud_event::VERSION_HEADER)
+        self.headers.contains(cloud_event::VERSION_HEADER)
     }
 
     /// The payload, with `null` for the data of a CloudEvent that has none.

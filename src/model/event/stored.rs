@@ -1,6 +1,7 @@
 //! What a consumer gets of a stored event, whether in an AMQP copy or under a lease.
 
 use chrono::{DateTime, Utc};
+use sqlx::types::Json;
 
 use super::{Event, Headers, Properties, traceparent};
 
@@ -10,8 +11,8 @@ pub struct StoredEvent {
     pub payload: Vec<u8>,
     pub priority: i16,
     pub correlation_id: Option<String>,
-    #[sqlx(json(nullable))]
-    pub headers: Option<Headers>,
+    #[sqlx(try_from = "Option<Json<Headers>>")]
+    pub headers: Headers,
     #[sqlx(json(nullable))]
     pub properties: Option<Properties>,
     traceparent: Option<String>,
@@ -27,7 +28,7 @@ impl StoredEvent {
             payload: event.payload.to_vec(),
             priority: event.priority.into(),
             correlation_id: event.correlation_id.clone(),
-            headers: Some(event.headers.clone()),
+            headers: event.headers.clone(),
             properties: event.properties.as_deref().cloned(),
             traceparent: event.traceparent.clone(),
             ordering_key: event.ordering_key.clone(),
@@ -35,7 +36,18 @@ impl StoredEvent {
         }
     }
 
-    pub fn traceparent(&self) -> Option<&str> {
-        traceparent::of_event(self.headers.as_ref(), self.traceparent.as_deref())
+    /// As the SQL function `ackgate.event_bytes` has it.
+    pub fn bytes(&self) -> usize {
+        self.payload.len() + self.headers.bytes()
+    }
+
+    pub fn drop_content(&mut self) {
+        (self.payload, self.headers) = Default::default();
+    }
+
+    /// An event's own header comes before that of the request that brought it.
+    pub fn traceparent(&self) -> Option<String> {
+        let own = self.headers.get::<String>(traceparent::HEADER);
+        own.filter(|own| traceparent::is_valid(own)).or_else(|| self.traceparent.clone())
     }
 }

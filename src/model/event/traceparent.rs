@@ -37,12 +37,3 @@ pub fn state<'a>(headers: impl Iterator<Item = &'a str>) -> Option<String> {
     }
     (!entries.is_empty()).then(|| entries.join(","))
 }
-
-/// An event's own header comes before that of the request that brought it.
-pub fn of_event<'a>(
-    headers: Option<&'a super::Headers>,
-    of_request: Option<&'a str>,
-) -> Option<&'a str> {
-    let own = headers.and_then(|headers| headers.get(HEADER)?.as_str());
-    own.filter(|own| is_valid(own)).or(of_request)
-}

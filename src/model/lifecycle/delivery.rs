@@ -30,7 +30,7 @@ pub struct Delivery {
     pub expires_at: Option<DateTime<Utc>>,
     /// Higher ranks are leased first. It is the event's priority, and negative for a replay or a backfill.
     pub rank: i16,
-    pub payload_bytes: i32,
+    pub event_bytes: i32,
     /// Set while the delivery is in a line.
     pub position: Option<Position>,
     pub history: History,
@@ -51,7 +51,7 @@ impl Delivery {
             sent_after: None,
             expires_at: event.expires_at,
             rank: event.priority.min(*Self::RANKS.end()),
-            payload_bytes: event.payload_bytes,
+            event_bytes: event.event_bytes,
             position: None,
             history: History::default(),
         }

@@ -25,7 +25,7 @@ pub struct EventFacts {
     pub exchange: String,
     pub routing_key: String,
     pub priority: i16,
-    pub payload_bytes: i32,
+    pub event_bytes: i32,
     /// When it was accepted or, if that is later, its `deliver_at`.
     pub due_at: DateTime<Utc>,
     pub expires_at: Option<DateTime<Utc>>,
@@ -205,7 +205,7 @@ impl State {
         }
         publish.routed_under = Some(context.catalog.version);
         if publish.lane == Some(Lane::Routing) {
-            publish.lane = Some(if publish.attempts == 0 { Lane::Fresh } else { Lane::Resend });
+            publish.lane = Some(Lane::Deferred);
         }
         let (event, may_join_lines) = (event.clone(), publish.may_join_lines);
         for subscription in context.catalog.matching(&event.exchange, &event.routing_key) {

@@ -42,16 +42,16 @@ pub struct Publish {
     pub history: History,
 }
 
-/// The outbox's rows queue in lanes, so that one kind cannot hold up another.
+/// The outbox's rows queue in lanes, each with workers of its own.
 #[derive(Debug, Clone, Copy, PartialEq, sqlx::Type)]
 #[sqlx(type_name = "text", rename_all = "lowercase")]
 pub enum Lane {
     /// Events that need their deliveries first: scheduled ones, those from `enqueue`, and unroutable ones.
     Routing,
-    /// First publishes that have not been tried.
-    Fresh,
-    /// Further tries at a first publish, and all copies for one subscription.
-    Resend,
+    /// What intake has just routed, and the next message of an ordering key.
+    Live,
+    /// All else: what has come through `Routing`, further tries, and the other copies for one subscription.
+    Deferred,
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -169,7 +169,7 @@ impl Publish {
             Some(since) if since + UNROUTABLE_FOR < now => (Status::Failed, None, now),
             // A subscription may want it by then.
             Some(_) => (Status::Unroutable, Some(Lane::Routing), next_try),
-            None => (Status::Pending, Some(Lane::Resend), next_try),
+            None => (Status::Pending, Some(Lane::Deferred), next_try),
         };
         (self.claimed_until, self.history.last_error) = (None, Some(setback.error.clone()));
         self.attempts += 1;

@@ -5,7 +5,7 @@ use std::time::Duration;
 use chrono::{DateTime, Utc};
 
 use super::{
-    Applied, Delivery, DeliveryChange, Holder, Missing, Outcome, Retry, line::PlaceInLine,
+    Applied, Delivery, DeliveryChange, Holder, Lane, Missing, Outcome, Retry, line::PlaceInLine,
 };
 use crate::model::{
     DeliveryStatus::{
@@ -32,6 +32,14 @@ pub struct NewCopy {
     /// How long the copy waits in the outbox.
     pub after: Duration,
     pub expires_at: Option<DateTime<Utc>>,
+}
+
+impl NewCopy {
+    /// An ordered subscription gets its live messages as copies, each when its turn comes.
+    pub fn lane(&self, delivery: &Delivery) -> Lane {
+        let is_first_try = self.after.is_zero() && delivery.history.unless_empty().is_none();
+        if delivery.position.is_some() && is_first_try { Lane::Live } else { Lane::Deferred }
+    }
 }
 
 pub(super) struct Transition<'a> {

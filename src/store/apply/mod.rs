@@ -26,8 +26,9 @@ const RACES: usize = 3;
 pub struct News {
     /// Copies that were stored already claimed, for the relay.
     pub(super) claimed: Vec<Outgoing>,
-    pub(super) has_unclaimed_copies: bool,
-    pub(super) has_routed: bool,
+    /// The relay has rows to claim in these lanes.
+    pub(super) has_live_rows: bool,
+    pub(super) has_deferred_rows: bool,
     /// The subscriptions in which something can now be leased.
     pub(super) ready: BTreeSet<String>,
     /// How many messages had their last open delivery consumed.
@@ -53,7 +54,7 @@ impl Store {
             let work = async |db: &mut PgConnection| {
                 let mut locked = self.lock(db, part).await?;
                 let outcomes = locked.apply(|state, context| state.apply(part, context));
-                let news = write::all(db, &locked, self.signals.copies.is_open()).await?;
+                let news = write::all(db, &locked, self.signals.live.is_open()).await?;
                 let changed = count_changed(part, &outcomes);
                 Ok(((outcomes, news), (changed > 0).then_some(changed)))
             };

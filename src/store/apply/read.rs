@@ -59,7 +59,7 @@ pub(super) struct DeliveryRow {
     sent_after: Option<DateTime<Utc>>,
     expires_at: Option<DateTime<Utc>>,
     rank: i16,
-    payload_bytes: i32,
+    event_bytes: i32,
     ordering_key: Option<String>,
     place: Option<i64>,
     sequence: Option<i64>,
@@ -80,7 +80,7 @@ impl From<DeliveryRow> for (DeliveryId, Delivery) {
             sent_after: row.sent_after,
             expires_at: row.expires_at,
             rank: row.rank,
-            payload_bytes: row.payload_bytes,
+            event_bytes: row.event_bytes,
             position: row.ordering_key.zip(row.place).map(position),
             history: row.history.unwrap_or_default(),
         };
@@ -234,8 +234,8 @@ impl Locked {
         }
         let mut ids = Vec::from_iter(ids);
         let events = sqlx::query_as(
-            "SELECT id, erased_at IS NOT NULL AS is_erased, exchange, routing_key, priority, length(payload) AS payload_bytes,
-                greatest(accepted_at, deliver_at) AS due_at, expires_at, ordering_key, ordering_number
+            "SELECT id, erased_at IS NOT NULL AS is_erased, exchange, routing_key, priority,
+                ackgate.event_bytes(payload, headers) AS event_bytes, greatest(accepted_at, deliver_at) AS due_at, expires_at, ordering_key, ordering_number
             FROM ackgate.events WHERE id = ANY ($1) ORDER BY id FOR NO KEY UPDATE",
         );
         let events: Vec<Event> = events.bind(&ids).fetch_all(&mut *db).await?;

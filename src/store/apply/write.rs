@@ -38,7 +38,7 @@ pub(super) async fn all(
     delete_rows(db, locked).await?;
     write_open_deliveries(db, locked, &open).await?;
     news.consumed = write_endings(db, locked, &ended).await?;
-    news.has_routed = write_unsent_publishes(db, locked).await?;
+    news.has_deferred_rows = write_unsent_publishes(db, locked).await?;
     write_copies(db, locked, may_claim, &mut news).await?;
     locked.write_line_starts(db).await?;
     write_erasures(db, locked).await?;
@@ -70,13 +70,13 @@ async fn write_open_deliveries(
                 unnest($4::text[]) AS status, unnest($5::integer[]) AS attempts, unnest($6::timestamptz[]) AS due_at,
                 unnest($7::timestamptz[]) AS open_since, unnest($8::timestamptz[]) AS leased_at,
                 unnest($9::timestamptz[]) AS sent_after, unnest($10::timestamptz[]) AS expires_at, unnest($11::smallint[]) AS rank,
-                unnest($12::integer[]) AS payload_bytes, unnest($13::text[]) AS ordering_key, unnest($14::bigint[]) AS place,
+                unnest($12::integer[]) AS event_bytes, unnest($13::text[]) AS ordering_key, unnest($14::bigint[]) AS place,
                 unnest($15::bigint[]) AS sequence, unnest($16::jsonb[]) AS history
         ), added AS (
             INSERT INTO ackgate.deliveries (message_id, subscription, status, attempts, due_at, open_since, leased_at,
-                sent_after, expires_at, rank, payload_bytes, ordering_key, place, sequence, history)
+                sent_after, expires_at, rank, event_bytes, ordering_key, place, sequence, history)
             SELECT id, name, status, attempts, due_at, open_since, leased_at,
-                sent_after, expires_at, rank, payload_bytes, ordering_key, place, sequence, history
+                sent_after, expires_at, rank, event_bytes, ordering_key, place, sequence, history
             FROM given WHERE NOT is_stored
         )
         UPDATE ackgate.deliveries
@@ -96,7 +96,7 @@ async fn write_open_deliveries(
     .bind(column(rows, |(_, it)| it.sent_after))
     .bind(column(rows, |(_, it)| it.expires_at))
     .bind(column(rows, |(_, it)| it.rank))
-    .bind(column(rows, |(_, it)| it.payload_bytes))
+    .bind(column(rows, |(_, it)| it.event_bytes))
     .bind(column(rows, |(_, it)| Some(it.position.as_ref()?.ordering_key.as_str())))
     .bind(column(rows, |(_, it)| Some(it.position.as_ref()?.place)))
     .bind(column(rows, |(_, it)| it.position.as_ref()?.sequence))
@@ -160,7 +160,8 @@ async fn write_unsent_publishes(db: &mut PgConnection, locked: &Locked) -> sqlx:
             routed_under = given.routed_under, claimed_until = given.claimed_until, unroutable_since = given.unroutable_since,
             setbacks = given.setbacks, maybe_sent = given.maybe_sent, was_nacked = given.was_nacked,
             needs_no_queue = given.needs_no_queue, history = given.history,
-            ordering_key = CASE WHEN may_join_lines THEN ordering_key END
+            ordering_key = CASE WHEN may_join_lines THEN ordering_key END,
+            flow = CASE WHEN given.attempts > 0 THEN ackgate.retry_flow(flow) ELSE flow END
         FROM unnest($1::uuid[], $2::text[], $3::integer[], $4::timestamptz[], $5::text[], $6::uuid[], $7::timestamptz[],
             $8::timestamptz[], $9::integer[], $10::boolean[], $11::boolean[], $12::boolean[], $13::boolean[], $14::jsonb[])
             AS given (id, status, attempts, due_at, lane, routed_under, claimed_until,
@@ -182,7 +183,7 @@ async fn write_unsent_publishes(db: &mut PgConnection, locked: &Locked) -> sqlx:
     .bind(column(&rows, |(_, it)| it.may_join_lines))
     .bind(column(&rows, |(_, it)| it.history.unless_empty().map(Json)));
     query.execute(db).await?;
-    Ok(rows.iter().any(|(_, publish)| publish.lane == Some(Lane::Fresh)))
+    Ok(rows.iter().any(|(_, it)| it.lane == Some(Lane::Deferred) && it.due_at <= locked.now))
 }
 
 /// Deletes the rows that are gone or move to another table, and the tracker's rows that are to be written anew.
@@ -224,7 +225,7 @@ async fn delete_rows(db: &mut PgConnection, locked: &Locked) -> sqlx::Result<()>
     query.execute(db).await.map(drop)
 }
 
-/// Those that are due are stored already claimed if they can go to the relay in memory.
+/// Those in the live lane are stored already claimed if they can go to the relay in memory.
 async fn write_copies(
     db: &mut PgConnection,
     locked: &Locked,
@@ -238,24 +239,28 @@ async fn write_copies(
     if rows.is_empty() {
         return Ok(());
     }
-    let due = rows.iter().filter(|(_, copy, _)| copy.after.is_zero());
-    let due_bytes: usize = due.clone().map(|(.., delivery)| delivery.payload_bytes as usize).sum();
+    let lanes = column(&rows, |(_, copy, delivery)| copy.lane(delivery));
+    let live = rows.iter().zip(&lanes).filter(|(_, lane)| **lane == Lane::Live).map(|(row, _)| row);
+    let live_bytes: usize = live.clone().map(|(.., delivery)| delivery.event_bytes as usize).sum();
     // A copy's time to live counts from its claim, so one that expires must not wait in memory.
-    let may_claim = may_claim && due.clone().all(|(_, copy, _)| copy.expires_at.is_none());
-    let claim = (may_claim && due_bytes <= BATCH_BYTES).then_some(CLAIM_FOR.as_secs_f64());
-    news.has_unclaimed_copies = claim.is_none() && due.count() > 0;
+    let may_claim = may_claim && live.clone().all(|(_, copy, _)| copy.expires_at.is_none());
+    let claim = (may_claim && live_bytes <= BATCH_BYTES).then_some(CLAIM_FOR.as_secs_f64());
+    let due = rows.iter().filter(|(_, copy, _)| copy.after.is_zero());
+    news.has_live_rows = claim.is_none() && lanes.contains(&Lane::Live);
+    news.has_deferred_rows |= due.count() > live.count();
     let query = sqlx::query(
         "WITH added AS (
-            INSERT INTO ackgate.outbox (message_id, subscription, lane, exchange, attempts, due_at, expires_at, payload_bytes,
-                sequence, claimed_until)
-            SELECT id, name, 'resend', exchange, attempt, now() + make_interval(secs => after), expires_at, bytes,
-                sequence, CASE after WHEN 0 THEN now() + make_interval(secs => $9) END
-            FROM unnest($1::uuid[], $2::text[], $3::text[], $4::integer[], $5::float8[], $6::timestamptz[], $7::integer[], $8::bigint[])
-                AS given (id, name, exchange, attempt, after, expires_at, bytes, sequence)
+            INSERT INTO ackgate.outbox (message_id, subscription, lane, exchange, attempts, due_at, expires_at, event_bytes,
+                sequence, claimed_until, flow)
+            SELECT id, name, lane, exchange, attempt, now() + make_interval(secs => after), expires_at, bytes,
+                sequence, CASE lane WHEN 'live' THEN now() + make_interval(secs => $10) END,
+                CASE lane WHEN 'live' THEN ackgate.flow(name, false) ELSE ackgate.retry_flow(ackgate.flow(name, false)) END
+            FROM unnest($1::uuid[], $2::text[], $3::text[], $4::integer[], $5::float8[], $6::timestamptz[], $7::integer[], $8::bigint[],
+                $9::text[]) AS given (id, name, exchange, attempt, after, expires_at, bytes, sequence, lane)
             RETURNING message_id, subscription, attempts AS attempt, exchange, setbacks, was_nacked, needs_no_queue,
                 claimed_until, expires_at, sequence
         )
-        SELECT added.*, events.*, (SELECT catalog_version FROM ackgate.deployment)
+        SELECT added.*, events.*
         FROM added, LATERAL (
             SELECT routing_key, payload, priority, correlation_id, headers, properties, traceparent, accepted_at, ordering_key
             FROM ackgate.events WHERE id = message_id OFFSET 0) AS events
@@ -267,8 +272,9 @@ async fn write_copies(
     .bind(column(&rows, |(_, copy, _)| copy.attempt))
     .bind(column(&rows, |(_, copy, _)| copy.after.as_secs_f64()))
     .bind(column(&rows, |(_, copy, _)| copy.expires_at))
-    .bind(column(&rows, |(.., delivery)| delivery.payload_bytes))
+    .bind(column(&rows, |(.., delivery)| delivery.event_bytes))
     .bind(column(&rows, |(.., delivery)| delivery.position.as_ref()?.sequence))
+    .bind(&lanes)
     .bind(claim);
     news.claimed = Claimed::read(&query.fetch_all(db).await?)?.copies;
     Ok(())

@@ -184,7 +184,7 @@ pub(super) async fn insert(
                 keyed integer, ends integer[], line_names text[], line_keys text[], line_firsts text[], are_ordered boolean[],
                 work_exchanges text[], names text[], statuses text[], has_deliveries boolean[], needs_no_queue boolean[])
         ), new AS MATERIALIZED (
-            SELECT id, priority, length(payload) AS payload_bytes, rare ->> 'ordering_key' AS ordering_key,
+            SELECT id, priority, ackgate.event_bytes(payload, headers) AS event_bytes, rare ->> 'ordering_key' AS ordering_key,
                 ordering_numbers[(rare ->> 'rank')::integer] AS ordering_number,
                 coalesce(deliver_at, now() + make_interval(secs => (rare ->> 'delay')::float8)) AS deliver_at,
                 coalesce(to_timestamp((rare ->> 'expires_at')::float8), now() + make_interval(secs => (rare ->> 'ttl')::float8)) AS expires_at,
@@ -204,11 +204,11 @@ pub(super) async fn insert(
             FROM plan, jsonb_to_recordset($14) AS given (key text, source text, fingerprint text, ids uuid[])
             WHERE are_keys_new AND catalog_version = current_version RETURNING true
         ), outbox AS (
-            INSERT INTO ackgate.outbox (message_id, lane, status, due_at, expires_at, payload_bytes, routed_under, needs_no_queue,
-                ordering_key, ordering_number, claimed_until)
-            SELECT id, CASE WHEN route IS NULL THEN 'routing' ELSE 'fresh' END,
+            INSERT INTO ackgate.outbox (message_id, lane, flow, status, due_at, expires_at, event_bytes, routed_under,
+                needs_no_queue, ordering_key, ordering_number, claimed_until)
+            SELECT id, CASE WHEN route IS NULL THEN 'routing' ELSE 'live' END, ackgate.flow(routing_key, deliver_at IS NOT NULL),
                 CASE WHEN deliver_at > now() THEN 'scheduled' ELSE 'pending' END, greatest(deliver_at, now()), expires_at,
-                payload_bytes, CASE WHEN route IS NOT NULL THEN catalog_version END, needs_no_queue[route] IS TRUE,
+                event_bytes, CASE WHEN route IS NOT NULL THEN catalog_version END, needs_no_queue[route] IS TRUE,
                 CASE WHEN has_deliveries[route] IS NOT TRUE THEN ordering_key END, ordering_number,
                 CASE WHEN route IS NOT NULL AND expires_at IS NULL THEN now() + make_interval(secs => claim) END
             FROM plan, new WHERE NOT is_adopted RETURNING true
@@ -226,20 +226,20 @@ pub(super) async fn insert(
             SELECT targets.*, name, work_exchange, is_ordered, key, sequence,
                 CASE WHEN key IS NOT NULL AND sequence IS NULL THEN 'held' ELSE statuses[target] END AS status
             FROM plan, locked, LATERAL (
-                SELECT id, exchange, priority, payload_bytes, expires_at, ordering_key, ordering_number,
+                SELECT id, exchange, priority, event_bytes, expires_at, ordering_key, ordering_number,
                     generate_series(ends[route] + 1, ends[route + 1]) AS target FROM new) AS targets,
                 LATERAL (SELECT names[target], work_exchanges[target], are_ordered[target]) AS its (name, work_exchange, is_ordered),
                 LATERAL (SELECT CASE WHEN is_ordered THEN ordering_key END, CASE WHEN is_ordered THEN (first_turns ->> (id || name))::bigint END)
                     AS line (key, sequence)
         ), deliveries AS (
             INSERT INTO ackgate.deliveries (message_id, subscription, status, due_at, open_since, sent_after, expires_at, rank,
-                payload_bytes, ordering_key, place, sequence)
+                event_bytes, ordering_key, place, sequence)
             SELECT id, name, status, now(), now(), CASE WHEN work_exchange IS NOT NULL AND status = 'queued' THEN now() END, expires_at,
-                least(priority, 10), payload_bytes, key, CASE WHEN key IS NOT NULL THEN ordering_number END, sequence
+                least(priority, 10), event_bytes, key, CASE WHEN key IS NOT NULL THEN ordering_number END, sequence
             FROM routed WHERE status <> 'untracked'
         ), copies AS (
-            INSERT INTO ackgate.outbox (message_id, subscription, lane, exchange, attempts, due_at, expires_at, payload_bytes, sequence)
-            SELECT id, name, 'resend', work_exchange, 1, now(), expires_at, payload_bytes, sequence
+            INSERT INTO ackgate.outbox (message_id, subscription, lane, flow, exchange, attempts, due_at, expires_at, event_bytes, sequence)
+            SELECT id, name, 'live', ackgate.flow(name, false), work_exchange, 1, now(), expires_at, event_bytes, sequence
             FROM routed WHERE is_ordered AND work_exchange IS NOT NULL AND status = 'queued' AND exchange <> '' RETURNING true
         ), tracker AS (
             INSERT INTO ackgate.tracker (message_id, subscription, status, attempts, ended_at)

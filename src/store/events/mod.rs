@@ -62,10 +62,9 @@ impl Store {
         inserted: &Inserted,
         start: Start<'_>,
     ) {
-        let Inserted { now, catalog_version, .. } = *inserted;
+        let now = inserted.now;
         let leased = routes.subscriptions.iter().flatten().filter(|each| each.is_leased());
         leased.for_each(|each| self.signals.wake_pulls(&each.name));
-        self.signals.copies.put(Vec::new(), inserted.has_copies);
         let Start::Outbox { claim } = start else { return };
         let is_behind = |key: &String| inserted.keys_behind.contains(key);
         let routed = messages.iter().zip(&routes.of_message).filter_map(|(new, route)| {
@@ -76,11 +75,11 @@ impl Store {
         let claimed = routed.iter().filter(|(new, _)| new.event.expiry.is_none());
         let claimed = claimed.filter_map(|(NewMessage { id, event, .. }, route)| {
             let (claimed_until, needs_no_queue) = (now + claim?, routes.needs_no_queue(*route));
-            Some(Outgoing::first(*id, event, now, claimed_until, catalog_version, needs_no_queue))
+            Some(Outgoing::first(*id, event, now, claimed_until, needs_no_queue))
         });
         let claimed = Vec::from_iter(claimed);
-        let has_unclaimed = claimed.len() < routed.len();
-        self.signals.fresh.put(claimed, has_unclaimed);
+        let has_unclaimed = claimed.len() < routed.len() || inserted.has_copies;
+        self.signals.live.put(claimed, has_unclaimed);
         if routed.len() < messages.len() {
             self.signals.unrouted.notify_one();
         }

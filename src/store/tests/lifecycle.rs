@@ -13,7 +13,7 @@ use uuid::Uuid;
 use super::store_without_schema;
 use crate::{
     model::{
-        DeliveryStatus, Event, Expiry, Outgoing, Source, Status, fuzz,
+        DeliveryStatus, Event, Expiry, Message, Outgoing, Source, Status, fuzz,
         lifecycle::{
             CLAIM_FOR, Change, DeliveryChange, DeliveryId, Lane, NewCopy, Outcome, PublishChange,
             Report, State,
@@ -87,7 +87,7 @@ impl Both<'_> {
         };
         self.store.sql(&shift(10000)).await;
         let mut copies = Vec::new();
-        for lane in [Lane::Fresh, Lane::Resend] {
+        for lane in [Lane::Live, Lane::Deferred] {
             let claim = Claim { lane, rows: 20, bytes: 1000, duration: CLAIM_FOR };
             copies.extend(self.store.claim(&claim, &mut Default::default()).await.unwrap().copies);
         }
@@ -150,8 +150,9 @@ impl Both<'_> {
             .map(|((id, name), copy)| (*id, name.clone(), copy.as_ref().unwrap().attempt));
         assert_eq!(Vec::from_iter(copies), Vec::from_iter(wanted));
 
-        for (id, status) in self.ids.into_iter().zip(self.store.statuses(&self.ids).await.unwrap())
-        {
+        let (messages, _) = self.store.messages(&self.ids, usize::MAX).await.unwrap();
+        assert_eq!(messages.len(), self.ids.len());
+        for Message { message_id: id, status, .. } in messages {
             let deliveries =
                 expected.deliveries.iter().filter(|(key, _)| key.0 == id).map(|(_, it)| it);
             let has = |status| deliveries.clone().any(|delivery| delivery.status == status);
@@ -159,7 +160,7 @@ impl Both<'_> {
                 deliveries.clone().any(|it| it.is_open()),
                 expected.messages[&id].publish.is_unsent(),
             );
-            let is_true = match status.unwrap() {
+            let is_true = match status {
                 Status::Consumed => !is_open && has(DeliveryStatus::Consumed),
                 Status::Discarded | Status::Expired | Status::Cancelled => !is_open && !is_unsent,
                 Status::Dead => has(DeliveryStatus::Dead),

@@ -20,7 +20,7 @@ impl InMemory {
                 exchange: "events".to_owned(),
                 routing_key: "a".to_owned(),
                 priority: 4,
-                payload_bytes: 0,
+                event_bytes: 0,
                 due_at: now,
                 expires_at: (story.expires && place == 1).then_some(now + TIME_TO_LIVE),
                 ordering_key: Some("key".to_owned()),
@@ -33,6 +33,8 @@ impl InMemory {
         let state = State { messages: (1..).zip(ids).map(message).collect(), ..State::default() };
         let mut keeper = Self { state, copies: BTreeMap::new(), catalog, now, next_number: 10 };
         keeper.run(&ids.map(|id| (id, Change::Publish(PublishChange::Routed))));
+        // That is all that differs when intake routes them.
+        keeper.state.messages.values_mut().for_each(|it| it.publish.lane = Some(Lane::Live));
         keeper
     }
 
@@ -95,7 +97,7 @@ impl Keeper for InMemory {
         let publish = &mut self.state.messages.get_mut(&id)?.publish;
         let is_free = publish.claimed_until.is_none_or(|until| until < self.now);
         let is_due =
-            matches!(publish.lane, Some(Lane::Fresh | Lane::Resend)) && publish.due_at <= self.now;
+            matches!(publish.lane, Some(Lane::Live | Lane::Deferred)) && publish.due_at <= self.now;
         (is_free && is_due).then(|| {
             publish.maybe_sent |= publish.claimed_until.replace(self.now + CLAIM_FOR).is_some();
             self.now + CLAIM_FOR

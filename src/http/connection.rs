@@ -1,0 +1,102 @@
+//! Keeps the memory of each connection small, and counts it.
+
+use std::{
+    io,
+    pin::Pin,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    task::{Context, Poll, ready},
+};
+
+use tokio::{
+    io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf},
+    net::TcpStream,
+};
+
+use crate::{
+    model::limits::KIB,
+    runtime::{budget::Share, memory::MEMORY},
+};
+
+/// What hyper's buffers, the task and a request in progress take, as measured with 10,000 connections.
+const CONNECTION_BYTES: usize = 16 * KIB;
+/// hyper begins with a buffer of 8 KiB, and enlarges it for good whenever a read has filled it.
+const LONGEST_READ: usize = 8 * KIB - 1;
+/// Only long headers still make the buffer grow, up to this. It is also their limit.
+pub const HEADER_BYTES: usize = 32 * KIB;
+
+pub struct Connection {
+    stream: TcpStream,
+    /// Set while a handler runs. What is read at other times is a request's headers.
+    pub is_handling: Arc<AtomicBool>,
+    /// Since the last answer.
+    header_bytes: usize,
+    _memory: Share,
+    larger_buffer: Option<Share>,
+}
+
+impl Connection {
+    pub fn new(stream: TcpStream) -> Self {
+        let (is_handling, _memory) = (Arc::default(), MEMORY.whole.count(CONNECTION_BYTES));
+        Self { stream, is_handling, header_bytes: 0, _memory, larger_buffer: None }
+    }
+
+    fn count_headers(&mut self, bytes: usize) -> io::Result<()> {
+        self.header_bytes += bytes;
+        if self.header_bytes > LONGEST_READ && self.larger_buffer.is_none() {
+            // The buffer doubles as it grows.
+            let share = MEMORY.long_headers.take(2 * HEADER_BYTES);
+            self.larger_buffer = Some(share.map_err(|_| io::ErrorKind::OutOfMemory)?);
+        }
+        Ok(())
+    }
+}
+
+impl AsyncRead for Connection {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        context: &mut Context,
+        buffer: &mut ReadBuf,
+    ) -> Poll<io::Result<()>> {
+        let before = buffer.filled().len();
+        let mut limited = (&mut self.stream).take(LONGEST_READ as u64);
+        ready!(Pin::new(&mut limited).poll_read(context, buffer))?;
+        Poll::Ready(match self.is_handling.load(Relaxed) {
+            true => Ok(()),
+            false => self.count_headers(buffer.filled().len() - before),
+        })
+    }
+}
+
+impl AsyncWrite for Connection {
+    fn poll_write(
+        self: Pin<&mut Self>,
+        context: &mut Context,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        self.poll_write_vectored(context, &[io::IoSlice::new(bytes)])
+    }
+
+    fn poll_write_vectored(
+        mut self: Pin<&mut Self>,
+        context: &mut Context,
+        slices: &[io::IoSlice],
+    ) -> Poll<io::Result<usize>> {
+        self.header_bytes = 0;
+        Pin::new(&mut self.stream).poll_write_vectored(context, slices)
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        true
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_flush(context)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_shutdown(context)
+    }
+}

@@ -1,0 +1,115 @@
+//! Decompressing a body, at a cost in proportion to what comes out.
+//!
+//! Each member and each block of a gzip stream has a cost of its own, even if it is empty. The usual readers
+//! do not say where those end, so a body of nothing else would keep one busy for seconds.
+
+use zlib_rs::{Inflate, InflateFlush, Status};
+
+use crate::model::{Fault, Invalid, limits::KIB};
+
+/// Asks zlib for the gzip format, with the largest window.
+const GZIP: u8 = 16 + 15;
+/// A step ends with a header, a block or a full buffer. Any stream may take this many.
+const FREE_STEPS: usize = 32;
+/// Further steps must be earned. This allows a member of its own for each event of a batch.
+const BYTES_FOR_A_STEP: usize = 4;
+const MOST_STEPS: usize = 16_384;
+
+/// Gives `take` the content, piece by piece.
+pub fn decompress<E: From<Invalid>>(
+    mut compressed: &[u8],
+    mut take: impl FnMut(&[u8]) -> Result<(), E>,
+) -> Result<(), E> {
+    let refusal = |reason: &str| Invalid::new(Fault::NotJson, format!("not valid gzip: {reason}"));
+    let (mut member, mut buffer) = (Inflate::new(true, GZIP), vec![0; 32 * KIB]);
+    let (mut steps, mut bytes) = (0, 0);
+    while steps <= (FREE_STEPS + bytes / BYTES_FOR_A_STEP).min(MOST_STEPS) {
+        let (read, written) = (member.total_in(), member.total_out());
+        let status = member.decompress(compressed, &mut buffer, InflateFlush::Block);
+        let status =
+            status.map_err(|error| refusal(member.error_message().unwrap_or(error.as_str())))?;
+        let piece = &buffer[..(member.total_out() - written) as usize];
+        take(piece)?;
+        compressed = &compressed[(member.total_in() - read) as usize..];
+        (steps, bytes) = (steps + 1, bytes + piece.len());
+        match status {
+            Status::StreamEnd if compressed.is_empty() => return Ok(()),
+            Status::StreamEnd => member = Inflate::new(true, GZIP),
+            Status::BufError if compressed.is_empty() => {
+                return Err(refusal("it breaks off").into());
+            }
+            Status::Ok | Status::BufError => {}
+        }
+    }
+    Err(refusal("it has too many members or blocks for their content").into())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::{Read, Write};
+
+    use flate2::{Compression, read::MultiGzDecoder, write::GzEncoder};
+
+    use super::*;
+
+    /// Each piece ends a block, and is followed by an empty one.
+    fn gzip(pieces: &[&[u8]]) -> Vec<u8> {
+        let mut encoder = GzEncoder::new(Vec::new(), Compression::default());
+        for piece in pieces {
+            encoder.write_all(piece).and_then(|()| encoder.flush()).unwrap();
+        }
+        encoder.finish().unwrap()
+    }
+
+    /// Also gives the number of steps.
+    fn read(compressed: &[u8]) -> (Result<Vec<u8>, Invalid>, usize) {
+        let (mut content, mut steps) = (Vec::new(), 0);
+        let read = decompress(compressed, |piece| {
+            steps += 1;
+            content.extend(piece);
+            Ok(())
+        });
+        (read.map(|()| content), steps)
+    }
+
+    #[test]
+    fn a_batch_may_have_a_member_or_a_flush_for_each_event() {
+        let event: &[u8] = b"{\"routing_key\":\"a\",\"payload\":1}\n";
+        let mut member = GzEncoder::new(Vec::new(), Compression::default());
+        member.write_all(event).unwrap();
+
+        for compressed in [
+            member.finish().unwrap().repeat(1000),
+            gzip(&[event; 1000]),
+            gzip(&[event]).repeat(1000),
+        ] {
+            assert_eq!(read(&compressed).0.unwrap(), event.repeat(1000));
+        }
+    }
+
+    #[test]
+    fn empty_members_and_blocks_are_refused_after_a_few() {
+        let empty = gzip(&[]);
+        let empty_stored_block = [0, 0, 0, 0xff, 0xff];
+        let blocks = [&empty[..10], &empty_stored_block.repeat(100_000), &empty[10..]].concat();
+
+        for compressed in [empty.repeat(100_000), blocks] {
+            let (content, steps) = read(&compressed);
+            assert!(content.unwrap_err().reason.contains("too many") && steps < 100);
+        }
+    }
+
+    #[test]
+    fn fuzz_any_body_is_refused_or_read_as_a_plain_decoder_reads_it() {
+        let samples = [gzip(&[b"one", &[b'x'; 70_000]]), gzip(&[b"two"]).repeat(2)];
+        crate::model::fuzz::mutations_of(&[&samples[0], &samples[1]], |input| {
+            let (content, steps) = read(input);
+            assert!(steps <= MOST_STEPS + 1);
+            if let Ok(content) = content {
+                let mut plain = Vec::new();
+                MultiGzDecoder::new(input).read_to_end(&mut plain).unwrap();
+                assert_eq!(content, plain);
+            }
+        });
+    }
+}

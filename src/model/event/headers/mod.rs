@@ -1,0 +1,129 @@
+//! An event's headers, and the names that are not a sender's to use.
+
+mod reader;
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de::Error};
+use serde_json::{
+    Value,
+    value::{RawValue, to_raw_value},
+};
+use sqlx::types::Json;
+
+use super::json;
+
+/// A JSON object, kept as its text. Parsed, it can take a hundred times as much memory.
+#[derive(Debug, Clone, Default)]
+pub struct Headers(Option<Box<RawValue>>);
+
+/// Headers that have been parsed, for as short a time as possible.
+pub type Fields = serde_json::Map<String, Value>;
+
+impl Headers {
+    pub fn is_empty(&self) -> bool {
+        self.0.is_none()
+    }
+
+    /// As in the SQL function `ackgate.event_bytes`.
+    pub fn bytes(&self) -> usize {
+        self.0.as_ref().map_or(0, |json| json.get().len())
+    }
+
+    pub fn contains(&self, name: &str) -> bool {
+        self.raw(name).is_some()
+    }
+
+    /// `None` also if the header is no `T`.
+    pub fn get<'a, T: Deserialize<'a>>(&'a self, name: &str) -> Option<T> {
+        serde_json::from_str(self.raw(name)?.get()).ok()
+    }
+
+    pub fn parse(&self) -> serde_json::Result<Fields> {
+        self.0.as_ref().map_or(Ok(Fields::new()), |json| serde_json::from_str(json.get()))
+    }
+
+    pub fn insert(&mut self, name: &str, text: &str) {
+        self.replace(name, to_raw_value(text).ok().as_deref());
+    }
+
+    pub fn remove(&mut self, name: &str) {
+        if self.contains(name) {
+            self.replace(name, None);
+        }
+    }
+
+    fn raw(&self, name: &str) -> Option<&RawValue> {
+        json::child(self.0.as_ref()?.get(), name)
+    }
+
+    fn replace(&mut self, name: &str, value: Option<&RawValue>) {
+        let text = self.0.as_ref().map_or("{}", |json| json.get());
+        let Ok(mut members) = serde_json::from_str::<BTreeMap<String, _>>(text) else { return };
+        members.remove(name);
+        members.extend(value.map(|value| (name.to_owned(), value)));
+        self.0 = to_raw_value(&members).ok().filter(|_| !members.is_empty());
+    }
+}
+
+impl From<Fields> for Headers {
+    fn from(fields: Fields) -> Self {
+        Self(to_raw_value(&fields).ok().filter(|_| !fields.is_empty()))
+    }
+}
+
+impl Serialize for Headers {
+    fn serialize<S: Serializer>(&self, output: S) -> Result<S::Ok, S::Error> {
+        match &self.0 {
+            Some(json) => json.serialize(output),
+            None => Fields::new().serialize(output),
+        }
+    }
+}
+
+impl<'a> Deserialize<'a> for Headers {
+    fn deserialize<D: Deserializer<'a>>(input: D) -> Result<Self, D::Error> {
+        let json = Box::<RawValue>::deserialize(input)?;
+        match json.get().starts_with('{') {
+            true => Ok(Self(Some(json))),
+            false => Err(D::Error::custom("headers must be an object")),
+        }
+    }
+}
+
+/// A column of type `jsonb`, which is NULL if there are none.
+impl From<Option<Json<Self>>> for Headers {
+    fn from(stored: Option<Json<Self>>) -> Self {
+        stored.map(|Json(headers)| headers).unwrap_or_default()
+    }
+}
+
+/// Which attempt a copy is for, from 1. Absent on a first publish.
+pub const ATTEMPT: &str = "ackgate-attempt";
+
+pub const ORDERING_KEY: &str = "ackgate-ordering-key";
+/// Only an ordered subscription gets this one.
+pub const SEQUENCE: &str = "ackgate-sequence";
+
+/// On later attempts of an adopted message, the id that its publisher gave it.
+pub const ORIGINAL_ID: &str = "ackgate-original-message-id";
+
+const RESERVED_PREFIXES: [&str; 4] = ["ackgate-", "x-first-death-", "x-last-death-", "x-stream-"];
+const RESERVED_NAMES: [&str; 7] = [
+    "x-acquired-count",
+    "x-cc",
+    "x-death",
+    "x-delay",
+    "x-delivery-count",
+    "x-deduplication-header",
+    "x-received-from",
+];
+
+/// Whether the gateway, the broker or one of its plugins acts on this header.
+pub fn is_reserved(name: &str) -> bool {
+    let lowercase = name.to_ascii_lowercase();
+    // These two route copies to more queues, but only when spelled in capitals.
+    matches!(name, "CC" | "BCC")
+        || RESERVED_NAMES.contains(&lowercase.as_str())
+        || RESERVED_PREFIXES.iter().any(|prefix| lowercase.starts_with(prefix))
+}

@@ -1,0 +1,61 @@
+//! The instance's one memory budget, and the kinds of work that have a part of it.
+
+use std::sync::LazyLock;
+
+use super::budget::{Budget, Exhausted, Share};
+use crate::model::limits::{KIB, MIB};
+
+/// With the program itself and what the allocator keeps in hand, this comes to the 250 MB that the docs promise.
+const BYTES: usize = 192 * MIB;
+/// Requests and answers up to this size have a part of their own, so that large ones cannot shut them out.
+const SMALL: usize = 16 * KIB;
+
+pub static MEMORY: LazyLock<Memory> = LazyLock::new(Memory::new);
+
+pub struct Memory {
+    /// Each connection counts here. Their number is bounded, so they are never refused.
+    pub whole: Budget,
+    /// The buffers of connections that have sent unusually long headers.
+    pub long_headers: Budget,
+    /// Bodies that have yet to arrive in full.
+    pub uploads: Budget,
+    /// The same for webhooks, whose bodies are read before anything is known of their senders.
+    pub webhook_uploads: Budget,
+    /// Messages on their way to pull and push consumers, with a part for each subscription.
+    pub leases: Budget,
+    /// What the broker has sent to the gateway's readers, with a part for each queue.
+    pub inlets: Budget,
+    /// The batches of intake and of the relay. Their workers are few, and are never refused.
+    pub batches: Budget,
+    small: Budget,
+    large_requests: Budget,
+    large_answers: Budget,
+}
+
+impl Memory {
+    fn new() -> Self {
+        let whole = Budget::new(BYTES);
+        // The allocator keeps freed memory for a while, so work that comes and goes gets only half of what is left.
+        let work = whole.part();
+        Self {
+            whole,
+            long_headers: work.part(),
+            uploads: work.part(),
+            webhook_uploads: work.part(),
+            leases: work.part(),
+            inlets: work.part(),
+            batches: work.part(),
+            small: work.part(),
+            large_requests: work.part(),
+            large_answers: work.part(),
+        }
+    }
+
+    pub fn for_request(&self, bytes: usize) -> Result<Share, Exhausted> {
+        if bytes <= SMALL { &self.small } else { &self.large_requests }.take(bytes)
+    }
+
+    pub fn for_answer(&self, bytes: usize) -> Result<Share, Exhausted> {
+        if bytes <= SMALL { &self.small } else { &self.large_answers }.take(bytes)
+    }
+}
