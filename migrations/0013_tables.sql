@@ -165,6 +165,17 @@ CREATE TABLE ackgate.tracker (
     history      jsonb
 );
 
+-- Whether no stored or erased event has one of these idempotency keys. An event with no key has NULL.
+CREATE FUNCTION ackgate.are_keys_new(keys text[], sources text[]) RETURNS boolean LANGUAGE plpgsql STABLE STRICT AS $$
+BEGIN
+    RETURN NOT EXISTS (
+        SELECT FROM unnest(keys, sources) AS given (key, sender)
+        WHERE key IS NOT NULL AND (
+            EXISTS (SELECT FROM ackgate.events WHERE idempotency_key = key AND source = sender OFFSET 0)
+            OR (SELECT true FROM ackgate.erased_keys ORDER BY message_id LIMIT 1) AND EXISTS (
+                SELECT FROM ackgate.erased_keys WHERE key_digest = ackgate.digest(sender, key, '') OFFSET 0)));
+END $$;
+
 CREATE FUNCTION ackgate.microseconds() RETURNS bigint LANGUAGE sql
 RETURN extract(epoch FROM clock_timestamp()) * 1000000;
 
@@ -259,8 +270,8 @@ BEGIN
     ) AS fronts (front) ON true;
 END $$;
 
-REVOKE EXECUTE ON FUNCTION ackgate.microseconds, ackgate.reserve_sequences, ackgate.lock_lines, ackgate.first_turns,
-    ackgate.line_fronts FROM PUBLIC;
+REVOKE EXECUTE ON FUNCTION ackgate.are_keys_new, ackgate.microseconds, ackgate.reserve_sequences, ackgate.lock_lines,
+    ackgate.first_turns, ackgate.line_fronts FROM PUBLIC;
 
 -- Every delivery, open or ended, as the state machine stored it.
 CREATE VIEW ackgate.delivery_states AS

@@ -127,6 +127,7 @@ pub enum Case {
     /// They search by correlation id
     Correlating,
     /// A plain and an ordered subscription beside 100,000 events of one kind
+    PostedFlood,
     DueFlood,
     EnqueuedFlood,
     RetriedFlood,
@@ -221,6 +222,7 @@ impl Case {
             Self::Healthz => polling::measure(world, options, Read::Health).await,
             Self::Polling => polling::measure(world, options, Read::Status).await,
             Self::Correlating => polling::measure(world, options, Read::ByCorrelationId).await,
+            Self::PostedFlood => floods::measure(world, single, Flood::Posted).await,
             Self::DueFlood => floods::measure(world, single, Flood::Due).await,
             Self::EnqueuedFlood => floods::measure(world, single, Flood::Enqueued).await,
             Self::RetriedFlood => floods::measure(world, single, Flood::Retried).await,

@@ -34,6 +34,7 @@ retry = ['1s', '1s']
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Flood {
+    Posted,
     Due,
     Enqueued,
     Retried,
@@ -89,7 +90,7 @@ impl Flood {
                 world.manage(Method::PUT, "topic-permissions/VHOST/ackgate", rights).await;
             }
             Self::Nacked => world.set_policy("^flooded$", json!({"max-length": 10})).await,
-            Self::Enqueued | Self::Unroutable | Self::Changes => {}
+            Self::Posted | Self::Enqueued | Self::Unroutable | Self::Changes => {}
         }
     }
 
@@ -105,7 +106,7 @@ impl Flood {
                 let all = json!({"status": "published", "subscription": "flooded"});
                 assert_eq!(gateway.post("/replays", all).await.ok()["matched"], FLOOD);
             }
-            Self::Refused | Self::Nacked => post(gateway, json!({})).await,
+            Self::Posted | Self::Refused | Self::Nacked => post(gateway, json!({})).await,
             Self::Unroutable => post(gateway, json!({"routing_key": "order.mis.spelt"})).await,
             Self::Changes => {
                 let mut settings = [ORDERS, OTHERS].concat();

@@ -21,6 +21,8 @@ use crate::{
 
 const FLOOD_FOR: Duration = Duration::from_secs(5);
 const CONNECTIONS: usize = 9500;
+/// Nearly as many as an instance lets wait for long.
+const WAITING: usize = 5400;
 
 /// Sends the body again and again over so many connections.
 async fn flood(gateway: &Gateway, path: &str, body: Bytes, connections: usize) {
@@ -99,14 +101,15 @@ pub async fn measure(world: &World) -> Sample {
     for _ in 0..CONNECTIONS {
         unfinished.push(connect(&gateway, &head).await);
     }
+    pause(1000).await;
     note("9,500 unfinished headers of 31 KB", gateway).await;
     drop(unfinished);
 
     let gateway = world.gateway(&pulled()).await;
     let waiting = wait_on_every_connection(&gateway).await;
     flood(&gateway, "/topics/order.a?delay_seconds=600", mebibyte(), 200).await;
-    note("9,500 requests that wait, beside payloads of 1 MiB", gateway).await;
     drop(waiting);
+    note("5,400 requests that wait, beside payloads of 1 MiB", gateway).await;
 
     let endpoint = Endpoint::new(async |_, _| {
         pause(5000).await;
@@ -136,11 +139,11 @@ pub async fn measure(world: &World) -> Sample {
 async fn wait_on_every_connection(gateway: &Gateway) -> tokio::task::JoinSet<()> {
     let mut waiting = tokio::task::JoinSet::new();
     let padded = format!("{{\"message_ids\": []}}{}", " ".repeat(16_000));
-    for number in 0..CONNECTIONS {
+    for number in 0..WAITING {
         let mut client = Client::connect(&gateway.url).await;
         client.post("/subscriptions/orders/ack", "", &padded).await;
-        let (path, body) = match number % 2 {
-            0 => ("/topics/order.later?delay_seconds=600&wait=consumed&timeout=120", "1"),
+        let (path, body) = match number {
+            ..5000 => ("/topics/order.later?delay_seconds=600&wait=consumed&timeout=120", "1"),
             _ => ("/subscriptions/orders/pull", r#"{"wait_seconds": 120}"#),
         };
         waiting.spawn(async move { drop(client.post(path, "", body).await.to_vec()) });

@@ -112,10 +112,12 @@ pub async fn measure(world: &World) -> Sample {
             worst = worst.max((time, format!("`{stretch}` on {path}")));
         }
     }
-    let (of_text, _) = cost("/events/batch", batch(&load::payload(960), FUZZED_BYTES).into()).await;
-    let (of_numbers, _) =
-        cost("/events/batch", batch(&format!("[{}0]", "0,".repeat(490)), FUZZED_BYTES).into())
+    let (of_text, text_status) =
+        cost("/events/batch", batch(&load::payload(2000), FUZZED_BYTES).into()).await;
+    let (of_numbers, status) =
+        cost("/events/batch", batch(&format!("[{}0]", "0,".repeat(1000)), FUZZED_BYTES).into())
             .await;
+    assert_eq!((text_status, status), (202, 202));
     println!(
         "\nOf the samples with a stretch repeated to 1 MB, {} costs most, with {:.1?}.",
         worst.1, worst.0

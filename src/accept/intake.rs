@@ -229,7 +229,11 @@ impl Writer {
                 store.wait_for_standby().await?;
                 return Ok(answers);
             }
-            let start = Start::Outbox { claim: relay.claim_for_hand_over(bytes(submissions)) };
+            let claim = relay.claim_for_hand_over(bytes(submissions));
+            let start = Start::Outbox {
+                claim,
+                is_failing: &|exchange, key| relay.is_failing(exchange, key),
+            };
             match store.insert_messages(&plan.messages, &mut plan.batch_keys, start).await {
                 Ok(()) => {
                     METRICS.accepted.inc_by(plan.messages.len() as u64);

@@ -10,7 +10,7 @@ use bytes::Bytes;
 use futures_util::StreamExt;
 use tokio::time::{Instant, timeout, timeout_at};
 
-use super::{Problem, gzip};
+use super::{Problem, connection, gzip};
 use crate::{
     model::{
         Fault, Invalid,
@@ -131,9 +131,8 @@ async fn collect(
             }
         }
         let growth = bytes.len() - std::mem::replace(&mut length_before, bytes.len());
-        let is_stalled = memory.bytes() > 0
-            && CHECK_EVERY * bytes.len() as u32 > limits::BODY_DEADLINE * growth as u32;
-        if is_stalled && uploads.is_short() {
+        let is_stalled = CHECK_EVERY * bytes.len() as u32 >= limits::BODY_DEADLINE * growth as u32;
+        if is_stalled && (memory.bytes() > 0 && uploads.is_short() || connection::are_few_left()) {
             return Err(too_slow(
                 "the body arrives too slowly, and other requests need its memory",
             ));

@@ -1,4 +1,7 @@
 //! Keeps the memory of each connection small, and counts it.
+//!
+//! A connection gets its buffers with its first request, and there is memory for only so many. When few are left,
+//! each connection is closed after its answer and no request waits for long. So any number of clients get their turn.
 
 use std::{
     io,
@@ -13,6 +16,7 @@ use std::{
 use tokio::{
     io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf},
     net::TcpStream,
+    sync::{Semaphore, SemaphorePermit},
 };
 
 use crate::{
@@ -20,12 +24,20 @@ use crate::{
     runtime::{budget::Share, memory::MEMORY},
 };
 
-/// What hyper's buffers, the task and a request in progress take, as measured with 10,000 connections.
-const CONNECTION_BYTES: usize = 16 * KIB;
+/// What hyper's buffers, the task and a request in progress take between them.
+const CONNECTION_BYTES: usize = 28 * KIB;
+const MOST_WITH_BUFFERS: usize = 6000;
+const FEW: usize = 500;
 /// hyper begins with a buffer of 8 KiB, and enlarges it for good whenever a read has filled it.
 const LONGEST_READ: usize = 8 * KIB - 1;
 /// Only long headers still make the buffer grow, up to this. It is also their limit.
 pub const HEADER_BYTES: usize = 32 * KIB;
+
+static BUFFERS: Semaphore = Semaphore::const_new(MOST_WITH_BUFFERS);
+
+pub fn are_few_left() -> bool {
+    BUFFERS.available_permits() < FEW
+}
 
 pub struct Connection {
     stream: TcpStream,
@@ -33,14 +45,22 @@ pub struct Connection {
     pub is_handling: Arc<AtomicBool>,
     /// Since the last answer.
     header_bytes: usize,
-    _memory: Share,
+    _memory: (SemaphorePermit<'static>, Share),
     larger_buffer: Option<Share>,
 }
 
 impl Connection {
-    pub fn new(stream: TcpStream) -> Self {
-        let (is_handling, _memory) = (Arc::default(), MEMORY.whole.count(CONNECTION_BYTES));
-        Self { stream, is_handling, header_bytes: 0, _memory, larger_buffer: None }
+    /// Returns once the client has sent something and there is memory for it. `None` if it has gone.
+    pub async fn begin(stream: TcpStream) -> Option<Self> {
+        stream.readable().await.ok()?;
+        let _memory = (BUFFERS.acquire().await.ok()?, MEMORY.whole.count(CONNECTION_BYTES));
+        Some(Self {
+            stream,
+            is_handling: Arc::default(),
+            header_bytes: 0,
+            _memory,
+            larger_buffer: None,
+        })
     }
 
     fn count_headers(&mut self, bytes: usize) -> io::Result<()> {

@@ -17,7 +17,7 @@ use tower_http::{
     set_header::SetResponseHeaderLayer, validate_request::ValidateRequestHeaderLayer,
 };
 
-use super::{Api, auth};
+use super::{Api, auth, connection};
 use crate::telemetry::metrics::METRICS;
 
 /// Wraps the routes, outermost layer first. Each stack is added in one go, because axum boxes
@@ -25,14 +25,15 @@ use crate::telemetry::metrics::METRICS;
 pub fn apply(public: Router<Api>, keyed: Router<Api>, api: &Api) -> Router<Api> {
     let (api, draining) = (api.clone(), api.draining.clone());
     // A client that is told to hang up cannot send a request just as the connection is closed.
-    let close_while_draining =
+    let close_if_needed =
         SetResponseHeaderLayer::overriding(header::CONNECTION, move |_: &Response| {
-            draining.is_cancelled().then_some(HeaderValue::from_static("close"))
+            (draining.is_cancelled() || connection::are_few_left())
+                .then_some(HeaderValue::from_static("close"))
         });
     let require_key = ValidateRequestHeaderLayer::custom(move |request: &mut Request| {
         auth::authenticate(&api, request).map_err(IntoResponse::into_response)
     });
-    let outermost = ServiceBuilder::new().layer(close_while_draining);
+    let outermost = ServiceBuilder::new().layer(close_if_needed);
     let for_public = outermost.clone().layer_fn(CountRequests);
     let for_keyed = outermost.layer_fn(CountRequests).layer(require_key);
     public.layer(for_public).merge(keyed.route_layer(for_keyed))

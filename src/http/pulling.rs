@@ -12,7 +12,7 @@ use utoipa_axum::routes;
 use uuid::Uuid;
 
 use super::{
-    Api, Problem, Routes, answer,
+    Api, Problem, Routes, answer, connection,
     extract::{Body, seconds},
     leases::{self, Lease},
     subscriptions::Named,
@@ -24,6 +24,8 @@ use crate::{
 };
 
 const DEFAULT_WAIT: Duration = Duration::from_secs(20);
+/// While connections are scarce.
+const CROWDED_WAIT: Duration = Duration::from_secs(1);
 
 pub fn routes() -> Routes {
     Routes::new().routes(routes!(pull))
@@ -144,9 +146,12 @@ async fn pull(
     named: Named,
     Body(request): Body<PullRequest>,
 ) -> Result<Response, Problem> {
+    let longest_wait = if connection::are_few_left() { CROWDED_WAIT } else { limits::WAIT };
     let pull = Pull {
         max: request.max.unwrap_or(1),
-        wait: seconds("wait_seconds", request.wait_seconds, limits::WAIT)?.unwrap_or(DEFAULT_WAIT),
+        wait: seconds("wait_seconds", request.wait_seconds, limits::WAIT)?
+            .unwrap_or(DEFAULT_WAIT)
+            .min(longest_wait),
         lease: named.lease(request.lease_seconds)?,
         per_key: request.per_key.unwrap_or(1),
     };

@@ -10,9 +10,9 @@ use futures_util::FutureExt;
 use hyper::{server::conn::http1, service::service_fn};
 use hyper_util::{
     rt::{TokioIo, TokioTimer},
-    server::graceful::GracefulShutdown,
+    server::graceful::{GracefulShutdown, Watcher},
 };
-use tokio::{net::TcpListener, sync::Semaphore};
+use tokio::{net::TcpListener, sync::Semaphore, time::timeout};
 use tokio_util::sync::CancellationToken;
 use tower::Service;
 
@@ -48,23 +48,38 @@ pub async fn serve(
         // hyper has no deadline for writing, and an answer that nobody reads holds memory.
         #[cfg(target_os = "linux")]
         let _ = socket2::SockRef::from(&stream).set_tcp_user_timeout(Some(limits::BODY_DEADLINE));
-        // hyper counts the wait for a request and the reading of its headers as one.
-        http.header_read_timeout(config.borrow().idle_timeout);
-        let stream = Connection::new(stream);
-        let (router, is_handling) = (router.clone(), stream.is_handling.clone());
-        let service = service_fn(move |request| {
-            let is_handling = is_handling.clone();
-            is_handling.store(true, Relaxed);
-            router.clone().call(request).inspect(move |_| is_handling.store(false, Relaxed))
-        });
-        let connection = connections.watch(http.serve_connection(TokioIo::new(stream), service));
+        let (http, router, stop) = (http.clone(), router.clone(), stop.clone());
+        let (idle_timeout, watcher) = (config.borrow().idle_timeout, connections.watcher());
         tokio::spawn(async move {
-            if let Err(error) = connection.await {
-                tracing::debug!(%error, "connection ended");
+            let begun = stop.run_until_cancelled(timeout(idle_timeout, Connection::begin(stream)));
+            if let Some(Ok(Some(connection))) = begun.await {
+                Box::pin(answer_all(connection, http, idle_timeout, router, watcher)).await;
             }
             drop(slot);
         });
     }
     drop(listener);
     connections.shutdown().await;
+}
+
+async fn answer_all(
+    connection: Connection,
+    mut http: http1::Builder,
+    idle_timeout: Duration,
+    router: Router,
+    watcher: Watcher,
+) {
+    // hyper counts the wait for a request and the reading of its headers as one.
+    http.header_read_timeout(idle_timeout);
+    let is_handling = connection.is_handling.clone();
+    let service = service_fn(move |request| {
+        let is_handling = is_handling.clone();
+        is_handling.store(true, Relaxed);
+        router.clone().call(request).inspect(move |_| is_handling.store(false, Relaxed))
+    });
+    if let Err(error) =
+        watcher.watch(http.serve_connection(TokioIo::new(connection), service)).await
+    {
+        tracing::debug!(%error, "connection ended");
+    }
 }

@@ -3,6 +3,7 @@
 //! Any number of workers on any number of instances may do this at once. No transaction is open
 //! while the broker is awaited, and nothing is claimed while it is away.
 
+mod failing;
 pub mod router;
 mod routes;
 mod send;
@@ -40,6 +41,7 @@ pub struct Relay {
     /// The exchange that the gateway declares, and so can put back.
     exchange: Arc<str>,
     routes: routes::Routes,
+    failing: failing::Failing,
     published: AtomicU64,
     /// After a stop, the time at which all workers give up waiting for the broker.
     finish_by: OnceLock<Instant>,
@@ -52,6 +54,7 @@ impl Relay {
             topology,
             exchange,
             routes: Default::default(),
+            failing: Default::default(),
             published: AtomicU64::new(0),
             finish_by: OnceLock::new(),
         })
@@ -68,6 +71,11 @@ impl Relay {
     pub fn claim_for_hand_over(&self, bytes: usize) -> Option<Duration> {
         let is_open = self.topology.can_publish() && self.store.signals.live.is_open();
         (is_open && bytes <= 2 * BATCH_BYTES).then_some(CLAIM_FOR)
+    }
+
+    /// Whether the broker has just failed to take many events that go where this one does.
+    pub fn is_failing(&self, exchange: &str, routing_key: &str) -> bool {
+        self.failing.includes(&self.store.catalog(), exchange, routing_key)
     }
 
     /// Waits a little if the relay is working, but falling behind.

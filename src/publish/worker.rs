@@ -34,7 +34,7 @@ use crate::{
 
 /// Recording two answers costs Postgres nearly as much as recording twenty, and no consumer waits
 /// for it. So a worker publishes at once, but records no more often than this.
-const SETTLE_EVERY: Duration = Duration::from_millis(10);
+const SETTLE_EVERY: Duration = Duration::from_millis(25);
 /// Finds what nobody woke us for: back-offs, SQL enqueues and other instances' rows.
 pub const POLL_EVERY: Duration = Duration::from_millis(200);
 /// After a stop, how long the relay keeps sending before it hands its rows back.
@@ -215,6 +215,7 @@ impl Worker {
         };
         sent.answers.resize_with(sent.copies.len(), || Reply::Missing(reason.to_owned()).into());
         sent.copies.iter_mut().for_each(|copy| copy.event.drop_content());
+        relay.failing.note(&sent, &relay.store.catalog());
         relay.observe(&sent, spans);
         sent
     }

@@ -2,8 +2,9 @@
 //!
 //! A batch is whatever arrived during the previous trip, so a lone caller never waits for a timer.
 //! The job that makes the trip runs apart from the callers, so one that goes away cancels nothing.
+//! Light items queue apart from heavy ones, and each batch takes of both, so neither kind waits behind the other.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::VecDeque, sync::Arc, time::Duration};
 
 use tokio::{
     sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot},
@@ -14,6 +15,8 @@ use super::job::Run;
 
 /// Allows for the trip ahead of a caller's own, and for its own.
 const DEADLINE: Duration = Duration::from_secs(10);
+/// An item is heavy if fewer than this many like it fill a batch.
+const LIGHT_ITEMS_IN_A_BATCH: usize = 64;
 const RECHECK_EVERY: Duration = Duration::from_secs(1);
 
 #[derive(Debug, Clone, Copy, thiserror::Error)]
@@ -27,7 +30,7 @@ pub enum Error {
 
 /// Bounds, in whatever unit the callers weigh their items.
 pub struct Weights {
-    /// A batch ends with the item that brings it to this weight.
+    /// A batch takes light items and heavy ones until each kind comes to this weight.
     pub batch: usize,
     /// An item that would take the queue past this weight is turned away.
     pub queue: usize,
@@ -36,7 +39,7 @@ pub struct Weights {
 pub fn channel<Item, Answer>(weights: Weights) -> (Submitter<Item, Answer>, Batches<Item, Answer>) {
     let (sender, receiver) = mpsc::unbounded_channel();
     let submitter = Submitter { sender, room: Semaphore::new(weights.queue).into() };
-    (submitter, Batches { receiver, first: None, batch_weight: weights.batch })
+    (submitter, Batches { receiver, queues: Default::default(), batch_weight: weights.batch })
 }
 
 pub struct Submitter<Item, Answer> {
@@ -52,7 +55,8 @@ pub struct Reply<Answer> {
 
 pub struct Batches<Item, Answer> {
     receiver: mpsc::UnboundedReceiver<(Item, Reply<Answer>)>,
-    first: Option<(Item, Reply<Answer>)>,
+    /// The light items and the heavy ones that have been received.
+    queues: [VecDeque<(Item, Reply<Answer>)>; 2],
     batch_weight: usize,
 }
 
@@ -76,10 +80,10 @@ impl<Item, Answer> Batches<Item, Answer> {
     /// and then, so that it can find out that it is well again.
     pub async fn wait(&mut self, run: &Run) {
         let first = async {
-            while self.first.is_none() {
+            while self.queues.iter().all(VecDeque::is_empty) {
                 match self.receiver.recv().await {
                     None => std::future::pending().await,
-                    first => self.first = first,
+                    Some(first) => self.sort_in(first),
                 }
             }
         };
@@ -91,20 +95,31 @@ impl<Item, Answer> Batches<Item, Answer> {
     }
 
     pub fn is_empty(&self) -> bool {
-        self.first.is_none() && self.receiver.is_empty()
+        self.queues.iter().all(VecDeque::is_empty) && self.receiver.is_empty()
     }
 
     /// The next batch, which is empty if nothing is waiting.
     pub fn take(&mut self) -> (Vec<Item>, Vec<Reply<Answer>>) {
-        let (mut items, mut replies, mut weight) = (Vec::new(), Vec::new(), 0);
-        while weight < self.batch_weight
-            && let Some((item, reply)) = self.first.take().or_else(|| self.receiver.try_recv().ok())
-        {
-            weight += reply.room.num_permits();
-            items.push(item);
-            replies.push(reply);
+        while let Ok(next) = self.receiver.try_recv() {
+            self.sort_in(next);
+        }
+        let (mut items, mut replies) = (Vec::new(), Vec::new());
+        for queue in &mut self.queues {
+            let mut weight = 0;
+            while weight < self.batch_weight
+                && let Some((item, reply)) = queue.pop_front()
+            {
+                weight += reply.room.num_permits();
+                items.push(item);
+                replies.push(reply);
+            }
         }
         (items, replies)
+    }
+
+    fn sort_in(&mut self, (item, reply): (Item, Reply<Answer>)) {
+        let is_heavy = reply.room.num_permits() * LIGHT_ITEMS_IN_A_BATCH > self.batch_weight;
+        self.queues[usize::from(is_heavy)].push_back((item, reply));
     }
 }
 
@@ -128,5 +143,26 @@ pub fn answer<T, E: Clone>(
             replies.into_iter().for_each(|reply| reply.send(Err(error.clone())));
             Err(error)
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::FutureExt;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_light_item_goes_with_the_next_batch_however_many_heavy_ones_wait() {
+        let (submitter, mut batches) =
+            channel::<usize, ()>(Weights { batch: 1000, queue: 100_000 });
+        let weights = [[600; 50].as_slice(), &[1]].concat();
+        let mut callers = Vec::from_iter(
+            weights.into_iter().map(|weight| submitter.submit(weight, weight).boxed()),
+        );
+        callers.iter_mut().for_each(|caller| assert!(caller.now_or_never().is_none()));
+
+        assert_eq!(batches.take().0, [1, 600, 600]);
+        assert_eq!(batches.take().0, [600, 600]);
     }
 }

@@ -13,7 +13,7 @@ const SMALL: usize = 16 * KIB;
 pub static MEMORY: LazyLock<Memory> = LazyLock::new(Memory::new);
 
 pub struct Memory {
-    /// Each connection counts here. Their number is bounded, so they are never refused.
+    /// Each connection's buffers count here. Their number is bounded, so they are never refused.
     pub whole: Budget,
     /// The buffers of connections that have sent unusually long headers.
     pub long_headers: Budget,

@@ -33,13 +33,15 @@ impl Store {
                 INSERT INTO ackgate.tracker (message_id, subscription, attempts, ended_at, history)
                 SELECT message_id, '', attempts + 1, now(), nullif(history - 'last_error', '{}') FROM sent
             )
-            SELECT id FROM unnest($1) AS id WHERE (SELECT count(*) FROM sent) < cardinality($1)
-            EXCEPT SELECT message_id FROM sent",
+            SELECT ARRAY(SELECT message_id FROM sent)",
         )
         .bind(column(confirmed, |copy| copy.message_id))
         .bind(column(confirmed, |copy| copy.claimed_until))
         .bind(catalog_version);
-        Ok(self.run(async |db| query.fetch_all(db).await).await?.into_iter().collect())
+        let mut recorded: Vec<Uuid> = self.run(async |db| query.fetch_one(db).await).await?;
+        recorded.sort_unstable();
+        let ids = confirmed.iter().map(|copy| copy.message_id);
+        Ok(ids.filter(|id| recorded.binary_search(id).is_err()).collect())
     }
 
     /// Deletes the rows of confirmed copies that were for one subscription each. A copy that went

@@ -102,7 +102,8 @@ impl Store {
         work: impl AsyncFnOnce(&mut PgConnection) -> sqlx::Result<T>,
     ) -> Result<T> {
         let is_server_well = |error: &Error| error.is_race() || error.may_be_one_rows_fault();
-        let attempt = async {
+        // Unboxed, this would add kilobytes to the future of every request that might call the store.
+        let attempt = Box::pin(async {
             let pooled = self.connections.take(purpose).await?;
             let mut connection = scopeguard::guard(pooled, |busy| drop(Object::take(busy)));
             let result = async {
@@ -124,7 +125,7 @@ impl Store {
                 drop(scopeguard::ScopeGuard::into_inner(connection));
             }
             result
-        };
+        });
         let result = timeout(DEADLINE, attempt).await.unwrap_or(Err(Error::Timeout));
         if result.as_ref().is_err_and(|error| !is_server_well(error)) {
             self.connections.close_idle(purpose);

@@ -1,15 +1,20 @@
 //! Storing events, and telling those who wait for them.
 
-mod insert;
+mod general;
+mod plain;
+mod routes;
 
 use std::time::Duration;
 
-use insert::{Inserted, Routes, insert};
-use sqlx::{Connection, PgConnection};
+use chrono::{DateTime, Utc};
+use routes::Routes;
+use sqlx::{
+    Connection, PgConnection, Postgres, postgres::PgArguments, query::QueryAs, types::Json,
+};
 use uuid::Uuid;
 
 use super::{
-    Error, Result, Store,
+    Error, Result, Store, column,
     idempotency::{FirstUse, IdempotencyKey},
 };
 use crate::model::{Event, Outgoing, Source, subscription::Subscription};
@@ -23,10 +28,65 @@ pub struct NewMessage<'a> {
 /// Where new messages start out.
 #[derive(Clone, Copy)]
 pub enum Start<'a> {
-    /// Those that are neither scheduled nor expire are stored with a claim of this length, if there is one.
-    Outbox { claim: Option<Duration> },
+    Outbox {
+        /// Those that the relay can take in memory are stored with a claim of this length, if there is one.
+        claim: Option<Duration>,
+        /// Whether many publishes to this exchange, with such a routing key, have just failed.
+        is_failing: &'a (dyn Fn(&str, &str) -> bool + Sync),
+    },
     /// Someone else has published them into this subscription's queue.
     Adopted(&'a Subscription),
+}
+
+impl Start<'_> {
+    /// In the outbox, for the relay to find.
+    pub const UNCLAIMED: Self = Self::Outbox { claim: None, is_failing: &|_, _| false };
+
+    fn claim(self) -> Option<Duration> {
+        match self {
+            Self::Outbox { claim, .. } => claim,
+            Self::Adopted(_) => None,
+        }
+    }
+}
+
+/// What an insert found in the database, and what it gave the events.
+#[derive(sqlx::FromRow)]
+struct Inserted {
+    now: DateTime<Utc>,
+    catalog_version: Uuid,
+    are_keys_new: bool,
+    /// The outbox has gained copies for ordered subscriptions in mode `amqp`.
+    #[sqlx(default)]
+    has_copies: bool,
+    /// The ordering keys that have an earlier event still to be routed. These events were left to follow it.
+    #[sqlx(default)]
+    keys_behind: Vec<String>,
+}
+
+type Insert<'a> = QueryAs<'a, Postgres, Inserted, PgArguments>;
+
+/// Instances that take the same idempotency keys in the same order cannot deadlock.
+fn in_lock_order<'a>(new: &NewMessage<'a>) -> impl Ord + use<'a> {
+    (&new.event.idempotency_key, new.source)
+}
+
+/// The first ten arguments of both statements.
+fn bind_events<'a>(insert: Insert<'a>, messages: &[&NewMessage<'a>]) -> Insert<'a> {
+    let events = column(messages, |new| new.event);
+    let keys = column(&events, |event| event.idempotency_key.as_deref());
+    insert
+        .bind(column(messages, |new| new.id))
+        .bind(column(messages, |new| new.source.as_str()))
+        .bind(column(&events, |event| &*event.exchange))
+        .bind(column(&events, |event| event.routing_key.as_str()))
+        .bind(column(&events, |event| &event.payload[..]))
+        .bind(column(&events, |event| i16::from(event.priority)))
+        // With no key at all, Postgres does not even call the function that looks for them.
+        .bind(keys.iter().any(Option::is_some).then_some(keys))
+        .bind(column(&events, |event| event.correlation_id.as_deref()))
+        .bind(column(&events, |event| event.traceparent.as_deref()))
+        .bind(column(&events, |event| (!event.headers.is_empty()).then_some(Json(&event.headers))))
 }
 
 impl Store {
@@ -41,8 +101,11 @@ impl Store {
         let mut catalog = self.catalog();
         loop {
             let routes = Routes::new(messages, &catalog, start);
-            let insert = async |db: &mut PgConnection| {
-                insert(db, messages, batch_keys, (&routes, catalog.version), start).await
+            let insert = async |db: &mut PgConnection| match batch_keys.is_empty()
+                && plain::fits(messages, &routes, start)
+            {
+                true => plain::insert(db, messages, &routes, start).await,
+                false => general::insert(db, messages, batch_keys, &routes, start).await,
             };
             let inserted = self.run(insert).await?;
             if inserted.are_keys_new && inserted.catalog_version == catalog.version {
@@ -62,25 +125,33 @@ impl Store {
         inserted: &Inserted,
         start: Start<'_>,
     ) {
-        let now = inserted.now;
-        let leased = routes.subscriptions.iter().flatten().filter(|each| each.is_leased());
-        leased.for_each(|each| self.signals.wake_pulls(&each.name));
-        let Start::Outbox { claim } = start else { return };
-        let is_behind = |key: &String| inserted.keys_behind.contains(key);
-        let routed = messages.iter().zip(&routes.of_message).filter_map(|(new, route)| {
-            Some((new, (*route)?))
-                .filter(|_| !new.event.ordering_key.as_ref().is_some_and(is_behind))
-        });
-        let routed = Vec::from_iter(routed);
-        let claimed = routed.iter().filter(|(new, _)| new.event.expiry.is_none());
-        let claimed = claimed.filter_map(|(NewMessage { id, event, .. }, route)| {
-            let (claimed_until, needs_no_queue) = (now + claim?, routes.needs_no_queue(*route));
-            Some(Outgoing::first(*id, event, now, claimed_until, needs_no_queue))
-        });
-        let claimed = Vec::from_iter(claimed);
-        let has_unclaimed = claimed.len() < routed.len() || inserted.has_copies;
+        let subscriptions = routes.all.iter().flat_map(|route| &route.subscriptions);
+        subscriptions.filter(|it| it.is_leased()).for_each(|it| self.signals.wake_pulls(&it.name));
+        let Start::Outbox { claim, .. } = start else { return };
+        let (now, mut claimed, mut has_unclaimed) = (inserted.now, Vec::new(), inserted.has_copies);
+        let (mut has_unrouted, mut has_deferred) = (false, false);
+        for (NewMessage { id, event, .. }, route) in messages.iter().zip(&routes.of_message) {
+            let is_behind =
+                event.ordering_key.as_ref().is_some_and(|key| inserted.keys_behind.contains(key));
+            let route = route.filter(|_| !is_behind).map(|place| &routes.all[place]);
+            match (route, claim.filter(|_| event.expiry.is_none())) {
+                (None, _) => has_unrouted = true,
+                (Some(route), _) if route.is_failing => has_deferred = true,
+                (Some(_), None) => has_unclaimed = true,
+                (Some(route), Some(claim)) => {
+                    claimed.push(Outgoing::first(
+                        *id,
+                        event,
+                        now,
+                        now + claim,
+                        route.needs_no_queue(),
+                    ));
+                }
+            }
+        }
         self.signals.live.put(claimed, has_unclaimed);
-        if routed.len() < messages.len() {
+        self.signals.deferred.put(Vec::new(), has_deferred);
+        if has_unrouted {
             self.signals.unrouted.notify_one();
         }
     }
@@ -89,11 +160,11 @@ impl Store {
     pub async fn rehearse_insert(&self) -> Result<()> {
         let (source, event) = (Source::anonymous(), Event::default());
         let messages = [NewMessage { id: Uuid::now_v7(), source: &source, event: &event }];
-        let (catalog, start) = (self.current_catalog().await?, Start::Outbox { claim: None });
+        let (catalog, start) = (self.current_catalog().await?, Start::UNCLAIMED);
         let routes = Routes::new(&messages, &catalog, start);
         self.run(async |db| {
             let mut transaction = db.begin().await?;
-            insert(&mut transaction, &messages, &mut [], (&routes, catalog.version), start).await?;
+            general::insert(&mut transaction, &messages, &mut [], &routes, start).await?;
             transaction.rollback().await
         })
         .await

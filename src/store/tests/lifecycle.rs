@@ -261,7 +261,7 @@ async fn postgres_and_its_shortcuts_do_just_what_the_machine_does_in_every_story
             source: &source,
             event: &events[place],
         });
-        store.insert_messages(&new, &mut [], Start::Outbox { claim: None }).await.unwrap();
+        store.insert_messages(&new, &mut [], Start::UNCLAIMED).await.unwrap();
         let twin =
             InMemory::new(&story, ids, (*store.catalog()).clone(), store.now().await.unwrap());
         let mut both = Both {

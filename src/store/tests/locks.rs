@@ -20,7 +20,7 @@ async fn a_change_that_waits_long_for_its_key_still_has_time_for_its_work() {
         Event { exchange: "events".into(), ordering_key: Some("a".to_owned()), ..Event::default() };
     let (id, source) = (Uuid::now_v7(), Source::anonymous());
     let new = [NewMessage { id, source: &source, event: &event }];
-    store.insert_messages(&new, &mut [], Start::Outbox { claim: None }).await.unwrap();
+    store.insert_messages(&new, &mut [], Start::UNCLAIMED).await.unwrap();
     let slow_writes = "
         CREATE FUNCTION dawdle() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN PERFORM pg_sleep(0.6); RETURN NEW; END';
         CREATE TRIGGER dawdle BEFORE INSERT ON ackgate.tracker FOR EACH ROW EXECUTE FUNCTION dawdle()";

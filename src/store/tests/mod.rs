@@ -1,6 +1,7 @@
 //! Tests of the store by itself, on a real Postgres.
 
 mod connections;
+mod intake;
 mod lifecycle;
 mod locks;
 mod migrations;

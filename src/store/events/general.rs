@@ -1,15 +1,11 @@
-//! The statement that stores a batch of events, with their outbox rows and their deliveries.
+//! The statement that stores any batch of events, with their outbox rows and their deliveries.
 
-use std::collections::{BTreeMap, HashMap};
-
-use chrono::{DateTime, Utc};
 use serde_json::json;
 use sqlx::{PgConnection, types::Json};
-use uuid::Uuid;
 
-use super::{NewMessage, Start};
+use super::{Inserted, NewMessage, Start, bind_events, in_lock_order, routes::Routes};
 use crate::{
-    model::{Catalog, Event, Expiry, Properties, Schedule, subscription::Subscription},
+    model::{Event, Expiry, Properties, Schedule, subscription::Subscription},
     store::{
         column,
         idempotency::{FirstUse, IdempotencyKey},
@@ -54,96 +50,31 @@ impl<'a> Rare<'a> {
     }
 }
 
-/// What the insert found in the database, and what it gave the events.
-#[derive(sqlx::FromRow)]
-pub(super) struct Inserted {
-    pub now: DateTime<Utc>,
-    pub catalog_version: Uuid,
-    pub are_keys_new: bool,
-    /// The outbox has gained copies for ordered subscriptions in mode `amqp`.
-    pub has_copies: bool,
-    /// The ordering keys that have an earlier event still to be routed. These events were left to follow it.
-    pub keys_behind: Vec<String>,
-}
-
-/// Where the events of one statement go.
-pub(super) struct Routes<'a> {
-    /// One for each distinct exchange and routing key.
-    pub subscriptions: Vec<Vec<&'a Subscription>>,
-    /// For each message, its place in `subscriptions`. A scheduled message is routed when it is due.
-    pub of_message: Vec<Option<usize>>,
-}
-
-impl<'a> Routes<'a> {
-    pub fn new(messages: &[NewMessage<'_>], catalog: &'a Catalog, start: Start<'a>) -> Self {
-        if let Start::Adopted(subscription) = start {
-            return Self {
-                subscriptions: vec![vec![subscription]],
-                of_message: vec![Some(0); messages.len()],
-            };
-        }
-        let (mut subscriptions, mut known) = (Vec::new(), HashMap::new());
-        let of_message = column(messages, |NewMessage { event, .. }| {
-            (event.schedule == Schedule::Now).then(|| {
-                *known.entry((&event.exchange, &event.routing_key)).or_insert_with(|| {
-                    subscriptions
-                        .push(catalog.matching(&event.exchange, &event.routing_key).collect());
-                    subscriptions.len() - 1
-                })
-            })
-        });
-        Self { subscriptions, of_message }
-    }
-
-    /// The lines that the messages join, in the order in which they are locked. Each comes with the first to join.
-    fn lines(&self, messages: &[NewMessage<'a>]) -> BTreeMap<(&'a str, &'a str), Uuid> {
-        let mut lines = BTreeMap::new();
-        for (new, route) in messages.iter().zip(&self.of_message) {
-            let Some((key, route)) = new.event.ordering_key.as_deref().zip(*route) else {
-                continue;
-            };
-            for subscription in self.subscriptions[route].iter().filter(|each| each.ordered) {
-                lines.entry((subscription.name.as_str(), key)).or_insert(new.id);
-            }
-        }
-        lines
-    }
-
-    pub fn needs_no_queue(&self, route: usize) -> bool {
-        self.subscriptions[route].iter().any(|each| !each.is_bound_to_exchange())
-    }
-}
-
 /// Stores nothing if an idempotency key has been used, or if the catalog has changed. It writes the
 /// deliveries that the state machine's `Routed` would, but leaves an event that has expired to the job `clock`.
 pub(super) async fn insert(
     db: &mut PgConnection,
     messages: &[NewMessage<'_>],
     batch_keys: &mut [(IdempotencyKey<'_>, FirstUse)],
-    (routes, catalog_version): (&Routes<'_>, Uuid),
+    routes: &Routes<'_>,
     start: Start<'_>,
 ) -> sqlx::Result<Inserted> {
     let mut keyed = 0;
     let rows = messages.iter().zip(&routes.of_message);
     let mut rows =
         Vec::from_iter(rows.map(|(new, route)| (new, Rare::of(new.event, &mut keyed), *route)));
-    // Instances that take the same keys in the same order cannot deadlock.
-    rows.sort_by_key(|(new, ..)| (&new.event.idempotency_key, new.source));
+    rows.sort_by_key(|(new, ..)| in_lock_order(new));
     batch_keys.sort_by_key(|(key, _)| *key);
-    let events = column(&rows, |(new, ..)| new.event);
-    let (claim, is_adopted) = match start {
-        Start::Outbox { claim } => (claim, false),
-        Start::Adopted(_) => (None, true),
-    };
+    let (claim, is_adopted) = (start.claim(), matches!(start, Start::Adopted(_)));
     let lines = Vec::from_iter(routes.lines(messages));
     // Postgres has no arrays of arrays of differing lengths, so each route is a slice of one flat list.
     let (mut targets, mut ends) = (Vec::new(), vec![0]);
-    for all in &routes.subscriptions {
-        targets.extend(all);
+    for route in &routes.all {
+        targets.extend(&route.subscriptions);
         ends.push(targets.len());
     }
     let plan = json!({
-        "catalog_version": catalog_version, "claim": claim.map(|time| time.as_secs_f64()), "is_adopted": is_adopted,
+        "catalog_version": routes.catalog_version, "claim": claim.map(|time| time.as_secs_f64()), "is_adopted": is_adopted,
         "keyed": keyed, "ends": ends,
         "line_names": column(&lines, |((name, _), _)| name),
         "line_keys": column(&lines, |((_, key), _)| key),
@@ -152,8 +83,9 @@ pub(super) async fn insert(
         "work_exchanges": column(&targets, |each| (!each.is_leased()).then(|| each.work_exchange())),
         "names": column(&targets, |each| &each.name),
         "statuses": column(&targets, |each| each.waiting_status()),
-        "has_deliveries": column(&routes.subscriptions, |all| !all.is_empty()),
-        "needs_no_queue": Vec::from_iter((0..routes.subscriptions.len()).map(|it| routes.needs_no_queue(it))),
+        "has_deliveries": column(&routes.all, |route| !route.subscriptions.is_empty()),
+        "needs_no_queue": column(&routes.all, |route| route.needs_no_queue()),
+        "are_failing": column(&routes.all, |route| route.is_failing),
     });
     let query = sqlx::query_as(
         "WITH given AS (
@@ -170,19 +102,14 @@ pub(super) async fn insert(
                     SELECT FROM ackgate.outbox
                     WHERE ordering_key = key AND status <> 'failed' AND routed_under IS DISTINCT FROM plan.catalog_version OFFSET 0)
                 ) AS keys_behind,
-                NOT EXISTS (
-                    SELECT FROM unnest($7, $2) AS given (key, sender)
-                    WHERE key IS NOT NULL AND (
-                        EXISTS (SELECT FROM ackgate.events WHERE idempotency_key = key AND source = sender OFFSET 0)
-                        OR (SELECT true FROM ackgate.erased_keys ORDER BY message_id LIMIT 1) AND EXISTS (
-                            SELECT FROM ackgate.erased_keys WHERE key_digest = ackgate.digest(sender, key, '') OFFSET 0))
-                ) AND NOT EXISTS (
+                ackgate.are_keys_new($7, $2) IS NOT FALSE AND NOT EXISTS (
                     SELECT FROM jsonb_to_recordset($14) AS given (key text, source text) WHERE EXISTS (
                         SELECT FROM ackgate.batches WHERE idempotency_key = key AND source = given.source OFFSET 0)
                 ) AS are_keys_new
             FROM ackgate.deployment, jsonb_to_record($15) AS plan (catalog_version uuid, claim float8, is_adopted boolean,
                 keyed integer, ends integer[], line_names text[], line_keys text[], line_firsts text[], are_ordered boolean[],
-                work_exchanges text[], names text[], statuses text[], has_deliveries boolean[], needs_no_queue boolean[])
+                work_exchanges text[], names text[], statuses text[], has_deliveries boolean[], needs_no_queue boolean[],
+                are_failing boolean[])
         ), new AS MATERIALIZED (
             SELECT id, priority, ackgate.event_bytes(payload, headers) AS event_bytes, rare ->> 'ordering_key' AS ordering_key,
                 ordering_numbers[(rare ->> 'rank')::integer] AS ordering_number,
@@ -206,12 +133,14 @@ pub(super) async fn insert(
         ), outbox AS (
             INSERT INTO ackgate.outbox (message_id, lane, flow, status, due_at, expires_at, event_bytes, routed_under,
                 needs_no_queue, ordering_key, ordering_number, claimed_until)
-            SELECT id, CASE WHEN route IS NULL THEN 'routing' ELSE 'live' END, ackgate.flow(routing_key, deliver_at IS NOT NULL),
+            SELECT id, CASE WHEN route IS NULL THEN 'routing' WHEN are_failing[route] THEN 'deferred' ELSE 'live' END,
+                CASE WHEN are_failing[route] THEN ackgate.retry_flow(flow) ELSE flow END,
                 CASE WHEN deliver_at > now() THEN 'scheduled' ELSE 'pending' END, greatest(deliver_at, now()), expires_at,
                 event_bytes, CASE WHEN route IS NOT NULL THEN catalog_version END, needs_no_queue[route] IS TRUE,
                 CASE WHEN has_deliveries[route] IS NOT TRUE THEN ordering_key END, ordering_number,
-                CASE WHEN route IS NOT NULL AND expires_at IS NULL THEN now() + make_interval(secs => claim) END
-            FROM plan, new WHERE NOT is_adopted RETURNING true
+                CASE WHEN NOT are_failing[route] AND expires_at IS NULL THEN now() + make_interval(secs => claim) END
+            FROM plan, new, LATERAL (SELECT ackgate.flow(routing_key, deliver_at IS NOT NULL)) AS its (flow)
+            WHERE NOT is_adopted RETURNING true
         ), locked AS MATERIALIZED (
             -- Counting those rows makes Postgres insert them first, so that the lines are locked for less time. It
             -- takes the idempotency keys in the same order as it does without lines: batches', then events'.
@@ -248,18 +177,9 @@ pub(super) async fn insert(
             SELECT id, '', NULL, 0, now() FROM plan, new WHERE is_adopted
         )
         SELECT now(), current_version AS catalog_version, are_keys_new, keys_behind, EXISTS (SELECT FROM copies) AS has_copies FROM plan",
-    )
-    .bind(column(&rows, |(new, ..)| new.id))
-    .bind(column(&rows, |(new, ..)| new.source.as_str()))
-    .bind(column(&events, |event| &*event.exchange))
-    .bind(column(&events, |event| event.routing_key.as_str()))
-    .bind(column(&events, |event| &event.payload[..]))
-    .bind(column(&events, |event| i16::from(event.priority)))
-    .bind(column(&events, |event| event.idempotency_key.as_deref()))
-    .bind(column(&events, |event| event.correlation_id.as_deref()))
-    .bind(column(&events, |event| event.traceparent.as_deref()))
-    .bind(column(&events, |event| (!event.headers.is_empty()).then_some(Json(&event.headers))))
-    .bind(column(&events, |event| match event.schedule {
+    );
+    let query = bind_events(query, &column(&rows, |(new, ..)| *new))
+    .bind(column(&rows, |(new, ..)| match new.event.schedule {
         Schedule::At(time) => Some(time),
         _ => None,
     }))
