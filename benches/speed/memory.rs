@@ -22,7 +22,7 @@ use crate::{
 const FLOOD_FOR: Duration = Duration::from_secs(5);
 const CONNECTIONS: usize = 9500;
 /// Nearly as many as an instance lets wait for long.
-const WAITING: usize = 5400;
+const WAITING: usize = 5050;
 
 /// Sends the body again and again over so many connections.
 async fn flood(gateway: &Gateway, path: &str, body: Bytes, connections: usize) {
@@ -109,7 +109,7 @@ pub async fn measure(world: &World) -> Sample {
     let waiting = wait_on_every_connection(&gateway).await;
     flood(&gateway, "/topics/order.a?delay_seconds=600", mebibyte(), 200).await;
     drop(waiting);
-    note("5,400 requests that wait, beside payloads of 1 MiB", gateway).await;
+    note("5,050 requests that wait, beside payloads of 1 MiB", gateway).await;
 
     let endpoint = Endpoint::new(async |_, _| {
         pause(5000).await;

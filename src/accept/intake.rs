@@ -16,7 +16,10 @@ use super::{
     schemas::Violations,
 };
 use crate::{
-    model::{Accepted, Event, Fault, Invalid, Source, limits::MIB},
+    model::{
+        Accepted, Event, Fault, Invalid, Source,
+        limits::{BATCH_EVENTS, MIB},
+    },
     publish::Relay,
     runtime::{
         batch::{self, Batches, Reply, Submitter, Weights},
@@ -171,11 +174,13 @@ fn bytes(submissions: &[Arc<Submission>]) -> usize {
 }
 
 impl Writer {
-    /// A full batch spends much of its time waiting for the disk, so the next one goes beside it,
-    /// unless it is so large that memory matters more.
+    /// A batch that is full of large events spends much of its time waiting for the disk, so the next one goes
+    /// beside it, unless it is so large that memory matters more.
     async fn write_waiting(&mut self) -> store::Result<()> {
         let first = self.batches.take();
-        let is_full = (WEIGHTS.batch..2 * WEIGHTS.batch).contains(&bytes(&first.0));
+        let events: usize = first.0.iter().map(|each| each.events.len()).sum();
+        let is_full =
+            (WEIGHTS.batch..2 * WEIGHTS.batch).contains(&bytes(&first.0)) && events < BATCH_EVENTS;
         let second = (is_full && !self.batches.is_empty()).then(|| self.batches.take());
         let batches = Vec::from_iter([first].into_iter().chain(second));
         self.events_written =

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use futures_util::StreamExt;
 use lapin::{ConnectionProperties, Event};
-use tokio::sync::watch;
+use tokio::{sync::watch, time::timeout};
 use tokio_util::{
     sync::{CancellationToken, DropGuard},
     task::AbortOnDropHandle,
@@ -14,6 +14,8 @@ use super::{Address, Error, Result, in_time, inflow::Inflow, socket};
 
 /// A blocked or silent connection never confirms that it is closed.
 const CLOSE_DEADLINE: Duration = Duration::from_millis(500);
+const CHECK_EVERY: Duration = Duration::from_secs(1);
+const CLOSED: &str = "the connection was closed";
 
 #[derive(Debug, Clone, PartialEq)]
 enum Health {
@@ -50,8 +52,15 @@ impl Connection {
         let health = watch::Sender::new(Health::Open);
         let mut events = Box::pin(inner.events_listener());
         let reported = health.clone();
+        let status = inner.status().clone();
         let listener = tokio::spawn(async move {
-            while let Some(event) = events.next().await {
+            loop {
+                let event = match timeout(CHECK_EVERY, events.next()).await {
+                    Ok(Some(event)) => event,
+                    Err(_) if status.connected() => continue,
+                    // Not every way of closing raises an event.
+                    _ => return report(&reported, Health::Lost(CLOSED.to_owned())),
+                };
                 match event {
                     Event::ConnectionBlocked(reason) => report(&reported, Health::Blocked(reason)),
                     Event::ConnectionUnblocked => report(&reported, Health::Open),
@@ -124,17 +133,13 @@ impl Connection {
             if let Health::Lost(reason) = &*health.borrow_and_update() {
                 return Error::Connection(reason.clone());
             }
-            // Not every way of closing raises an event.
-            let changed = tokio::time::timeout(Duration::from_secs(1), health.changed()).await;
-            if changed.is_err() && !self.inner.status().connected() {
-                return Error::Connection("the connection was closed".to_owned());
-            }
+            let _ = health.changed().await;
         }
     }
 
     pub async fn close(&self) {
-        self.give_up(&Error::Connection("the connection was closed".to_owned()));
-        let _ = tokio::time::timeout(CLOSE_DEADLINE, self.inner.close(200, "OK".into())).await;
+        self.give_up(&Error::Connection(CLOSED.to_owned()));
+        let _ = timeout(CLOSE_DEADLINE, self.inner.close(200, "OK".into())).await;
         self.hang_up.token().cancel();
     }
 }

@@ -7,6 +7,7 @@
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use anyhow::Context;
+use chrono::{DateTime, Utc};
 use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
 use uuid::Uuid;
@@ -40,6 +41,8 @@ pub struct Readers {
     jobs: Jobs,
     /// By the name of the queue.
     running: HashMap<String, (Queue, AbortOnDropHandle<()>)>,
+    /// The check of the topology and the version of the catalog that those were chosen by.
+    last_inputs: Option<(DateTime<Utc>, Uuid)>,
 }
 
 struct Shared {
@@ -92,6 +95,7 @@ impl Readers {
             config,
             jobs,
             running: HashMap::new(),
+            last_inputs: None,
         }
     }
 }
@@ -108,7 +112,13 @@ impl Job for Readers {
     async fn pass(&mut self, run: &Run) -> anyhow::Result<Duration> {
         let Ok(declared) = self.shared.topology.declared() else { return Ok(CHECK_EVERY) };
         let catalog = self.shared.store.catalog();
-        let config = self.config.borrow().clone();
+        let are_settings_new = self.config.has_changed().unwrap_or(false);
+        let config = self.config.borrow_and_update().clone();
+        // With hundreds of subscriptions, the rest would be most of what an idle instance does.
+        let inputs = Some((declared.checked_at, catalog.version));
+        if std::mem::replace(&mut self.last_inputs, inputs) == inputs && !are_settings_new {
+            return Ok(CHECK_EVERY);
+        }
         // The consumers on a push subscription's queue thus show whether any instance has its URL.
         let has_inlet = |each: &Arc<Subscription>| match each.mode {
             Mode::Push => {
@@ -118,8 +128,10 @@ impl Job for Readers {
         };
         // A pause changes nothing for a reader, so it must not end one.
         let subscriptions = declared.queues.keys().filter_map(|name| catalog.get(name));
-        let subscriptions =
-            subscriptions.map(|each| Arc::new(Subscription { pause: None, ..(**each).clone() }));
+        let subscriptions = subscriptions.map(|each| match each.pause {
+            None => each.clone(),
+            Some(_) => Arc::new(Subscription { pause: None, ..(**each).clone() }),
+        });
         let inlets = subscriptions.clone().filter(has_inlet).map(Queue::InletOf);
         let wanted = subscriptions.map(Queue::RejectedBy).chain(inlets).chain([Queue::Receipts]);
         let wanted = HashMap::<_, _>::from_iter(wanted.map(|queue| (queue.name(), queue)));

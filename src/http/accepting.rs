@@ -47,13 +47,13 @@ pub async fn accept_batch(
 pub async fn accept_one(
     api: &Api,
     caller: &Caller,
-    headers: &HeaderMap,
+    headers: HeaderMap,
     wait: &Wait,
     mut event: Event,
     sameness: Sameness,
     memory: Share,
 ) -> Result<Accepted, Problem> {
-    if let Some(key) = idempotency_key(headers)? {
+    if let Some(key) = idempotency_key(&headers)? {
         if event.idempotency_key.as_ref().is_some_and(|own| *own != key) {
             return Err(Invalid::field(
                 "idempotency_key",
@@ -69,7 +69,9 @@ pub async fn accept_one(
         .await
         .map_err(|invalid| Invalid { index: None, ..invalid })?;
     let submission = Submission::new(caller.0.source.clone(), vec![event], sameness, memory);
-    let mut accepted = store_one(api, headers, Submission { violations, ..submission }).await?;
+    let mut accepted = store_one(api, &headers, Submission { violations, ..submission }).await?;
+    // They would keep one of the connection's buffers for the whole wait.
+    drop(headers);
     if let Some(waiter) = waiter {
         accepted.status = waiter.follow(accepted.message_id, accepted.status).await;
     }

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use axum::{
     body::{Body, BodyDataStream, HttpBody},
+    extract::Request,
     http::{HeaderMap, HeaderName, StatusCode, header},
 };
 use bytes::Bytes;
@@ -39,6 +40,12 @@ const DEFAULT_TYPES: [&str; 4] =
 pub enum Takes {
     Json,
     AnyType,
+}
+
+/// Drops the rest of the request.
+pub fn split(request: Request) -> (HeaderMap, Body) {
+    let (parts, body) = request.into_parts();
+    (parts.headers, body)
 }
 
 /// The body, decompressed, and the memory that stands for it. While it arrives, it counts against `uploads`.
@@ -123,7 +130,11 @@ async fn collect(
         while let Ok(chunk) = timeout_at(next_check, stream.next()).await {
             let Some(chunk) = chunk else { return Ok(bytes) };
             let chunk = chunk.map_err(|error| malformed(format!("the body broke off: {error}")))?;
-            append(&mut bytes, &chunk, limit)?;
+            // Knowing the length keeps the buffer from growing past it.
+            let length = HttpBody::size_hint(stream)
+                .exact()
+                .map(|rest| bytes.len() + chunk.len() + rest as usize);
+            append(&mut bytes, &chunk, length.unwrap_or(limit).min(limit))?;
             if stream.is_end_stream() {
                 return Ok(bytes);
             } else if bytes.capacity() > memory.bytes().max(UNCOUNTED_BYTES) {

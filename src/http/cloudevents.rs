@@ -130,8 +130,8 @@ async fn accept(
     wait: Wait,
     request: Request,
 ) -> Result<Response, Problem> {
-    let ((request, body), config) = (request.into_parts(), api.config());
-    let (mut headers, rules) = (request.headers, &config.rules);
+    let ((mut headers, body), config) = (body::split(request), api.config());
+    let rules = &config.rules;
     // The event's own source and id are its key, whatever a client library has put beside them.
     headers.remove("idempotency-key");
     let is_binary_mode = !body::media_type(&headers).starts_with("application/cloudevents")
@@ -155,6 +155,6 @@ async fn accept(
         return Ok(accepted.await?.into_response());
     };
     drop(body);
-    let accepted = accept_one(api, caller, &headers, &wait, event, Sameness::Json, memory);
+    let accepted = accept_one(api, caller, headers, &wait, event, Sameness::Json, memory);
     Ok(accepted.await?.into_response())
 }

@@ -25,9 +25,9 @@ use crate::{
 };
 
 /// What hyper's buffers, the task and a request in progress take between them.
-const CONNECTION_BYTES: usize = 28 * KIB;
-const MOST_WITH_BUFFERS: usize = 6000;
-const FEW: usize = 500;
+const CONNECTION_BYTES: usize = 26 * KIB;
+const MOST_WITH_BUFFERS: usize = 5500;
+const FEW: usize = 400;
 /// hyper begins with a buffer of 8 KiB, and enlarges it for good whenever a read has filled it.
 const LONGEST_READ: usize = 8 * KIB - 1;
 /// Only long headers still make the buffer grow, up to this. It is also their limit.
@@ -36,7 +36,7 @@ pub const HEADER_BYTES: usize = 32 * KIB;
 static BUFFERS: Semaphore = Semaphore::const_new(MOST_WITH_BUFFERS);
 
 pub fn are_few_left() -> bool {
-    BUFFERS.available_permits() < FEW
+    BUFFERS.available_permits() < FEW || MEMORY.whole.is_short()
 }
 
 pub struct Connection {
@@ -53,7 +53,10 @@ impl Connection {
     /// Returns once the client has sent something and there is memory for it. `None` if it has gone.
     pub async fn begin(stream: TcpStream) -> Option<Self> {
         stream.readable().await.ok()?;
-        let _memory = (BUFFERS.acquire().await.ok()?, MEMORY.whole.count(CONNECTION_BYTES));
+        let _memory = (
+            BUFFERS.acquire().await.ok()?,
+            MEMORY.whole.wait_for(CONNECTION_BYTES, CONNECTION_BYTES).await,
+        );
         Some(Self {
             stream,
             is_handling: Arc::default(),

@@ -49,14 +49,13 @@ async fn send_event(
     Query(wait): Query<Wait>,
     request: Request,
 ) -> Result<Accepted, Problem> {
-    let ((request, body), config) = (request.into_parts(), api.config());
+    let ((headers, body), config) = (body::split(request), api.config());
     let limit = config.rules.max_envelope();
-    let (body, memory) =
-        body::read(&request.headers, body, Takes::Json, limit, &MEMORY.uploads).await?;
+    let (body, memory) = body::read(&headers, body, Takes::Json, limit, &MEMORY.uploads).await?;
     let event = long_work::run(body.len(), || envelope::read_one(&body, &config.rules)).await?;
     // Or a waiter would keep it in memory, outside the budget.
     drop(body);
-    accept_one(&api, &caller, &request.headers, &wait, event, Sameness::Bytes, memory).await
+    accept_one(&api, &caller, headers, &wait, event, Sameness::Bytes, memory).await
 }
 
 /// Send up to 1,000 events
@@ -73,14 +72,13 @@ async fn send_batch(
     _: NoParameters,
     request: Request,
 ) -> Result<AcceptedBatch, Problem> {
-    let ((request, body), config) = (request.into_parts(), api.config());
+    let ((headers, body), config) = (body::split(request), api.config());
     let (body, memory) =
-        body::read(&request.headers, body, Takes::Json, limits::BATCH_BYTES, &MEMORY.uploads)
-            .await?;
+        body::read(&headers, body, Takes::Json, limits::BATCH_BYTES, &MEMORY.uploads).await?;
     let events = long_work::run(body.len(), || batch::read(&body, &config.rules)).await?;
     drop(body);
-    let batch_key = idempotency_key(&request.headers)?;
-    accept_batch(&api, &caller, &request.headers, batch_key, events, Sameness::Bytes, memory).await
+    let batch_key = idempotency_key(&headers)?;
+    accept_batch(&api, &caller, &headers, batch_key, events, Sameness::Bytes, memory).await
 }
 
 #[derive(Deserialize, IntoParams)]
@@ -137,14 +135,13 @@ async fn send_to_topic(
     Query(given): Query<TopicParameters>,
     request: Request,
 ) -> Result<Accepted, Problem> {
-    let ((request, body), config) = (request.into_parts(), api.config());
+    let ((headers, body), config) = (body::split(request), api.config());
     let limit = config.rules.max_payload + '\u{feff}'.len_utf8();
-    let (body, memory) =
-        body::read(&request.headers, body, Takes::AnyType, limit, &MEMORY.uploads).await?;
+    let (body, memory) = body::read(&headers, body, Takes::AnyType, limit, &MEMORY.uploads).await?;
     let properties = given.properties.as_deref().map(json::object).transpose();
     // A CloudEvent in binary mode keeps its attributes here too.
-    let is_cloud_event = request.headers.contains_key(cloud_event::VERSION_HEADER);
-    let attributes = is_cloud_event.then(|| cloud_event_attributes(&request.headers));
+    let is_cloud_event = headers.contains_key(cloud_event::VERSION_HEADER);
+    let attributes = is_cloud_event.then(|| cloud_event_attributes(&headers));
     let attributes = attributes.transpose()?.unwrap_or_default();
     let envelope = Envelope {
         exchange: given.exchange,
@@ -160,11 +157,11 @@ async fn send_to_topic(
         raw_attributes: attributes.raw,
         ..Envelope::bare(routing_key).with_headers(&attributes.values)
     };
-    let read = || envelope.into_event(bare_payload(&request.headers, &body)?, &config.rules);
+    let read = || envelope.into_event(bare_payload(&headers, &body)?, &config.rules);
     let event = long_work::run(body.len(), read).await?;
     let wait = Wait { wait: given.wait, timeout: given.timeout };
     drop(body);
-    accept_one(&api, &caller, &request.headers, &wait, event, Sameness::Bytes, memory).await
+    accept_one(&api, &caller, headers, &wait, event, Sameness::Bytes, memory).await
 }
 
 fn bare_payload(headers: &HeaderMap, body: &Bytes) -> Result<Payload, Invalid> {

@@ -70,7 +70,7 @@ impl Relay {
     /// For how long intake should claim new messages of so many bytes, if it may hand them over in memory.
     pub fn claim_for_hand_over(&self, bytes: usize) -> Option<Duration> {
         let is_open = self.topology.can_publish() && self.store.signals.live.is_open();
-        (is_open && bytes <= 2 * BATCH_BYTES).then_some(CLAIM_FOR)
+        (is_open && bytes <= 4 * BATCH_BYTES).then_some(CLAIM_FOR)
     }
 
     /// Whether the broker has just failed to take many events that go where this one does.

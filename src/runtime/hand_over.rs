@@ -6,7 +6,10 @@
 //! Storing is cheaper than publishing, so a writer that goes as fast as it can would take the relay's
 //! share of the machine and build a backlog without end. Hence the pace.
 
-use std::time::{Duration, Instant};
+use std::{
+    collections::VecDeque,
+    time::{Duration, Instant},
+};
 
 use tokio::{
     sync::{Notify, watch},
@@ -15,9 +18,9 @@ use tokio::{
 
 use crate::model::{Outgoing, limits::MIB};
 
-/// The most that the relay takes at a time.
+/// The most that a worker of the relay takes at a time, which bounds how long the next message waits for one.
 pub const BATCH_ROWS: usize = 1000;
-pub const BATCH_BYTES: usize = 2 * MIB;
+pub const BATCH_BYTES: usize = MIB;
 /// So a slow broker never brings a writer much below 2,000 messages a second, and light traffic is
 /// not held up at all.
 const LONGEST_WAIT_PER_MESSAGE: Duration = Duration::from_micros(500);
@@ -32,9 +35,9 @@ pub struct HandOver {
 
 #[derive(Default)]
 struct State {
-    copies: Vec<Outgoing>,
+    /// Each with the time at which it was handed over.
+    copies: VecDeque<(Outgoing, Instant)>,
     bytes: usize,
-    oldest: Option<Instant>,
     /// The relay is running, and can publish.
     is_attended: bool,
     /// Rows that are due have been stored without a claim.
@@ -67,9 +70,9 @@ impl HandOver {
             return;
         }
         self.edit(|state| {
-            state.oldest = state.oldest.or((!copies.is_empty()).then(Instant::now));
+            let now = Instant::now();
             state.bytes += copies.iter().map(|copy| copy.event.bytes()).sum::<usize>();
-            state.copies.extend(copies);
+            state.copies.extend(copies.into_iter().map(|copy| (copy, now)));
             state.has_unclaimed |= has_unclaimed;
         });
         // Light traffic then stays with few workers, which record their answers together.
@@ -93,14 +96,24 @@ impl HandOver {
         has_unclaimed
     }
 
-    /// All that is there, and for how long the first has been.
+    /// The oldest batch of what is there, and for how long its first has been.
     pub fn take(&self) -> (Vec<Outgoing>, Duration) {
-        let (mut copies, mut oldest) = (Vec::new(), None);
+        let (mut copies, mut waited, mut bytes) = (Vec::new(), Duration::ZERO, 0);
         self.state.send_modify(|state| {
-            (copies, oldest, state.bytes) =
-                (std::mem::take(&mut state.copies), state.oldest.take(), 0)
+            waited = state.copies.front().map(|(_, since)| since.elapsed()).unwrap_or_default();
+            while copies.len() < BATCH_ROWS
+                && bytes < BATCH_BYTES
+                && let Some((copy, _)) = state.copies.pop_front()
+            {
+                bytes += copy.event.bytes();
+                copies.push(copy);
+            }
+            state.bytes -= bytes;
         });
-        (copies, oldest.map(|since| since.elapsed()).unwrap_or_default())
+        if !self.is_empty() {
+            self.news.notify_last();
+        }
+        (copies, waited)
     }
 
     pub fn note_claim(&self, messages: usize, is_full: bool) {

@@ -6,14 +6,14 @@ use super::budget::{Budget, Exhausted, Share};
 use crate::model::limits::{KIB, MIB};
 
 /// With the program itself and what the allocator keeps in hand, this comes to the 250 MB that the docs promise.
-const BYTES: usize = 192 * MIB;
+const BYTES: usize = 168 * MIB;
 /// Requests and answers up to this size have a part of their own, so that large ones cannot shut them out.
 const SMALL: usize = 16 * KIB;
 
 pub static MEMORY: LazyLock<Memory> = LazyLock::new(Memory::new);
 
 pub struct Memory {
-    /// Each connection's buffers count here. Their number is bounded, so they are never refused.
+    /// Each connection's buffers count here.
     pub whole: Budget,
     /// The buffers of connections that have sent unusually long headers.
     pub long_headers: Budget,
