@@ -194,8 +194,7 @@ impl Writer {
         submissions: Vec<Arc<Submission>>,
         replies: Vec<Reply<store::Result<Answer>>>,
     ) -> store::Result<()> {
-        // The statement's arguments are one copy of the events, and the connection's buffer another.
-        let _memory = MEMORY.batches.count(2 * bytes(&submissions));
+        let _memory = MEMORY.for_batch(bytes(&submissions));
         let mut bisection = Bisection::of(submissions.len());
         while let Some(part) = bisection.next_part() {
             if let Err(error) = bisection.record(self.write(&submissions[part]).await) {

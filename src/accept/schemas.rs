@@ -26,7 +26,7 @@ pub async fn check(
         return Ok(Violations::new());
     }
     let bytes: usize = events.iter().map(|event| event.payload.len()).sum();
-    long_work::run(COST * bytes, || check_all(schemas, events, has_batch_key)).await
+    long_work::REQUESTS.run(COST * bytes, || check_all(schemas, events, has_batch_key)).await
 }
 
 fn check_all(

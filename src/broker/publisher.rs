@@ -23,9 +23,9 @@ const CONFIRM_DEADLINE: Duration = Duration::from_secs(10);
 /// when a claim is large. So a claim is published in groups of this size.
 pub const MOST_IN_FLIGHT: usize = 128;
 
-/// Finding refused messages takes a new channel for each. Those that one batch has no time for are tried again later,
+/// Each refusal costs a channel. A batch may spend this long on refusals, and what is then left of it is tried again later,
 /// so that a flood of them cannot keep the relay's workers from other traffic.
-const SEND_APART_FOR: Duration = Duration::from_millis(200);
+const TIME_FOR_REFUSALS: Duration = Duration::from_millis(200);
 /// The headers of the messages that are written at once, as JSON. As AMQP tables they take up to a hundred times that.
 const HEADER_BYTES_AT_ONCE: usize = 16 * KIB;
 
@@ -119,7 +119,6 @@ impl Publisher {
                 }
             }
         }
-        let deadline = deadline.min(Instant::now() + SEND_APART_FOR);
         self.send_apart(connection, copies, suspects, deadline, &mut answers).await;
         answers
     }
@@ -137,14 +136,19 @@ impl Publisher {
         let (mut counts, mut forbidden) = (HashMap::<_, usize>::new(), HashMap::new());
         suspects.iter().for_each(|&index| *counts.entry(route(index)).or_default() += 1);
         suspects.sort_by_key(|&index| counts[&route(index)]);
+        let mut time_left = TIME_FOR_REFUSALS;
         for index in suspects {
             let answer = &mut answers[index];
             answer.maybe_sent_before = true;
             if let Some(refusal) = forbidden.get(&route(index)) {
                 answer.reply = Reply::clone(refusal);
-            } else if Instant::now() < deadline {
+            } else if !time_left.is_zero() && Instant::now() < deadline {
+                let started = Instant::now();
                 let alone = self.send(connection, &[&copies[index]]).await;
                 answer.reply = alone.map_or_else(Reply::from, |mut replies| replies.remove(0));
+                if matches!(answer.reply, Reply::Refused(_)) {
+                    time_left = time_left.saturating_sub(started.elapsed());
+                }
                 if answer.reply.is_forbidden() {
                     forbidden.insert(route(index), answer.reply.clone());
                 }

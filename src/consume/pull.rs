@@ -13,7 +13,7 @@ use std::{
 use parking_lot::Mutex;
 use tokio::{
     sync::{Notify, mpsc, oneshot},
-    time::{Instant, timeout_at},
+    time::{Instant, timeout, timeout_at},
 };
 use tokio_util::sync::CancellationToken;
 use uuid::Uuid;
@@ -22,9 +22,12 @@ use super::{leased::Leased, reports::Reports};
 use crate::{
     model::{
         lifecycle::{DeliveryChange, Report},
-        limits::{self, MIB},
+        limits::{self, KIB, MIB},
     },
-    runtime::{budget::Budget, memory::MEMORY},
+    runtime::{
+        budget::{Budget, Share},
+        memory::MEMORY,
+    },
     store::{
         self, Store,
         bookmark::Bookmark,
@@ -36,8 +39,10 @@ use crate::{
 const PULL_BYTES: usize = 4 * MIB;
 /// A statement begins only when there is this much memory for it. Its last message may take it past its share.
 const LEAST_ROOM: usize = MIB;
-/// Even a pull that waits for no message waits this long for memory.
-const WAIT_FOR_ROOM: Duration = Duration::from_secs(1);
+/// If others hold all the memory for this long, a subscription still gets a few small messages at a time.
+const WAIT_FOR_ROOM: Duration = Duration::from_millis(200);
+const BYTES_WITHOUT_ROOM: usize = 32 * KIB;
+const MESSAGES_WITHOUT_ROOM: usize = 32;
 /// A statement costs about as much as leasing this many messages. So a round that finds as many, and empties the
 /// queue, is followed by a rest in which more can gather. Light traffic never waits.
 const BUSY_ROUND: usize = 10;
@@ -129,7 +134,7 @@ impl Server {
 
     async fn run(mut self) {
         loop {
-            if let Ok(Some(first)) = tokio::time::timeout(IDLE, self.arrivals.recv()).await {
+            if let Ok(Some(first)) = timeout(IDLE, self.arrivals.recv()).await {
                 self.waiting.push_back(first);
                 self.serve_all().await;
                 continue;
@@ -182,8 +187,20 @@ impl Server {
         }
     }
 
+    /// Memory for one statement, in which each row is held twice while it is read.
+    async fn find_room(&mut self) -> Option<Share> {
+        if let Ok(room) = self.memory.take_between(LEAST_ROOM, 2 * PULL_BYTES) {
+            return Some(room);
+        }
+        // What they have leased may be just what takes the room.
+        self.answer(|each| !each.leased.is_empty());
+        timeout(WAIT_FOR_ROOM, self.memory.wait_for(LEAST_ROOM, 2 * PULL_BYTES)).await.ok()
+    }
+
     /// Leases for the pulls at the front that ask for the same. True if more may be waiting.
     async fn lease_for_the_first(&mut self) -> store::Result<bool> {
+        let room = self.find_room().await;
+        let is_strict = room.is_none();
         let Some(Waiting { pull: first, .. }) = self.waiting.front() else { return Ok(false) };
         let (duration, per_key) = (first.lease, first.per_key);
         // A line must not be split between two pulls, so one with `per_key` goes alone.
@@ -194,22 +211,22 @@ impl Server {
         let served = if per_key == 1 { alike.count() } else { 1 };
         let wanted = self.waiting.iter().take(served).map(|each| each.pull.max - each.leased.len());
         let count = wanted.sum::<usize>().min(limits::PULL_MESSAGES);
-        let deadline =
-            self.waiting.iter().map(|each| each.deadline).min().unwrap_or_else(Instant::now);
-        // Each row is in memory twice while it is read.
-        let room = self.memory.wait_for(LEAST_ROOM, 2 * PULL_BYTES);
-        let room = timeout_at(deadline.max(Instant::now() + WAIT_FOR_ROOM), room);
-        let Some(Ok(room)) = self.puller.stop.run_until_cancelled(room).await else {
-            self.answer(Waiting::is_over);
-            return Ok(true);
+        let (count, bytes) = match &room {
+            Some(room) => (count, room.bytes() / 2),
+            None => (
+                count.min(MESSAGES_WITHOUT_ROOM),
+                BYTES_WITHOUT_ROOM.saturating_sub(self.memory.used()),
+            ),
         };
         let version = self.puller.store.catalog().version;
         if std::mem::replace(&mut self.catalog_version, version) != version {
             self.bookmark = Bookmark::default();
         }
-        let lease =
-            Lease { subscription: &self.subscription, count, bytes: room.bytes() / 2, duration };
-        let (mut rows, is_full) = self.puller.store.lease(&lease, &mut self.bookmark).await?;
+        let lease = Lease { subscription: &self.subscription, count, bytes, is_strict, duration };
+        // A strict lease may stop short of a large message, which the bookmark must not pass.
+        let bookmark = if is_strict { &mut Bookmark::default() } else { &mut self.bookmark };
+        let (mut rows, is_full) = self.puller.store.lease(&lease, bookmark).await?;
+        let is_full = is_full || is_strict;
         let is_busy = rows.len() >= BUSY_ROUND;
         if per_key > 1 && !is_full {
             rows = with_those_behind(&self.puller.store, rows, per_key, lease).await;
@@ -226,6 +243,9 @@ impl Server {
         }
         self.release(rows.map(leased).collect());
         drop(room);
+        if is_strict {
+            self.answer(|each| each.is_over() || !each.leased.is_empty());
+        }
         if is_busy && !is_full {
             self.answer(|each| !each.leased.is_empty());
             tokio::time::sleep(GATHER).await;

@@ -42,20 +42,35 @@ pub enum Takes {
     AnyType,
 }
 
+/// Strangers have memory and processor time apart, so that they cannot shut out those who have a key.
+#[derive(Clone, Copy)]
+pub enum Sender {
+    Known,
+    Unverified,
+}
+
 /// Drops the rest of the request.
 pub fn split(request: Request) -> (HeaderMap, Body) {
     let (parts, body) = request.into_parts();
     (parts.headers, body)
 }
 
-/// The body, decompressed, and the memory that stands for it. While it arrives, it counts against `uploads`.
+/// The body, decompressed, and the memory that stands for it.
 pub async fn read(
     headers: &HeaderMap,
     body: Body,
     takes: Takes,
     limit: usize,
-    uploads: &Budget,
+    sender: Sender,
 ) -> Result<(Bytes, Share), Problem> {
+    let (uploads, long_work) = match sender {
+        Sender::Known => (&MEMORY.uploads, &long_work::REQUESTS),
+        Sender::Unverified => (&MEMORY.webhooks, &long_work::WEBHOOKS),
+    };
+    let hold = |bytes: &[u8]| match sender {
+        Sender::Unverified if bytes.len() > UNCOUNTED_BYTES => MEMORY.webhooks.take(bytes.len()),
+        _ => MEMORY.for_request(bytes.len()),
+    };
     let mut stream = body.into_data_stream();
     let is_gzip = match check_headers(headers, takes, limit) {
         Ok(is_gzip) => is_gzip,
@@ -67,12 +82,12 @@ pub async fn read(
         Ok(bytes) => bytes,
         Err(problem) => return Err(drain(stream, problem).await),
     };
-    let mut memory = MEMORY.for_request(bytes.len())?;
+    let mut memory = hold(&bytes)?;
     if is_gzip {
         // Nothing says how long this will take.
-        bytes = long_work::run(usize::MAX, || gunzip(&bytes, limit)).await?;
+        bytes = long_work.run(usize::MAX, || gunzip(&bytes, limit)).await?;
         drop(memory);
-        memory = MEMORY.for_request(bytes.len())?;
+        memory = hold(&bytes)?;
     }
     bytes.shrink_to_fit();
     Ok((bytes.into(), memory))

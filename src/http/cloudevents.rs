@@ -22,7 +22,7 @@ use crate::{
     accept::Sameness,
     model::{Accepted, Invalid, cloud_event, json, lenient, limits},
     observe::waiting::Goal,
-    runtime::{long_work, memory::MEMORY},
+    runtime::long_work,
 };
 
 pub fn routes() -> Routes {
@@ -138,18 +138,19 @@ async fn accept(
         && headers.keys().any(|name| name.as_str().starts_with(cloud_event::PREFIX));
     let takes = if is_binary_mode { Takes::AnyType } else { Takes::Json };
     let limit = limits::BATCH_BYTES.max(rules.max_envelope());
-    let (body, memory) = body::read(&headers, body, takes, limit, &MEMORY.uploads).await?;
+    let (body, memory) = body::read(&headers, body, takes, limit, body::Sender::Known).await?;
     let event = if is_binary_mode {
         let content_type = header_text(&headers, header::CONTENT_TYPE);
         let attributes = cloud_event_attributes(&headers)?;
         let read = || cloud_event::read_binary(attributes, content_type, &body, rules);
-        long_work::run(body.len(), read).await?
+        long_work::REQUESTS.run(body.len(), read).await?
     } else if !json::text(&body)?.trim_start().starts_with('[') {
-        long_work::run(body.len(), || cloud_event::read_structured(&body, rules)).await?
+        long_work::REQUESTS.run(body.len(), || cloud_event::read_structured(&body, rules)).await?
     } else if wait.wait.is_some() {
         return Err(Invalid::field("wait", "applies only to a single event").into());
     } else {
-        let events = long_work::run(body.len(), || cloud_event::read_batch(&body, rules)).await?;
+        let events =
+            long_work::REQUESTS.run(body.len(), || cloud_event::read_batch(&body, rules)).await?;
         drop(body);
         let accepted = accept_batch(api, caller, &headers, None, events, Sameness::Json, memory);
         return Ok(accepted.await?.into_response());

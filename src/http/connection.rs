@@ -1,7 +1,7 @@
 //! Keeps the memory of each connection small, and counts it.
 //!
 //! A connection gets its buffers with its first request, and there is memory for only so many. When few are left,
-//! each connection is closed after its answer and no request waits for long. So any number of clients get their turn.
+//! each connection is closed after its answer and no new request waits for long, which makes room for other clients.
 
 use std::{
     io,
@@ -11,6 +11,7 @@ use std::{
         atomic::{AtomicBool, Ordering::Relaxed},
     },
     task::{Context, Poll, ready},
+    time::Duration,
 };
 
 use tokio::{
@@ -37,6 +38,11 @@ static BUFFERS: Semaphore = Semaphore::const_new(MOST_WITH_BUFFERS);
 
 pub fn are_few_left() -> bool {
     BUFFERS.available_permits() < FEW || MEMORY.whole.is_short()
+}
+
+/// How long a request may wait for a message or a status.
+pub fn shorten_wait(wanted: Duration) -> Duration {
+    if are_few_left() { wanted.min(Duration::from_secs(1)) } else { wanted }
 }
 
 pub struct Connection {

@@ -26,7 +26,7 @@ use crate::{
         json, lenient, limits,
     },
     observe::waiting::Goal,
-    runtime::{long_work, memory::MEMORY},
+    runtime::long_work,
 };
 
 pub fn routes() -> Routes {
@@ -51,8 +51,10 @@ async fn send_event(
 ) -> Result<Accepted, Problem> {
     let ((headers, body), config) = (body::split(request), api.config());
     let limit = config.rules.max_envelope();
-    let (body, memory) = body::read(&headers, body, Takes::Json, limit, &MEMORY.uploads).await?;
-    let event = long_work::run(body.len(), || envelope::read_one(&body, &config.rules)).await?;
+    let (body, memory) =
+        body::read(&headers, body, Takes::Json, limit, body::Sender::Known).await?;
+    let event =
+        long_work::REQUESTS.run(body.len(), || envelope::read_one(&body, &config.rules)).await?;
     // Or a waiter would keep it in memory, outside the budget.
     drop(body);
     accept_one(&api, &caller, headers, &wait, event, Sameness::Bytes, memory).await
@@ -74,8 +76,8 @@ async fn send_batch(
 ) -> Result<AcceptedBatch, Problem> {
     let ((headers, body), config) = (body::split(request), api.config());
     let (body, memory) =
-        body::read(&headers, body, Takes::Json, limits::BATCH_BYTES, &MEMORY.uploads).await?;
-    let events = long_work::run(body.len(), || batch::read(&body, &config.rules)).await?;
+        body::read(&headers, body, Takes::Json, limits::BATCH_BYTES, body::Sender::Known).await?;
+    let events = long_work::REQUESTS.run(body.len(), || batch::read(&body, &config.rules)).await?;
     drop(body);
     let batch_key = idempotency_key(&headers)?;
     accept_batch(&api, &caller, &headers, batch_key, events, Sameness::Bytes, memory).await
@@ -137,7 +139,8 @@ async fn send_to_topic(
 ) -> Result<Accepted, Problem> {
     let ((headers, body), config) = (body::split(request), api.config());
     let limit = config.rules.max_payload + '\u{feff}'.len_utf8();
-    let (body, memory) = body::read(&headers, body, Takes::AnyType, limit, &MEMORY.uploads).await?;
+    let (body, memory) =
+        body::read(&headers, body, Takes::AnyType, limit, body::Sender::Known).await?;
     let properties = given.properties.as_deref().map(json::object).transpose();
     // A CloudEvent in binary mode keeps its attributes here too.
     let is_cloud_event = headers.contains_key(cloud_event::VERSION_HEADER);
@@ -158,7 +161,7 @@ async fn send_to_topic(
         ..Envelope::bare(routing_key).with_headers(&attributes.values)
     };
     let read = || envelope.into_event(bare_payload(&headers, &body)?, &config.rules);
-    let event = long_work::run(body.len(), read).await?;
+    let event = long_work::REQUESTS.run(body.len(), read).await?;
     let wait = Wait { wait: given.wait, timeout: given.timeout };
     drop(body);
     accept_one(&api, &caller, headers, &wait, event, Sameness::Bytes, memory).await

@@ -12,7 +12,7 @@ use uuid::Uuid;
 use super::{Api, Problem, body};
 use crate::{
     model::{Fault, Invalid, json, limits},
-    runtime::{long_work, memory::MEMORY},
+    runtime::long_work,
 };
 
 pub fn header_text(headers: &HeaderMap, name: impl AsHeaderName) -> Option<&str> {
@@ -75,7 +75,8 @@ impl<T: DeserializeOwned, const LIMIT: usize> FromRequest<Api> for Body<T, LIMIT
     async fn from_request(request: Request, _: &Api) -> Result<Self, Problem> {
         let (request, body) = request.into_parts();
         let (bytes, _memory) =
-            body::read(&request.headers, body, body::Takes::Json, LIMIT, &MEMORY.uploads).await?;
+            body::read(&request.headers, body, body::Takes::Json, LIMIT, body::Sender::Known)
+                .await?;
         let read = || {
             let text = json::text(&bytes)?;
             if json::has_more_values(text, limits::REQUEST_VALUES) {
@@ -84,7 +85,7 @@ impl<T: DeserializeOwned, const LIMIT: usize> FromRequest<Api> for Body<T, LIMIT
             }
             json::object(if matches!(text.trim(), "" | "[]") { "{}" } else { text })
         };
-        Ok(Self(long_work::run(bytes.len(), read).await?))
+        Ok(Self(long_work::REQUESTS.run(bytes.len(), read).await?))
     }
 }
 

@@ -13,7 +13,8 @@ const GZIP: u8 = 16 + 15;
 const FREE_STEPS: usize = 32;
 /// Further steps must be earned. This allows a member of its own for each event of a batch.
 const BYTES_FOR_A_STEP: usize = 4;
-const MOST_STEPS: usize = 16_384;
+/// Enough for a mebibyte of short lines that were flushed one by one.
+const MOST_STEPS: usize = 65_536;
 
 /// Gives `take` the content, piece by piece.
 pub fn decompress<E: From<Invalid>>(

@@ -24,8 +24,6 @@ use crate::{
 };
 
 const DEFAULT_WAIT: Duration = Duration::from_secs(20);
-/// While connections are scarce.
-const CROWDED_WAIT: Duration = Duration::from_secs(1);
 
 pub fn routes() -> Routes {
     Routes::new().routes(routes!(pull))
@@ -146,12 +144,10 @@ async fn pull(
     named: Named,
     Body(request): Body<PullRequest>,
 ) -> Result<Response, Problem> {
-    let longest_wait = if connection::are_few_left() { CROWDED_WAIT } else { limits::WAIT };
+    let wait = seconds("wait_seconds", request.wait_seconds, limits::WAIT)?;
     let pull = Pull {
         max: request.max.unwrap_or(1),
-        wait: seconds("wait_seconds", request.wait_seconds, limits::WAIT)?
-            .unwrap_or(DEFAULT_WAIT)
-            .min(longest_wait),
+        wait: connection::shorten_wait(wait.unwrap_or(DEFAULT_WAIT)),
         lease: named.lease(request.lease_seconds)?,
         per_key: request.per_key.unwrap_or(1),
     };
@@ -176,5 +172,5 @@ async fn pull(
     };
     // The answer counts against the subscription, as its messages did.
     let memory = memory.unwrap_or_else(|| MEMORY.leases.count(0));
-    Ok(answer::holding(long_work::run(bytes, write).await, memory))
+    Ok(answer::holding(long_work::ANSWERS.run(bytes, write).await, memory))
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use serde::Deserialize;
 use utoipa::IntoParams;
 
-use super::{Api, Problem, extract::seconds};
+use super::{Api, Problem, connection, extract::seconds};
 use crate::{
     model::{Invalid, lenient, limits},
     observe::waiting::{Goal, Waiter},
@@ -33,7 +33,10 @@ impl Wait {
             (None, None) => Ok(None),
             (None, Some(_)) => Err(Invalid::field("timeout", "applies only with `wait`").into()),
             (Some(goal), timeout) => {
-                match api.waiters.join(goal, timeout.unwrap_or(DEFAULT_TIMEOUT)) {
+                match api
+                    .waiters
+                    .join(goal, connection::shorten_wait(timeout.unwrap_or(DEFAULT_TIMEOUT)))
+                {
                     None => Err(Problem::unavailable(
                         "overloaded",
                         "too many requests are waiting; try again, or without `wait`",

@@ -17,7 +17,7 @@ use super::{
 use crate::{
     accept::{Sameness, Submission, webhook::Received},
     model::{Accepted, Source, webhook::Webhook},
-    runtime::{long_work, memory::MEMORY},
+    runtime::long_work,
     telemetry::{logs::Throttle, metrics::METRICS},
 };
 
@@ -76,10 +76,10 @@ async fn receive(api: &Api, webhook: &Webhook, request: Request) -> Result<Respo
     let (request, body) = request.into_parts();
     let (headers, limit) = (&request.headers, webhook.body_limit());
     let (body, memory) =
-        body::read(headers, body, Takes::AnyType, limit, &MEMORY.webhook_uploads).await?;
+        body::read(headers, body, Takes::AnyType, limit, body::Sender::Unverified).await?;
     let receive =
         || webhook.receive(&|name| header_text(headers, name), &body, body::binary_type(headers));
-    let event = match long_work::run(body.len(), receive).await? {
+    let event = match long_work::WEBHOOKS.run(body.len(), receive).await? {
         Received::Event(event) => *event,
         Received::Unwanted(kind) => {
             METRICS.webhooks_ignored.with_label_values(&[&webhook.name]).inc();

@@ -34,7 +34,7 @@ pub const BODY_DEADLINE: Duration = Duration::from_secs(15);
 pub const RETRY_DELAY: Duration = Duration::from_secs(30 * 24 * 3600);
 pub const LEASE: Duration = Duration::from_secs(12 * 3600);
 pub const WAIT: Duration = Duration::from_secs(120);
-/// Half of an instance's connections, so that waiters cannot shut out senders.
+/// Fewer than the connections that an instance has memory for, so that waiters cannot shut out senders.
 pub const WAITERS: usize = 5000;
 pub const PULL_MESSAGES: usize = 1000;
 /// Beyond any real count, and far from overflowing.

@@ -103,7 +103,8 @@ impl Relay {
         for copy in self.apply(changes, health).await? {
             postponed.push((copy, SET_ASIDE_FOR));
         }
-        self.store.confirm_copies(&confirmed_copies, self.topology.redeclared_at()).await?;
+        let redeclared_at = self.topology.link().and_then(|link| link.redeclared_at);
+        self.store.confirm_copies(&confirmed_copies, redeclared_at).await?;
         postponed.sort_by_key(|(copy, _)| (copy.message_id, &copy.subscription));
         self.store.postpone(&postponed).await
     }

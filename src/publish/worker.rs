@@ -186,9 +186,7 @@ impl Worker {
     async fn publish(&mut self, copies: Vec<Outgoing>, run: &Run) -> Sent {
         let Self { relay, sender, unsettled, .. } = self;
         let spans = Vec::from_iter(copies.iter().map_while(span));
-        // The AMQP client makes a copy of its own.
-        let _memory =
-            MEMORY.batches.count(2 * copies.iter().map(|it| it.event.bytes()).sum::<usize>());
+        let _memory = MEMORY.for_batch(copies.iter().map(|copy| copy.event.bytes()).sum());
         let mut sent = Sent { copies, answers: Vec::new(), bindings: Arc::default() };
         let publishing = async {
             if let Some(link) = relay.topology.link() {

@@ -1,7 +1,7 @@
 //! Shares a fixed amount of memory among users that do not know of each other.
 //!
 //! A budget has parts, and a part may have parts. The one rule is that a part may hold no more than its parent
-//! has left. So a lone flood takes half, two take a third each, and there is always room for a newcomer.
+//! has left. So a lone flood takes half, and two take a third each, which leaves a third for a newcomer.
 
 use std::{
     sync::{
@@ -62,10 +62,14 @@ impl Budget {
         share.grow(bytes).map(|()| share)
     }
 
-    /// Waits until there is room for `least`, and takes as much as there is up to `most`.
+    /// Takes as much as there is room for, if that is at least `least`.
+    pub fn take_between(&self, least: usize, most: usize) -> Result<Share, Exhausted> {
+        self.take(self.room(0).clamp(least, most))
+    }
+
     pub async fn wait_for(&self, least: usize, most: usize) -> Share {
         loop {
-            match self.take(self.room(0).clamp(least, most)) {
+            match self.take_between(least, most) {
                 Ok(share) => return share,
                 Err(Exhausted) => tokio::time::sleep(LOOK_AGAIN_AFTER).await,
             }

@@ -3,10 +3,12 @@
 use std::sync::LazyLock;
 
 use super::budget::{Budget, Exhausted, Share};
-use crate::model::limits::{KIB, MIB};
+use crate::model::limits::{self, KIB, MIB};
 
 /// With the program itself and what the allocator keeps in hand, this comes to the 250 MB that the docs promise.
-const BYTES: usize = 168 * MIB;
+const BYTES: usize = 160 * MIB;
+/// Beside that, for small requests and answers when all else is taken.
+const RESERVE: usize = 8 * MIB;
 /// Requests and answers up to this size have a part of their own, so that large ones cannot shut them out.
 const SMALL: usize = 16 * KIB;
 
@@ -19,15 +21,16 @@ pub struct Memory {
     pub long_headers: Budget,
     /// Bodies that have yet to arrive in full.
     pub uploads: Budget,
-    /// The same for webhooks, whose bodies are read before anything is known of their senders.
-    pub webhook_uploads: Budget,
+    /// The bodies of webhooks, which are read before anything is known of their senders.
+    pub webhooks: Budget,
     /// Messages on their way to pull and push consumers, with a part for each subscription.
     pub leases: Budget,
     /// What the broker has sent to the gateway's readers, with a part for each queue.
     pub inlets: Budget,
     /// The batches of intake and of the relay. Their workers are few, and are never refused.
-    pub batches: Budget,
+    batches: Budget,
     small: Budget,
+    reserve: Budget,
     large_requests: Budget,
     large_answers: Budget,
 }
@@ -41,21 +44,35 @@ impl Memory {
             whole,
             long_headers: work.part(),
             uploads: work.part(),
-            webhook_uploads: work.part(),
+            webhooks: work.part(),
             leases: work.part(),
             inlets: work.part(),
             batches: work.part(),
             small: work.part(),
+            reserve: Budget::new(RESERVE),
             large_requests: work.part(),
             large_answers: work.part(),
         }
     }
 
     pub fn for_request(&self, bytes: usize) -> Result<Share, Exhausted> {
-        if bytes <= SMALL { &self.small } else { &self.large_requests }.take(bytes)
+        self.by_size(bytes, &self.large_requests)
     }
 
     pub fn for_answer(&self, bytes: usize) -> Result<Share, Exhausted> {
-        if bytes <= SMALL { &self.small } else { &self.large_answers }.take(bytes)
+        self.by_size(bytes, &self.large_answers)
+    }
+
+    /// Counts the two copies that sending a batch makes of it. A batch is larger than a request's only with a raised
+    /// `max_payload`, which needs memory beyond the budget.
+    pub fn for_batch(&self, bytes: usize) -> Share {
+        self.batches.count(2 * bytes.min(limits::BATCH_BYTES))
+    }
+
+    fn by_size(&self, bytes: usize, large: &Budget) -> Result<Share, Exhausted> {
+        match bytes {
+            ..=SMALL => self.small.take(bytes).or_else(|_| self.reserve.take(bytes)),
+            _ => large.take(bytes),
+        }
     }
 }

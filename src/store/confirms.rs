@@ -99,13 +99,15 @@ impl Store {
         self.run(async |db| query.execute(db).await.map(drop)).await
     }
 
-    /// Gives up the claims on rows that were not sent, and makes them due after a delay. This counts as no try.
+    /// Gives up the claims on rows that were not sent, and makes them due after a delay. This counts as no try,
+    /// but a copy for one subscription must still be known to be late.
     pub async fn defer(&self, copies: &[&Outgoing], delay: Duration) -> Result<()> {
         if copies.is_empty() {
             return Ok(());
         }
         let query = sqlx::query(
-            "UPDATE ackgate.outbox SET claimed_until = NULL, lane = 'deferred', due_at = now() + make_interval(secs => $4)
+            "UPDATE ackgate.outbox SET claimed_until = NULL, lane = 'deferred', due_at = now() + make_interval(secs => $4),
+                setbacks = greatest(setbacks, (subscription <> '')::integer)
             FROM unnest($1::uuid[], $2::text[], $3::timestamptz[]) AS given (id, name, claim)
             WHERE message_id = ANY (ARRAY[id]) AND subscription = ANY (ARRAY[name]) AND claimed_until = claim",
         )

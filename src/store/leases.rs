@@ -22,6 +22,8 @@ pub struct Lease<'a> {
     pub count: usize,
     /// The last message may pass this, so that a large one is not stuck.
     pub bytes: usize,
+    /// Not even the last may.
+    pub is_strict: bool,
     pub duration: Duration,
 }
 
@@ -73,7 +75,8 @@ impl Store {
                     WHERE name = $1 AND pause IS NULL AND NOT is_pruned AND NOT settings -> 'mode' ? 'amqp')
                 LIMIT $2
             ), sized AS (
-                SELECT ctid AS row_id, lane, age, sum(event_bytes) OVER (ROWS UNBOUNDED PRECEDING) - event_bytes AS bytes_before
+                SELECT ctid AS row_id, lane, age,
+                    sum(event_bytes) OVER (ROWS UNBOUNDED PRECEDING) - CASE WHEN $7 THEN 0 ELSE event_bytes END AS bytes_before
                 FROM due
             ), leased AS (
                 UPDATE ackgate.deliveries
@@ -92,7 +95,9 @@ impl Store {
         .bind(lease.duration.as_secs_f64())
         .bind(i64::from(*Delivery::RANKS.end()));
         let scan = async |look_back: [Option<f64>; RANKS]| {
-            let rows = self.run(async |db| query.bind(look_back).fetch_all(db).await).await?;
+            let rows = self
+                .run(async |db| query.bind(look_back).bind(lease.is_strict).fetch_all(db).await)
+                .await?;
             let leased = readable(&rows);
             let bytes: usize = leased.iter().map(|row| row.event.bytes()).sum();
             let is_full = rows.len() == lease.count || bytes >= lease.bytes;

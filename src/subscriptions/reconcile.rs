@@ -24,9 +24,10 @@ use crate::{
 /// A binding cannot be looked for, only made again.
 const REDECLARE_EVERY: Duration = Duration::from_secs(60);
 
-/// After connecting, the relay waits this long for all subscriptions. A backlog then keeps its order, unless
-/// there are so many that some must go ahead.
-const HEAD_START: Duration = Duration::from_millis(250);
+/// After connecting, the relay waits this long for all subscriptions, so that a backlog keeps its order.
+const HEAD_START: Duration = Duration::from_secs(3);
+/// Making queues is so slow that, once one was missing, the relay hardly waits.
+const HEAD_START_WITH_NEW_QUEUES: Duration = Duration::from_millis(250);
 
 /// With many subscriptions, a pass looks at all the parts of only so many, in turn.
 const SURVEYS_IN_A_PASS: usize = 10;
@@ -109,7 +110,9 @@ impl Reconciler {
         left.sort_by_key(|(_, each)| self.has_checked(each));
         let mut has_news = true;
         while !left.is_empty() {
-            if has_news && (self.passes > 0 || started.elapsed() > HEAD_START) {
+            let head_start =
+                if self.vanished_at.is_empty() { HEAD_START } else { HEAD_START_WITH_NEW_QUEUES };
+            if has_news && (self.passes > 0 || started.elapsed() > head_start) {
                 self.tell_the_relay(&catalog, topology);
             }
             let awaited = topology.awaited.lock().pop_first();
@@ -149,7 +152,9 @@ impl Reconciler {
         let checked = Catalog { subscriptions, version: catalog.version };
         let made_for = |name: &str| Some(&self.declared.get(name)?.bindings);
         let bindings = Bindings::new(catalog, checked, made_for).into();
-        *topology.link.lock() = Some(Link { session: self.session.clone(), bindings });
+        let redeclared_at = self.vanished_at.values().max().copied();
+        *topology.link.lock() =
+            Some(Link { session: self.session.clone(), bindings, redeclared_at });
     }
 
     /// Looks at all of a subscription's parts. One that `is_doubted` is declared again even if none is missing.

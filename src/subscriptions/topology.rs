@@ -36,6 +36,8 @@ pub struct Topology {
 pub struct Link {
     pub session: Arc<Session>,
     pub bindings: Arc<Bindings>,
+    /// When a queue that was found gone was last declared again.
+    pub redeclared_at: Option<DateTime<Utc>>,
 }
 
 /// The result of one check of the topology.
@@ -129,11 +131,6 @@ impl Topology {
     /// `None` while the broker is away.
     pub fn link(&self) -> Option<Link> {
         self.link.lock().clone()
-    }
-
-    /// When a queue that was found gone was last declared again.
-    pub fn redeclared_at(&self) -> Option<DateTime<Utc>> {
-        self.declared().ok()?.queues.values().filter_map(|queue| queue.vanished_at).max()
     }
 
     pub fn can_publish(&self) -> bool {

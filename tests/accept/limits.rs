@@ -244,6 +244,30 @@ async fn a_payload_is_in_memory_once_however_many_subscriptions_are_pushing_it()
 }
 
 #[tokio::test]
+async fn endpoints_that_hang_on_large_messages_leave_memory_for_small_ones_elsewhere() {
+    const HUNG: usize = 8;
+    let _turn = heavy_turn().await;
+    let world = World::new().await;
+    let endpoint = Endpoint::new(|_, _| std::future::pending()).await;
+    let push = format!(
+        "mode = 'push'\nurl = '{}'\nsecret_env = 'PUSH_SECRET'\ntimeout = '5m'\n",
+        endpoint.url
+    );
+    let section = |n| format!("[subscriptions.s{n}]\ntopics = ['large{n}']\n{push}");
+    let settings = String::from_iter((0..HUNG).map(section)) + PULLED;
+    let gateway = world.launch(&settings).env("AMQP_URL", "amqp://127.0.0.1:1").listening().await;
+    world.sql(&format!("SELECT ackgate.enqueue('large' || n % {HUNG}, to_json(repeat('x', 1048000))) FROM generate_series(1, 80) AS n")).await;
+    let leased = "ackgate.deliveries WHERE status = 'processing'";
+    until("the memory is taken", async || world.count(leased).await > 25).await;
+
+    for _ in 0..5 {
+        gateway.consume_next(&gateway.send("order.small").await).await;
+    }
+
+    assert!(world.count(leased).await < 60);
+}
+
+#[tokio::test]
 async fn large_foreign_messages_for_many_subscriptions_are_read_a_little_at_a_time() {
     const SUBSCRIPTIONS: usize = 12;
     let _turn = heavy_turn().await;

@@ -6,17 +6,24 @@
 use sqlx::{PgConnection, types::Json};
 
 use super::{Inserted, NewMessage, Start, bind_events, in_lock_order, routes::Routes};
-use crate::{model::DeliveryStatus, store::column};
+use crate::{
+    model::{DeliveryStatus, subscription::Subscription},
+    store::column,
+};
 
-/// They are due at once and never expire, have no ordering key, and go to the live lane.
+/// They are due at once and never expire, have no ordering key, go to the live lane, and need no copy for one subscription.
 pub(super) fn fits(messages: &[NewMessage<'_>], routes: &Routes<'_>, start: Start<'_>) -> bool {
     let is_plain = |NewMessage { event, .. }: &NewMessage| {
         event.expiry.is_none() && event.ordering_key.is_none()
     };
+    let needs_copy = |to: &&Subscription| to.ordered && !to.is_leased();
     matches!(start, Start::Outbox { .. })
         && messages.iter().all(is_plain)
         && routes.of_message.iter().all(Option::is_some)
-        && routes.all.iter().all(|route| !route.is_failing)
+        && routes
+            .all
+            .iter()
+            .all(|route| !route.is_failing && !route.subscriptions.iter().any(needs_copy))
 }
 
 pub(super) async fn insert(

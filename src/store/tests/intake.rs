@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use serde_json::{Value, json};
+use serde_json::Value;
 use uuid::Uuid;
 
 use super::new_store;
@@ -14,9 +14,6 @@ use crate::{
 #[tokio::test]
 async fn plain_events_get_the_same_rows_from_both_statements() {
     let store = new_store().await;
-    for subscription in simulation::catalog(&Default::default()).subscriptions {
-        store.record_subscription(&subscription, None).await.unwrap();
-    }
     let bare = Event { exchange: "events".into(), routing_key: "a".to_owned(), ..Event::default() };
     let full = Event {
         payload: "[1]".into(),
@@ -49,19 +46,23 @@ async fn plain_events_get_the_same_rows_from_both_statements() {
             jsonb_each(whole)
         WHERE coalesce(whole ->> 'id', whole ->> 'message_id') NOT LIKE '%3' GROUP BY whole) AS rows";
 
-    let mut stored: Vec<Value> = Vec::new();
-    // The scheduled event makes the batch go by the general statement.
-    for messages in [&messages[..3], &messages] {
-        store.insert_messages(messages, &mut [], start).await.unwrap();
-        stored.push(
-            store.run(async |db| sqlx::query_scalar(rows).fetch_one(db).await).await.unwrap(),
-        );
+    let store_and_read = async |messages| -> Value {
         store
             .sql("TRUNCATE ackgate.events, ackgate.outbox, ackgate.deliveries, ackgate.tracker")
             .await;
-    }
+        store.insert_messages(messages, &mut [], start).await.unwrap();
+        store.run(async |db| sqlx::query_scalar(rows).fetch_one(db).await).await.unwrap()
+    };
 
-    assert_eq!(stored[0], stored[1]);
-    let statuses = Vec::from_iter(stored[0].as_array().unwrap().iter().map(|row| &row["status"]));
-    assert!(["queued", "untracked", "pending"].iter().all(|it| statuses.contains(&&json!(it))));
+    // Each kind of subscription is tried alone, since one kind may rule the plain statement out.
+    for subscription in simulation::catalog(&Default::default()).subscriptions {
+        store.record_subscription(&subscription, None).await.unwrap();
+        let plain = store_and_read(&messages[..3]).await;
+        // The scheduled event makes the batch go by the general statement.
+        assert_eq!(plain, store_and_read(&messages).await, "{}", subscription.name);
+        assert!(
+            plain.as_array().unwrap().iter().any(|row| row["subscription"] == subscription.name)
+        );
+        store.remove_subscription(&subscription.name).await.unwrap();
+    }
 }
