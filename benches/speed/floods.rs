@@ -85,8 +85,7 @@ impl Flood {
                 until_published(world).await;
             }
             Self::Refused => {
-                let rights =
-                    json!({"exchange": "events", "write": "^order.(created|keyed)", "read": ".*"});
+                let rights = json!({"exchange": "events", "write": "^(order.created|order.keyed|ackgate-)", "read": ".*"});
                 world.manage(Method::PUT, "topic-permissions/VHOST/ackgate", rights).await;
             }
             Self::Nacked => world.set_policy("^flooded$", json!({"max-length": 10})).await,

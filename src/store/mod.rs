@@ -39,9 +39,13 @@ use connections::Use;
 use database_url::DatabaseUrl;
 use parking_lot::Mutex;
 use signals::Signals;
+use sqlx::types::Json;
 use tokio::{sync::SetOnce, time::Instant};
 
-use crate::{model::Catalog, runtime::batch};
+use crate::{
+    model::{Catalog, Headers},
+    runtime::batch,
+};
 
 const LOCK_NOT_AVAILABLE: &str = "55P03";
 
@@ -118,6 +122,13 @@ impl Store {
             outdated: Arc::default(),
             search_turn: Arc::new(Instant::now().into()),
         })
+    }
+}
+
+/// The column is NULL for an event that has none.
+impl From<Option<Json<Headers>>> for Headers {
+    fn from(stored: Option<Json<Headers>>) -> Self {
+        stored.map(|Json(headers)| headers).unwrap_or_default()
     }
 }
 

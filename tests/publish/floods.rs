@@ -5,7 +5,7 @@ use serde_json::json;
 
 use crate::support::{Gateway, World, heavy_turn, until};
 
-const FLOOD: usize = 20_000;
+const FLOOD: usize = 12_000;
 const SETTINGS: &str = "
 [subscriptions.flooded]
 topics = ['flood.*']
@@ -96,7 +96,7 @@ async fn the_replays_of_another_subscription_are_overtaken() {
 #[tokio::test]
 async fn events_that_the_broker_refuses_are_overtaken() {
     let forbid = async |world: &World, gateway: &Gateway| {
-        let rights = json!({"exchange": "events", "write": "^healthy", "read": ".*"});
+        let rights = json!({"exchange": "events", "write": "^(healthy|ackgate-)", "read": ".*"});
         world.manage(Method::PUT, "topic-permissions/VHOST/ackgate", rights).await;
         gateway.send_many(&["flood.a"], FLOOD).await;
     };

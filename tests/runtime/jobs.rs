@@ -108,7 +108,7 @@ async fn a_row_that_cannot_be_read_settled_or_deleted_holds_up_no_other() {
         .await;
 
     world.until_count("ackgate.events", 3).await;
-    assert_eq!(until_job(&gateway, "publish", false).await["set_aside"], 2);
+    assert_eq!(until_job(&gateway, "resend", false).await["set_aside"], 2);
     assert_eq!(until_job(&gateway, "retention", false).await["set_aside"], 1);
     gateway.get("/readyz").await.ok();
 }

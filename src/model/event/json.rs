@@ -174,11 +174,14 @@ pub fn has_more_values(json: &str, most: usize) -> bool {
 
 /// Whether two JSON texts differ in no more than the white space between their tokens.
 pub fn are_alike(one: &[u8], other: &[u8]) -> bool {
-    let tokens = |json| {
-        with_string_marks(json)
-            .filter(|(byte, is_in_string)| *is_in_string || !byte.is_ascii_whitespace())
-    };
     tokens(one).eq(tokens(other))
+}
+
+/// The bytes of valid JSON, less the white space between its tokens.
+pub fn tokens(json: &[u8]) -> impl Iterator<Item = u8> {
+    let kept = with_string_marks(json)
+        .filter(|(byte, is_in_string)| *is_in_string || !byte.is_ascii_whitespace());
+    kept.map(|(byte, _)| byte)
 }
 
 /// Each byte of valid JSON, and whether it is inside a string.

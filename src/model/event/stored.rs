@@ -1,7 +1,6 @@
 //! What a consumer gets of a stored event, whether in an AMQP copy or under a lease.
 
 use chrono::{DateTime, Utc};
-use sqlx::types::Json;
 
 use super::{Event, Headers, Properties, traceparent};
 
@@ -11,7 +10,7 @@ pub struct StoredEvent {
     pub payload: Vec<u8>,
     pub priority: i16,
     pub correlation_id: Option<String>,
-    #[sqlx(try_from = "Option<Json<Headers>>")]
+    #[sqlx(try_from = "Option<sqlx::types::Json<Headers>>")]
     pub headers: Headers,
     #[sqlx(json(nullable))]
     pub properties: Option<Properties>,

@@ -9,7 +9,6 @@ use serde_json::{
     Value,
     value::{RawValue, to_raw_value},
 };
-use sqlx::types::Json;
 
 use super::json;
 
@@ -75,7 +74,13 @@ impl From<Fields> for Headers {
 impl Serialize for Headers {
     fn serialize<S: Serializer>(&self, output: S) -> Result<S::Ok, S::Error> {
         match &self.0 {
-            Some(json) => json.serialize(output),
+            // Postgres puts spaces between the tokens.
+            Some(json) => {
+                let compact = Vec::from_iter(json::tokens(json.get().as_bytes()));
+                let compact: &RawValue =
+                    serde_json::from_slice(&compact).map_err(serde::ser::Error::custom)?;
+                compact.serialize(output)
+            }
             None => Fields::new().serialize(output),
         }
     }
@@ -88,13 +93,6 @@ impl<'a> Deserialize<'a> for Headers {
             true => Ok(Self(Some(json))),
             false => Err(D::Error::custom("headers must be an object")),
         }
-    }
-}
-
-/// A column of type `jsonb`, which is NULL if there are none.
-impl From<Option<Json<Self>>> for Headers {
-    fn from(stored: Option<Json<Self>>) -> Self {
-        stored.map(|Json(headers)| headers).unwrap_or_default()
     }
 }
 
