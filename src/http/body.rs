@@ -184,7 +184,9 @@ fn append(bytes: &mut Vec<u8>, piece: &[u8], limit: usize) -> Result<(), Problem
 }
 
 async fn drain(mut stream: BodyDataStream, problem: Problem) -> Problem {
-    let _ = timeout(DRAIN_FOR, async { while let Some(Ok(_)) = stream.next().await {} }).await;
+    if !connection::are_few_left() {
+        let _ = timeout(DRAIN_FOR, async { while let Some(Ok(_)) = stream.next().await {} }).await;
+    }
     problem
 }
 

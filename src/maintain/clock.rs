@@ -77,13 +77,12 @@ impl Clock {
 
     async fn wake_pulls(&mut self) -> store::Result<()> {
         let awaited = self.store.signals.awaited();
+        let limits = Vec::from_iter(awaited.iter().map(|name| (name.as_str(), 1)));
+        let due = self.store.due_deliveries(&limits, &[], &mut self.bookmarks[0]).await?;
         let catalog = self.store.catalog();
         let is_running = |name: &&String| catalog.get(name).is_some_and(|it| it.pause().is_none());
-        let limits =
-            Vec::from_iter(awaited.iter().filter(is_running).map(|name| (name.as_str(), 1)));
-        for (_, name) in self.store.due_deliveries(&limits, &[], &mut self.bookmarks[0]).await? {
-            self.store.signals.wake_pulls(&name);
-        }
+        let names = due.iter().map(|(_, name)| name).filter(is_running);
+        names.for_each(|name| self.store.signals.wake_pulls(name));
         Ok(())
     }
 

@@ -17,6 +17,8 @@ use crate::{
 
 const LARGEST_PAGE: u64 = 2000;
 const IDLE: Duration = Duration::from_secs(1);
+/// With a long retention, a few seconds more do not matter.
+const LONGEST_IDLE: Duration = Duration::from_secs(10);
 /// A message that was spared may have ended since, so the walk starts afresh this often.
 const LONGEST_LAP: Duration = Duration::from_secs(3600);
 /// Beyond keeping up with the relay, retention rests this many times as long as it works.
@@ -95,7 +97,7 @@ impl Retention {
         self.store.delete_old_tombstones(LARGEST_PAGE).await?;
         self.store.delete_old_audit_entries(config.audit_retention, LARGEST_PAGE).await?;
         Ok(if !page.is_full && !has_more_keys && !has_more_lines {
-            IDLE
+            (config.retention / 1000).clamp(IDLE, LONGEST_IDLE)
         } else if self.kept_pace_to + self.page <= published {
             self.kept_pace_to += self.page;
             Duration::ZERO

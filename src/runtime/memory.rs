@@ -6,7 +6,7 @@ use super::budget::{Budget, Exhausted, Share};
 use crate::model::limits::{self, KIB, MIB};
 
 /// With the program itself and what the allocator keeps in hand, this comes to the 250 MB that the docs promise.
-const BYTES: usize = 160 * MIB;
+const BYTES: usize = 152 * MIB;
 /// Beside that, for small requests and answers when all else is taken.
 const RESERVE: usize = 8 * MIB;
 /// Requests and answers up to this size have a part of their own, so that large ones cannot shut them out.
