@@ -153,6 +153,7 @@ async fn a_step_along_a_long_line_reads_no_more_as_a_held_snapshot_grows_old() {
     buffers_for_each(10 * MEASURED).await;
     let late = buffers_for_each(MEASURED).await;
 
-    println!("{early} buffers at first, and {late} later");
-    assert!(late < 2 * early, "{early} buffers at first, and {late} later");
+    // Walking past the earlier steps' rows would take a buffer for each. Only the occasional scan for overlooked rows
+    // does so, and how often that runs depends on the machine.
+    assert!(late < early + 10 * MEASURED / 4, "{early} buffers at first, and {late} later");
 }
