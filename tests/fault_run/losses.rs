@@ -10,6 +10,10 @@ use crate::support::{eventually, pause, until};
 pub async fn strike(fault: Fault, system: &System, hold: u64) {
     let world = &system.world;
     let queues = Vec::from_iter(system.consumers.iter().map(|each| each.name.as_str()));
+    // After an empty broker, publishing begins before every queue is back.
+    for queue in &queues {
+        until("it is declared", async || world.depth(queue).await.is_some()).await;
+    }
     system.consumers.iter().for_each(|each| each.set_away(true));
     // An ordered queue may stay empty for a while, if an earlier fault took the heads of its lines. Those
     // of pull and push get none of the gateway's own messages.
