@@ -200,12 +200,11 @@ async fn messages_that_share_an_id_and_a_body_but_differ_otherwise_all_arrive() 
     }
 
     let pulled = gateway.pull(1 + foreign.len()).await;
-    assert!(
-        pulled[1..]
-            .iter()
-            .map(|each| &each["routing_key"])
-            .eq(foreign.iter().map(|(_, key, _)| key))
-    );
+    let mut keys = Vec::from_iter(pulled.iter().map(|each| each["routing_key"].as_str().unwrap()));
+    let mut sent = Vec::from_iter(foreign.iter().map(|(_, key, _)| *key).chain(["order.created"]));
+    keys.sort();
+    sent.sort();
+    assert_eq!(keys, sent);
     assert_eq!(pulled.iter().filter(|each| each["message_id"] == own).count(), 1);
 }
 

@@ -169,3 +169,26 @@ async fn a_nack_may_name_its_own_delay_which_uses_an_attempt() {
     nack(2).await;
     assert_eq!(gateway.message(&id).await["status"], "dead");
 }
+
+#[tokio::test]
+async fn events_that_are_stored_together_are_pulled_as_they_were_sent_whatever_their_idempotency_keys()
+ {
+    let world = World::new().await;
+    let gateway = world.gateway(PULLED).await;
+    // Events that expire are stored by another statement than plain ones.
+    for (batch, ttl) in [None, Some(3600)].into_iter().enumerate() {
+        let event = |n| {
+            json!({"routing_key": "order.paid", "payload": 5 * batch + n, "ttl_seconds": ttl,
+                "idempotency_key": format!("{}-{batch}", 9 - n)})
+        };
+        let events = Vec::from_iter((0..5).map(event));
+        assert_eq!(gateway.post("/events/batch", events.into()).await.status, 202);
+    }
+
+    let pulled = gateway.pull(10).await;
+
+    assert_eq!(
+        json!(Vec::from_iter(pulled.iter().map(|each| &each["payload"]))),
+        json!(Vec::from_iter(0..10))
+    );
+}

@@ -165,7 +165,8 @@ pub(super) async fn insert(
                 event_bytes, ordering_key, place, sequence)
             SELECT id, name, status, now(), now(), CASE WHEN work_exchange IS NOT NULL AND status = 'queued' THEN now() END, expires_at,
                 least(priority, 10), event_bytes, key, CASE WHEN key IS NOT NULL THEN ordering_number END, sequence
-            FROM routed WHERE status <> 'untracked'
+            -- Deliveries that are due at the same time are leased in the order of their rows.
+            FROM routed WHERE status <> 'untracked' ORDER BY id
         ), copies AS (
             INSERT INTO ackgate.outbox (message_id, subscription, lane, flow, exchange, attempts, due_at, expires_at, event_bytes, sequence)
             SELECT id, name, 'live', ackgate.flow(name, false), work_exchange, 1, now(), expires_at, event_bytes, sequence

@@ -38,7 +38,9 @@ pub(super) async fn insert(
     let targets = (1..)
         .zip(&rows)
         .flat_map(|(place, (_, route))| route.subscriptions.iter().map(move |to| (place, *to)));
-    let targets: Vec<(i32, _)> = targets.collect();
+    let mut targets: Vec<(i32, _)> = targets.collect();
+    // Deliveries that are due at the same time are leased in the order of their rows.
+    targets.sort_by_key(|(place, _)| rows[*place as usize - 1].0.id);
     let query = sqlx::query_as(
         "WITH plan AS MATERIALIZED (
             SELECT catalog_version, are_keys_new, are_keys_new AND catalog_version = $12 AS may_store,
