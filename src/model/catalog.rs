@@ -16,8 +16,24 @@ pub struct Catalog {
 
 impl Catalog {
     pub fn get(&self, name: &str) -> Option<&Arc<Subscription>> {
-        let place = self.subscriptions.binary_search_by_key(&name, |each| &each.name).ok()?;
-        Some(&self.subscriptions[place])
+        Some(&self.subscriptions[self.place_of(name).ok()?])
+    }
+
+    /// Replaces any subscription of the same name.
+    pub fn insert(&mut self, subscription: Arc<Subscription>) {
+        match self.place_of(&subscription.name) {
+            Ok(place) => self.subscriptions[place] = subscription,
+            Err(place) => self.subscriptions.insert(place, subscription),
+        }
+    }
+
+    /// Whether it has this subscription, with no difference that the broker would see.
+    pub fn has_topology_of(&self, subscription: &Subscription) -> bool {
+        self.get(&subscription.name).is_some_and(|own| own.has_topology_of(subscription))
+    }
+
+    fn place_of(&self, name: &str) -> Result<usize, usize> {
+        self.subscriptions.binary_search_by_key(&name, |each| &each.name)
     }
 
     pub fn matching<'a, 'key>(

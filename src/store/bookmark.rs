@@ -7,6 +7,8 @@
 
 use std::time::{Duration, Instant};
 
+use sqlx::{Row, postgres::PgRow};
+
 use super::Result;
 
 /// A row bears the time at which its transaction began, and is seen only once that has committed.
@@ -34,8 +36,14 @@ pub(super) struct Reached {
 }
 
 impl Reached {
+    /// For a scan whose rows each have an `age`, and the `place` of their lane from 1.
+    pub fn by_rows(rows: &[PgRow], is_full: bool) -> Self {
+        let position = |row: &PgRow| (row.get::<i64, _>("place") as usize - 1, row.get("age"));
+        Self::up_to(rows.last().filter(|_| is_full).map(position))
+    }
+
     /// For a scan that is full if it has a `last` row, of this lane and age.
-    pub fn up_to(last: Option<(usize, f64)>) -> Self {
+    fn up_to(last: Option<(usize, f64)>) -> Self {
         Self { ages: Vec::from_iter(last), is_cut_short: last.is_some() }
     }
 

@@ -83,7 +83,7 @@ impl Store {
                 SET status = 'processing', attempts = attempts + 1, leased_at = now(), sent_after = NULL,
                     due_at = now() + make_interval(secs => $4)
                 FROM sized WHERE bytes_before < $3 AND ctid = row_id
-                RETURNING message_id, attempts, leased_at, due_at, sequence, lane, age
+                RETURNING message_id, attempts, leased_at, due_at, sequence, lane AS place, age
             )
             SELECT leased.*, routing_key, payload, priority, correlation_id, headers, properties, traceparent, ordering_key,
                 accepted_at, expires_at
@@ -101,8 +101,7 @@ impl Store {
             let leased = readable(&rows);
             let bytes: usize = leased.iter().map(|row| row.event.bytes()).sum();
             let is_full = rows.len() == lease.count || bytes >= lease.bytes;
-            let place = |row: &PgRow| (row.get::<i64, _>("lane") as usize - 1, row.get("age"));
-            Ok(((leased, is_full), Reached::up_to(rows.last().filter(|_| is_full).map(place))))
+            Ok(((leased, is_full), Reached::by_rows(&rows, is_full)))
         };
         bookmark.scan_lanes(scan).await
     }

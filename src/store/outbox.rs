@@ -84,9 +84,7 @@ impl Store {
             let claimed = Claimed::read(&rows)?;
             let bytes: usize = claimed.copies.iter().map(|copy| copy.event.bytes()).sum();
             let is_full = rows.len() == claim.rows || bytes >= claim.bytes;
-            let place = |row: &PgRow| (row.get::<i64, _>("place") as usize - 1, row.get("age"));
-            let reached = Reached::up_to(rows.last().filter(|_| is_full).map(place));
-            Ok((Claimed { is_full, ..claimed }, reached))
+            Ok((Claimed { is_full, ..claimed }, Reached::by_rows(&rows, is_full)))
         };
         turns.scan(scan).await
     }

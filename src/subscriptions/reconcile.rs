@@ -63,7 +63,7 @@ pub struct Reconciler {
     declared: BTreeMap<String, Declaration>,
     vanished_at: BTreeMap<String, DateTime<Utc>>,
     /// The subscriptions that have been declared, or could not be, as they were then.
-    checked: BTreeMap<String, Arc<Subscription>>,
+    checked: Catalog,
     /// What the last pass gave.
     queues: BTreeMap<String, QueueState>,
     passes: usize,
@@ -78,7 +78,7 @@ impl Reconciler {
             exchange: topology::events_exchange(exchange),
             declared: BTreeMap::new(),
             vanished_at: BTreeMap::new(),
-            checked: BTreeMap::new(),
+            checked: Catalog::default(),
             queues: BTreeMap::new(),
             passes: 0,
         }
@@ -96,7 +96,7 @@ impl Reconciler {
         if self.editor.find(&self.exchange).await?.is_none() {
             // Its bindings have gone with it.
             self.declared.clear();
-            self.checked.clear();
+            self.checked.subscriptions.clear();
             self.editor.declare(&self.exchange).await?;
         }
         let mut unread_receipts = 0;
@@ -107,7 +107,7 @@ impl Reconciler {
         let count = catalog.subscriptions.len();
         let mut left = Vec::from_iter(catalog.subscriptions.iter().enumerate());
         // New and changed subscriptions go first.
-        left.sort_by_key(|(_, each)| self.has_checked(each));
+        left.sort_by_key(|(_, each)| self.checked.has_topology_of(each));
         let mut has_news = true;
         while !left.is_empty() {
             let head_start =
@@ -129,29 +129,23 @@ impl Reconciler {
             if state.is_none() {
                 state = self.check(subscription, doubted.contains(name)).await?;
             }
-            has_news = !self.has_checked(subscription);
+            has_news = !self.checked.has_topology_of(subscription);
             if let Some(state) = state {
                 queues.insert(name.clone(), state);
-                self.checked.insert(name.clone(), subscription.clone());
+                self.checked.insert(subscription.clone());
             }
         }
         (self.queues, self.passes) = (queues.clone(), self.passes + 1);
         self.declared.retain(|name, _| queues.contains_key(name));
         self.vanished_at.retain(|name, _| queues.contains_key(name));
-        self.checked.retain(|name, _| queues.contains_key(name));
+        self.checked.subscriptions.retain(|each| queues.contains_key(&each.name));
         self.tell_the_relay(&catalog, topology);
         Ok(Declared { session: self.session.clone(), checked_at, queues, unread_receipts })
     }
 
-    fn has_checked(&self, subscription: &Subscription) -> bool {
-        self.checked.get(&subscription.name).is_some_and(|it| it.has_topology_of(subscription))
-    }
-
     fn tell_the_relay(&self, catalog: &Catalog, topology: &Topology) {
-        let subscriptions = self.checked.values().cloned().collect();
-        let checked = Catalog { subscriptions, version: catalog.version };
         let made_for = |name: &str| Some(&self.declared.get(name)?.bindings);
-        let bindings = Bindings::new(catalog, checked, made_for).into();
+        let bindings = Bindings::new(catalog, self.checked.clone(), made_for).into();
         let redeclared_at = self.vanished_at.values().max().copied();
         *topology.link.lock() =
             Some(Link { session: self.session.clone(), bindings, redeclared_at });
@@ -255,9 +249,7 @@ impl Reconciler {
             return Ok(());
         }
         // What `ackgate prune` has removed since this pass began must stay gone.
-        if survey.lacks_a_part
-            && !(self.store.current_catalog().await?.get(name))
-                .is_some_and(|it| it.has_topology_of(subscription))
+        if survey.lacks_a_part && !self.store.current_catalog().await?.has_topology_of(subscription)
         {
             return Ok(());
         }

@@ -102,7 +102,7 @@ impl Bindings {
     }
 
     pub fn has_checked(&self, subscription: &Subscription) -> bool {
-        self.checked.get(&subscription.name).is_some_and(|it| it.has_topology_of(subscription))
+        self.checked.has_topology_of(subscription)
     }
 
     pub fn has_checked_all(&self, catalog: &Catalog) -> bool {

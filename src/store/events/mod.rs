@@ -86,7 +86,7 @@ fn bind_events<'a>(insert: Insert<'a>, messages: &[&NewMessage<'a>]) -> Insert<'
         .bind(keys.iter().any(Option::is_some).then_some(keys))
         .bind(column(&events, |event| event.correlation_id.as_deref()))
         .bind(column(&events, |event| event.traceparent.as_deref()))
-        .bind(column(&events, |event| (!event.headers.is_empty()).then_some(Json(&event.headers))))
+        .bind(column(&events, |event| event.headers.text().map(Json)))
 }
 
 impl Store {

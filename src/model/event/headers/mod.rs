@@ -20,13 +20,14 @@ pub struct Headers(Option<Box<RawValue>>);
 pub type Fields = serde_json::Map<String, Value>;
 
 impl Headers {
-    pub fn is_empty(&self) -> bool {
-        self.0.is_none()
-    }
-
     /// As in the SQL function `ackgate.event_bytes`.
     pub fn bytes(&self) -> usize {
         self.0.as_ref().map_or(0, |json| json.get().len())
+    }
+
+    /// The text as it is. Serialising would first take out white space, which Postgres does anyway.
+    pub fn text(&self) -> Option<&RawValue> {
+        self.0.as_deref()
     }
 
     pub fn contains(&self, name: &str) -> bool {
