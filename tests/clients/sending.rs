@@ -76,7 +76,8 @@ pub async fn threads_and_event_loops_each_get_their_own_answers(client: &str) {
 async fn other_server() -> (String, Arc<Mutex<Vec<String>>>, Endpoint) {
     let logins = Arc::<Mutex<Vec<String>>>::default();
     let seen = logins.clone();
-    let answer = async move |headers: HeaderMap| {
+    // hyper closes a connection whose body is left unread, which would fail the client's next call.
+    let answer = async move |headers: HeaderMap, _: bytes::Bytes| {
         let login = headers.get("authorization").map(|value| value.to_str().unwrap().to_owned());
         seen.lock().unwrap().extend(login);
         r#"{"ok": true}"#

@@ -187,7 +187,7 @@ pub async fn a_report_that_another_server_answers_is_sent_again(client: &str) {
         calls.lock().unwrap().iter().filter(|it| *it == action).count()
     };
     let (seen, stopped) = (calls.clone(), stopping.clone());
-    let answer = async move |Path(action): Path<String>| {
+    let answer = async move |Path(action): Path<String>, _: bytes::Bytes| {
         seen.lock().unwrap().push(action.clone());
         Json(match (action.as_str(), count(&seen, &action)) {
             ("pull", 1) => pulled(&["fine", "give up"]),

@@ -54,7 +54,8 @@ impl Endpoint {
 
     /// Gives every request the same answer.
     pub async fn with_body(status: u16, body: &'static str) -> Self {
-        let answer = (StatusCode::from_u16(status).unwrap(), body);
+        // hyper closes a connection whose request is left unread.
+        let answer = async move |_: bytes::Bytes| (StatusCode::from_u16(status).unwrap(), body);
         Self::serving(axum::Router::new().fallback(answer)).await
     }
 
