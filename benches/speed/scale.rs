@@ -49,13 +49,14 @@ pub async fn many_subscriptions(world: &World, load: Load) -> Sample {
     };
     start("The first").await.terminate().await;
     let gateway = start("A later").await;
-    let connections = world.manage(Method::GET, "vhosts/VHOST/connections", json!({})).await;
-    println!("{} connections to the broker", connections.as_array().unwrap().len());
 
     let load = load.with_topics(MANY);
     let sent = load.send_to(&gateway.url).await;
     until_published(world).await;
     let sample = Sample { peak_mb: Some(gateway.peak_memory_mb()), ..sent.sample() };
+    // The broker lists a connection only some seconds after it was opened.
+    let connections = world.manage(Method::GET, "vhosts/VHOST/connections", json!({})).await;
+    println!("{} connections to the broker", connections.as_array().unwrap().len());
     drop(gateway);
     println!("The bridge: {}", load.send_to(&Bridge::to(world).address).await.sample());
     sample
