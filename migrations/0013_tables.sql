@@ -12,7 +12,8 @@ DROP INDEX ackgate.lines, ackgate.outbox_by_due_time, ackgate.outbox_by_ordering
     ackgate.dead_deliveries, ackgate.tracker_by_rare_status;
 ALTER TABLE ackgate.subscriptions DROP seen, DROP seen_at, DROP lost_since, DROP refill_since, DROP refill_until,
     DROP refill_cursor, DROP refill_claimed_until;
-ALTER TABLE ackgate.events ADD erased_at timestamptz;
+ALTER TABLE ackgate.events ADD erased_at timestamptz, ADD caused_by uuid;
+CREATE INDEX events_by_cause ON ackgate.events (caused_by, id) WHERE caused_by IS NOT NULL;
 
 -- What all instances on this database have in common, and no other deployment has.
 CREATE TABLE ackgate.deployment (
@@ -68,7 +69,7 @@ CREATE TABLE ackgate.outbox (
     sequence         bigint,
     -- The version of the catalog by which the event was given its deliveries.
     routed_under     uuid,
-    event_bytes    integer NOT NULL,
+    event_bytes      integer NOT NULL,
     -- The tries at a first publish so far, or the delivery attempt that a copy is for.
     attempts         integer NOT NULL DEFAULT 0,
     setbacks         integer NOT NULL DEFAULT 0,
@@ -110,7 +111,7 @@ CREATE TABLE ackgate.deliveries (
     expires_at    timestamptz,
     place         bigint,
     sequence      bigint,
-    event_bytes integer NOT NULL,
+    event_bytes   integer NOT NULL,
     attempts      integer NOT NULL DEFAULT 0,
     rank          smallint NOT NULL,
     status        text COLLATE "C" NOT NULL,
@@ -137,6 +138,21 @@ CREATE INDEX dead_letters ON ackgate.deliveries (subscription, message_id) WHERE
 CREATE INDEX dead_letters_by_id ON ackgate.deliveries (message_id) WHERE status || '' = 'dead';
 CREATE INDEX dead_letters_by_line ON ackgate.deliveries (subscription, ordering_key, sequence)
     WHERE status = 'dead' AND ordering_key IS NOT NULL;
+CREATE INDEX suspects ON ackgate.deliveries (subscription, due_at) WHERE history ? 'is_suspect';
+
+-- What has failed in a subscription since its last success. `model/lifecycle/streak.rs` has the rule.
+CREATE TABLE ackgate.streaks (
+    last_failure_at timestamptz,
+    failing_since   timestamptz,
+    recovered_at    timestamptz,
+    -- The last `recovered_at` for which all waiting retries have been brought forward.
+    hastened_for    timestamptz,
+    subscription    text COLLATE "C" NOT NULL,
+    messages        uuid[] NOT NULL,
+    connect_error   text,
+    -- Acks read this backwards, for the same reason as `lines`.
+    PRIMARY KEY (subscription) WITH (deduplicate_items = off)
+) WITH (vacuum_truncate = false);
 
 -- One row for each ordering key for which an ordered subscription has, or lately had, an open delivery.
 -- Whoever changes one of the key's deliveries locks this row first.
@@ -303,7 +319,7 @@ REVOKE EXECUTE ON FUNCTION ackgate.message_status FROM PUBLIC;
 
 CREATE VIEW ackgate.messages AS
 SELECT id, accepted_at, deliver_at, expires_at, erased_at, priority, source, exchange, routing_key, idempotency_key,
-    correlation_id, ordering_key, headers, properties,
+    correlation_id, caused_by, ordering_key, headers, properties,
     publish.status AS publish_status, publish.attempts AS publish_attempts, publish.due_at AS publish_due_at,
     CASE publish.status WHEN 'published' THEN publish.due_at END AS published_at,
     publish.history, publish.history ->> 'last_error' AS last_error,

@@ -15,6 +15,7 @@ use crate::{
     broker::Address,
     config::Config,
     consume::{
+        emit::Emissions,
         pull::Puller,
         push::PusherStarter,
         readers::Readers,
@@ -22,7 +23,10 @@ use crate::{
         reports::{QueueProgress, Reports},
     },
     http,
-    maintain::{clock::Clock, healing::Healer, retention::Retention},
+    maintain::{
+        clock::Clock, healing::Healer, isolation::Isolator, recovery::Recoverer,
+        retention::Retention,
+    },
     model::access::OpenAccess,
     observe::{
         history::History,
@@ -87,6 +91,8 @@ pub async fn serve(
     let progress = QueueProgress::default();
     let (reports, recorder) = Reports::new(store.clone(), progress.clone());
     writes.run(recorder);
+    let (emissions, emitter) = Emissions::new(store.clone(), relay.clone(), progress.clone());
+    writes.run(emitter);
 
     let puller = Puller::new(store.clone(), reports.clone(), requests.stop.clone());
     let receipts = Arc::new(Receipts::new(store.clone(), config.clone()));
@@ -103,6 +109,8 @@ pub async fn serve(
 
     requests.run(Router::new(store.clone()));
     requests.run(Clock::new(store.clone()));
+    requests.run(Recoverer::new(store.clone()));
+    requests.run(Isolator::new(store.clone()));
     requests.run(Healer::new(store.clone(), topology.clone(), progress));
     requests.run(Retention::new(store.clone(), relay, config.clone()));
     let (statuses, status_reader) = Statuses::new(store.clone());
@@ -127,6 +135,7 @@ pub async fn serve(
         intake,
         puller,
         reports,
+        emissions,
         statuses,
         waiters,
         draining: draining.clone(),

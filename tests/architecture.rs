@@ -5,13 +5,14 @@ use std::path::{Path, PathBuf};
 use proc_macro2::{Delimiter, TokenStream, TokenTree};
 
 /// A folder may import only from those in later rows.
-const LAYERS: [&[&str]; 12] = [
+const LAYERS: [&[&str]; 13] = [
     &["main", "lib"],
     &["cli"],
     &["app"],
     &["http"],
     &["maintain", "observe"],
-    &["accept", "consume"],
+    &["consume"],
+    &["accept"],
     &["publish"],
     &["subscriptions"],
     &["store", "broker"],

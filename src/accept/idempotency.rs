@@ -101,7 +101,7 @@ impl<'a> Plan<'a> {
         answer
     }
 
-    fn admit_event(
+    pub fn admit_event(
         &mut self,
         submission: &'a Submission,
         index: usize,
@@ -129,7 +129,8 @@ impl<'a> Plan<'a> {
             Schedule::At(time) if time <= Utc::now() => Status::Pending,
             Schedule::At(_) | Schedule::After(_) => Status::Scheduled,
         };
-        let accepted = Accepted { message_id: Uuid::now_v7(), status, duplicate: false };
+        let accepted =
+            Accepted { message_id: Uuid::now_v7(), status, duplicate: false, deliveries: None };
         self.messages.push(NewMessage {
             id: accepted.message_id,
             source: &submission.source,
@@ -165,7 +166,7 @@ fn repeat(first: &FirstMessage, event: &Event, field: &str) -> Result<Accepted, 
         );
         return Err(reused(field, &with));
     }
-    Ok(Accepted { message_id: first.id, status: first.status, duplicate: true })
+    Ok(Accepted { message_id: first.id, status: first.status, duplicate: true, deliveries: None })
 }
 
 fn has_times(event: &Event, first: &Times) -> bool {

@@ -35,9 +35,9 @@ use crate::{
 const JOB: &str = "intake";
 /// In bytes. Larger statements are no quicker for each event, and hold up whoever is next. The
 /// memory budget bounds the queue long before this does.
-const WEIGHTS: Weights = Weights { batch: 2 * MIB, queue: 1024 * MIB };
+pub const WEIGHTS: Weights = Weights { batch: 2 * MIB, queue: 1024 * MIB };
 /// Further tries at an insert that has met a used idempotency key. Each finds at least one such key.
-const RACES: usize = 20;
+pub const RACES: usize = 20;
 
 /// The events of one request, which are stored together or not at all.
 #[derive(Clone)]

@@ -1,9 +1,9 @@
 //! The first step of a message's way: events are checked, stored together, and answered with 202.
 
-mod idempotency;
+pub mod idempotency;
 mod intake;
 pub mod schemas;
 pub mod webhook;
 
 pub use idempotency::Sameness;
-pub use intake::{Answer, Intake, Submission};
+pub use intake::{Answer, Intake, RACES, Submission, WEIGHTS};

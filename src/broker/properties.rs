@@ -39,6 +39,11 @@ pub fn of(copy: &Outgoing) -> Result<BasicProperties> {
     if let Some(sequence) = copy.sequence {
         table.insert(headers::SEQUENCE.into(), AMQPValue::LongLongInt(sequence));
     }
+    if let Some(error) = &copy.error {
+        for (name, text) in [(headers::SUBSCRIPTION, &copy.subscription), (headers::ERROR, error)] {
+            table.insert(name.into(), AMQPValue::LongString(text.as_str().into()));
+        }
+    }
     let mark =
         copy.needs_no_queue.then(|| topology::own_mark(&copy.exchange, &copy.event.routing_key));
     if let Some(key) = mark.flatten() {

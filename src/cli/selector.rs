@@ -33,6 +33,9 @@ pub struct Selector {
     idempotency_key: Option<String>,
     #[arg(long)]
     ordering_key: Option<String>,
+    /// The id of the message whose handlers emitted them
+    #[arg(long)]
+    caused_by: Option<String>,
     #[command(flatten)]
     #[serde(flatten)]
     period: Period,

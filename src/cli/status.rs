@@ -19,6 +19,9 @@ pub struct Options {
     /// Wait until the message gets there or ends, and fail unless it got there
     #[arg(long)]
     wait: Option<Goal>,
+    /// With --wait consumed, wait for this subscription's delivery alone
+    #[arg(long, requires = "wait")]
+    subscription: Option<String>,
     /// How many seconds to wait [default: 30]
     #[arg(long, requires = "wait")]
     timeout: Option<f64>,
@@ -33,10 +36,10 @@ impl Options {
     pub async fn run(self) -> anyhow::Result<()> {
         let request =
             self.gateway.client()?.request(Method::GET, &format!("messages/{}", self.message_id));
+        let request = request.query(&[("wait", self.wait)]).query(&[("timeout", self.timeout)]);
         // Not a `Message`, because a newer gateway may know statuses that this program does not.
         let message: Value =
-            client::call(request.query(&[("wait", self.wait)]).query(&[("timeout", self.timeout)]))
-                .await?;
+            client::call(request.query(&[("subscription", &self.subscription)])).await?;
         if self.json {
             println!("{message:#}");
         } else {
@@ -48,7 +51,13 @@ impl Options {
                 "it is not published"
             ),
             Some(Goal::Consumed) => {
-                anyhow::ensure!(message["status"] == "consumed", "it is not consumed")
+                let mut deliveries = message["deliveries"].as_array().into_iter().flatten();
+                let awaited = match &self.subscription {
+                    Some(name) => deliveries.find(|each| each["subscription"] == name.trim()),
+                    None => Some(&message),
+                };
+                let is_consumed = awaited.is_some_and(|it| it["status"] == "consumed");
+                anyhow::ensure!(is_consumed, "it is not consumed")
             }
             None => {}
         }
@@ -64,6 +73,7 @@ fn describe(message: &Value) {
         "publish_status",
         "routing_key",
         "correlation_id",
+        "caused_by",
         "ordering_key",
         "accepted_at",
         "deliver_at",
@@ -85,6 +95,9 @@ fn describe(message: &Value) {
         );
         if let Some(ahead) = delivery["held_by"].as_str() {
             println!("  waits for {}", printable(ahead));
+        }
+        if let Some(result) = delivery.get("result") {
+            println!("  result: {}", printable(&result.to_string()));
         }
         for failure in items(&delivery["failures"]) {
             println!(

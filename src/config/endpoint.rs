@@ -40,6 +40,8 @@ pub struct Endpoint {
     pub concurrency: usize,
     /// Requests a second, over all instances.
     pub rate_limit: Option<f64>,
+    /// The JSON body of a 2xx becomes the delivery's result.
+    pub keep_result: bool,
     pub headers: HeaderMap,
     /// In lowercase. Each is a name, or a prefix and `*`.
     pub forward_headers: Vec<String>,

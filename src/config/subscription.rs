@@ -27,6 +27,7 @@ pub struct Section {
     #[serde(default, deserialize_with = "lenient::word")]
     mode: ModeName,
     retry: Option<Vec<Serde<Duration>>>,
+    outage_limit: Option<Serde<Duration>>,
     exchange: Option<String>,
     queue: Option<String>,
     declare: Option<bool>,
@@ -49,6 +50,7 @@ pub struct Section {
     timeout: Option<Serde<Duration>>,
     concurrency: Option<usize>,
     rate_limit: Option<f64>,
+    keep_result: Option<bool>,
     headers: Option<BTreeMap<String, String>>,
     headers_env: Option<BTreeMap<String, String>>,
     headers_file: Option<BTreeMap<String, String>>,
@@ -88,6 +90,7 @@ impl Section {
             mode: self.mode()?,
             dead_letter_queue: self.dead_letter_queue,
             receipt_timeout: self.receipt_timeout()?,
+            outage_limit: self.outage_limit()?,
             pause: None,
             ordered: self.ordered,
             on_dead: self.on_dead.unwrap_or_default(),
@@ -125,6 +128,7 @@ impl Section {
             timeout: working_time("timeout", self.timeout.as_deref())?,
             concurrency,
             rate_limit: endpoint::rate_limit(self.rate_limit)?,
+            keep_result: self.keep_result.unwrap_or(false),
             headers: endpoint::headers(
                 [&self.headers, &self.headers_env, &self.headers_file],
                 inputs,
@@ -144,8 +148,10 @@ impl Section {
         let push = (self.mode == ModeName::Push, "mode = \"push\"");
         let declared = (self.is_declared(), "a queue that the gateway declares");
         let is_tracked = self.mode != ModeName::Amqp || self.receipts == Some(true);
+        let tracked = (is_tracked, "pull, push, or `receipts = true`");
         let conditions = [
-            ("ordered", self.ordered, (is_tracked, "pull, push, or `receipts = true`")),
+            ("outage_limit", self.outage_limit.is_some(), tracked),
+            ("ordered", self.ordered, tracked),
             // Someone else's bindings would let messages in out of turn.
             ("ordered", self.ordered, declared),
             ("ordered", self.ordered, (!self.topics.is_empty(), "`topics`")),
@@ -167,6 +173,7 @@ impl Section {
             ("timeout", self.timeout.is_some(), push),
             ("concurrency", self.concurrency.is_some(), push),
             ("rate_limit", self.rate_limit.is_some(), push),
+            ("keep_result", self.keep_result.is_some(), push),
             ("headers", self.headers.is_some(), push),
             ("headers_env", self.headers_env.is_some(), push),
             ("forward_headers", self.forward_headers.is_some(), push),
@@ -213,6 +220,12 @@ impl Section {
             self.receipt_timeout.map_or_else(subscription::default_receipt_timeout, |time| *time);
         let is_usable = (Duration::from_secs(1)..=limits::RETRY_DELAY).contains(&time);
         require(is_usable, "receipt_timeout", "must be between 1s and 30 days")?;
+        Ok(time)
+    }
+
+    fn outage_limit(&self) -> Result<Duration, Mistake> {
+        let time = self.outage_limit.map_or_else(subscription::default_outage_limit, |time| *time);
+        require(time <= limits::RETRY_DELAY, "outage_limit", "must be at most 30 days")?;
         Ok(time)
     }
 

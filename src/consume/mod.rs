@@ -2,6 +2,7 @@
 //! the state machine.
 
 mod adopt;
+pub mod emit;
 pub mod leased;
 pub mod pull;
 pub mod push;

@@ -17,7 +17,7 @@ use crate::{
     broker::{self, Consumer, Incoming},
     config::LiveConfig,
     model::{
-        lifecycle::{DeliveryChange, Outcome, Report},
+        lifecycle::{DeliveryChange, Outcome, Report, Retry},
         limits::MIB,
         subscription::{Mode, RECEIPTS, Subscription},
     },
@@ -322,15 +322,16 @@ fn restore_route(Incoming { event, death, .. }: &mut Incoming) {
 }
 
 fn rejection(incoming: &Incoming) -> DeliveryChange {
-    let error = match incoming.death.as_ref().map(|death| &*death.reason) {
-        Some("rejected") | None => "rejected by the consumer".to_owned(),
-        Some("delivery_limit") => {
-            "reached the delivery limit: the consumer requeued it or crashed on it".to_owned()
-        }
+    let (error, retry) = match incoming.death.as_ref().map(|death| &*death.reason) {
+        Some("rejected") | None => ("rejected by the consumer", Retry::by_ladder_if(true)),
+        Some("delivery_limit") => (
+            "reached the delivery limit: the consumer requeued it or crashed on it",
+            Retry::UNANSWERED,
+        ),
         Some(reason) => {
             let error = format!("dead-lettered by the broker: {reason}");
             return DeliveryChange::Dropped { attempt: incoming.attempt, error };
         }
     };
-    DeliveryChange::Rejected { attempt: Some(incoming.attempt), error, retry: true }
+    DeliveryChange::Rejected { attempt: Some(incoming.attempt), error: error.to_owned(), retry }
 }

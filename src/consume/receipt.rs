@@ -7,13 +7,14 @@ use std::{
 
 use parking_lot::Mutex;
 use serde::Deserialize;
+use serde_json::value::RawValue;
 use uuid::Uuid;
 
 use crate::{
     config::LiveConfig,
     model::{
         Event, Invalid, json, lenient,
-        lifecycle::{DeliveryChange, Holder, Report},
+        lifecycle::{DeliveryChange, Holder, Report, Retry},
         limits,
         subscription::Subscription,
     },
@@ -57,16 +58,25 @@ impl Receipts {
             return Ok(None);
         };
         match read(&receipt.payload) {
-            Ok((Some(id), change)) => {
+            Ok(Read { id: Some(id), change, result }) => {
+                // The work is done, so its record matters more than its result.
+                let result = result.inspect_err(|invalid| self.drop_result(name, invalid)).ok();
                 let joins_subscription = self.may_join(&subscription, &change);
-                return Ok(Some((id, Report { joins_subscription, ..Report::new(name, change) })));
+                let report = Report {
+                    joins_subscription,
+                    result: result.flatten(),
+                    ..Report::new(name, change)
+                };
+                return Ok(Some((id, report)));
             }
-            Ok((None, _)) => refuse(name, "unknown_message", "its id is not one of the gateway's"),
+            Ok(_) => refuse(name, "unknown_message", "its id is not one of the gateway's"),
             Err(invalid) => {
                 let field = invalid.field.as_deref();
-                let mistake = field.map_or("it is no JSON object".to_owned(), |field| {
-                    format!("its `{field}` is missing or not valid")
-                });
+                let mistake = match field {
+                    None => "it is no JSON object".to_owned(),
+                    Some("events") => "it has `events`, which only `/ack` takes".to_owned(),
+                    Some(field) => format!("its `{field}` is missing or not valid"),
+                };
                 self.show(name, &mistake);
                 refuse(name, "malformed", &invalid.to_string());
             }
@@ -113,6 +123,11 @@ impl Receipts {
         refuse(name, "unknown_subscription", &error);
     }
 
+    fn drop_result(&self, subscription: &str, Invalid { reason, .. }: &Invalid) {
+        let shown = (Instant::now(), format!("a receipt's result was dropped: it {reason}"));
+        self.mistakes.lock().insert(subscription.to_owned(), shown);
+    }
+
     fn show(&self, subscription: &str, mistake: &str) {
         let shown = (Instant::now(), format!("a receipt was refused: {mistake}"));
         self.mistakes.lock().insert(subscription.to_owned(), shown);
@@ -129,7 +144,7 @@ fn refuse(subscription: &str, reason: &str, error: &str) {
 
 /// Unknown fields are passed over: nobody is there to be told, and the outcome matters more.
 #[derive(Deserialize)]
-struct Receipt {
+struct Receipt<'a> {
     /// A foreign message may have any id, or none.
     #[serde(deserialize_with = "lenient::id")]
     message_id: Option<String>,
@@ -138,27 +153,49 @@ struct Receipt {
     #[serde(default, deserialize_with = "lenient::whole")]
     attempt: Option<i32>,
     error: Option<String>,
+    #[serde(borrow)]
+    result: Option<&'a RawValue>,
+    #[serde(borrow)]
+    events: Option<&'a RawValue>,
 }
 
 #[derive(Deserialize)]
 #[serde(rename_all = "lowercase")]
 enum ReceiptOutcome {
     Consumed,
+    Retry,
     Dead,
 }
 
-/// The id is `None` if it cannot be one of the gateway's.
-fn read(body: &[u8]) -> Result<(Option<Uuid>, DeliveryChange), Invalid> {
+#[derive(Debug)]
+struct Read {
+    /// `None` if it cannot be one of the gateway's.
+    id: Option<Uuid>,
+    change: DeliveryChange,
+    result: Result<Option<String>, Invalid>,
+}
+
+fn read(body: &[u8]) -> Result<Read, Invalid> {
     let receipt: Receipt = json::object(json::text(body)?)?;
+    // A receipt comes with no key, and so with no right to publish. Counting it would lose its events.
+    if receipt.events.is_some_and(|events| !json::are_alike(events.get().as_bytes(), b"[]")) {
+        return Err(Invalid::field("events", "cannot go in a receipt; call /ack"));
+    }
     let attempt = receipt.attempt.filter(|attempt| (1..=limits::ATTEMPT).contains(attempt));
-    let error = receipt.error.unwrap_or_else(|| "the consumer gave up".to_owned());
+    let failure = |is_retried, otherwise: &str| DeliveryChange::Rejected {
+        attempt,
+        error: receipt.error.clone().unwrap_or_else(|| otherwise.to_owned()),
+        retry: Retry::by_ladder_if(is_retried),
+    };
     let change = match receipt.outcome {
         ReceiptOutcome::Consumed => {
             DeliveryChange::Consumed { holder: attempt.map_or(Holder::Unnamed, Holder::Attempt) }
         }
-        ReceiptOutcome::Dead => DeliveryChange::Rejected { attempt, error, retry: false },
+        ReceiptOutcome::Retry => failure(true, "the consumer asked for a retry"),
+        ReceiptOutcome::Dead => failure(false, "the consumer gave up"),
     };
-    Ok((receipt.message_id.and_then(|id| id.trim().parse().ok()), change))
+    let id = receipt.message_id.and_then(|id| id.trim().parse().ok());
+    Ok(Read { id, change, result: receipt.result.map(json::result).transpose() })
 }
 
 #[cfg(test)]
@@ -169,11 +206,12 @@ mod tests {
     fn fuzz_a_receipt_never_has_an_attempt_that_could_overflow() {
         let sample = br#"{"message_id": "019b5a3e-7c40-7d52-9f0e-6a1c2b3d4e5f", "outcome": "dead", "attempt": 2, "error": "x"}"#;
         crate::model::fuzz::mutations_of(&[sample], |input| match read(input) {
-            Ok((
-                _,
-                DeliveryChange::Consumed { holder: Holder::Attempt(attempt) }
-                | DeliveryChange::Rejected { attempt: Some(attempt), .. },
-            )) => assert!((1..=limits::ATTEMPT).contains(&attempt)),
+            Ok(Read {
+                change:
+                    DeliveryChange::Consumed { holder: Holder::Attempt(attempt) }
+                    | DeliveryChange::Rejected { attempt: Some(attempt), .. },
+                ..
+            }) => assert!((1..=limits::ATTEMPT).contains(&attempt)),
             other => assert!(input != sample, "{other:?}"),
         });
     }

@@ -10,6 +10,7 @@ use crate::{
         DeliveryStatus,
         healing::Progress,
         lifecycle::{Applied, Change, DeliveryChange, Outcome, Report},
+        limits::KIB,
     },
     runtime::{
         batch::{self, Batches, Submitter, Weights},
@@ -20,8 +21,10 @@ use crate::{
     telemetry::metrics::METRICS,
 };
 
-/// In reports. The batch's bound limits how long one transaction holds its row locks.
+/// In reports, of which one with a long result counts as several. The batch's bound limits how long one transaction
+/// holds its row locks.
 const WEIGHTS: Weights = Weights { batch: 1000, queue: 20_000 };
+const RESULT_BYTES_OF_ONE_REPORT: usize = 4 * KIB;
 
 /// One for each report. An error here is that report's alone.
 pub type Outcomes = Vec<store::Result<Outcome>>;
@@ -47,9 +50,11 @@ impl Reports {
 
     /// Fails at once while too many reports are waiting.
     pub async fn record(&self, reports: Vec<(Uuid, Report)>) -> store::Result<Outcomes> {
-        match reports.len() {
+        let results = reports.iter().filter_map(|(_, report)| report.result.as_ref());
+        let result_bytes: usize = results.map(String::len).sum();
+        match reports.len() + result_bytes / RESULT_BYTES_OF_ONE_REPORT {
             0 => Ok(Vec::new()),
-            count => self.0.submit(reports, count).await?,
+            weight => self.0.submit(reports, weight).await?,
         }
     }
 }
@@ -89,14 +94,7 @@ impl Recorder {
         let outcomes = self.record(&changes).await;
         if let Ok(outcomes) = &outcomes {
             observe(&changes, outcomes, &run.health);
-            for ((_, change), outcome) in changes.iter().zip(outcomes) {
-                if let (Change::Delivery(report), Ok(Outcome::Applied(applied))) = (change, outcome)
-                    && let Some(hand_out) = applied.hand_out
-                    && let Some(progress) = self.progress.lock().get_mut(&report.subscription)
-                {
-                    progress.note(hand_out);
-                }
-            }
+            note_progress(&changes, outcomes, &self.progress);
         }
         let for_each_caller = |outcomes: Outcomes| {
             let mut outcomes = outcomes.into_iter();
@@ -113,6 +111,7 @@ impl Recorder {
                 Change::Delivery(Report {
                     subscription,
                     change: DeliveryChange::Consumed { holder },
+                    result: None,
                     ..
                 }) if catalog.get(subscription).is_some_and(|it| it.is_leased() && !it.ordered) => {
                     Some((place, (*id, subscription.as_str(), *holder)))
@@ -145,6 +144,22 @@ pub fn observe(changes: &[(Uuid, Change)], outcomes: &[store::Result<Outcome>], 
             (_, Err(error)) => health.set_aside(*id, error),
             (Change::Delivery(report), Ok(Outcome::Applied(applied))) => count(report, applied),
             _ => {}
+        }
+    }
+}
+
+/// Tells healing how far the reports show each AMQP queue to have got.
+pub(super) fn note_progress(
+    changes: &[(Uuid, Change)],
+    outcomes: &[store::Result<Outcome>],
+    progress: &QueueProgress,
+) {
+    for ((_, change), outcome) in changes.iter().zip(outcomes) {
+        if let (Change::Delivery(report), Ok(Outcome::Applied(applied))) = (change, outcome)
+            && let Some(hand_out) = applied.hand_out
+            && let Some(progress) = progress.lock().get_mut(&report.subscription)
+        {
+            progress.note(hand_out);
         }
     }
 }

@@ -1,6 +1,8 @@
 //! What every route that takes events does with them: checks the caller's rights, the schemas and the
 //! request's headers, and hands them to intake.
 
+use std::time::Duration;
+
 use axum::{
     Json,
     http::{HeaderMap, StatusCode, header},
@@ -8,18 +10,19 @@ use axum::{
 };
 use serde::Serialize;
 use utoipa::ToSchema;
+use uuid::Uuid;
 
-use super::{Api, Problem, auth::Caller, extract::header_text, waiting::Wait};
+use super::{Api, Problem, answer, auth::Caller, extract::header_text, messages, waiting::Wait};
 use crate::{
     accept::{Sameness, Submission, schemas},
-    model::{
-        Accepted, Event, Headers, Invalid, check_name, cloud_event::Attributes, json, traceparent,
-    },
+    model::{Accepted, Event, Invalid, check_name, cloud_event::Attributes, json, traceparent},
     runtime::budget::Share,
     telemetry::traces::{Span, Step},
 };
 
 const IDEMPOTENCY_KEY: &str = "Idempotency-Key";
+/// The event is stored by then, so its 202 goes without `deliveries` rather than wait for Postgres.
+const LAST_READ: Duration = Duration::from_secs(2);
 
 #[derive(Serialize, ToSchema)]
 pub struct AcceptedBatch {
@@ -52,7 +55,7 @@ pub async fn accept_one(
     mut event: Event,
     sameness: Sameness,
     memory: Share,
-) -> Result<Accepted, Problem> {
+) -> Result<Response, Problem> {
     if let Some(key) = idempotency_key(&headers)? {
         if event.idempotency_key.as_ref().is_some_and(|own| *own != key) {
             return Err(Invalid::field(
@@ -63,7 +66,7 @@ pub async fn accept_one(
         }
         event.idempotency_key = Some(key);
     }
-    let waiter = wait.join(api)?;
+    let waiter = wait.join(api).await?;
     caller.admit(std::slice::from_ref(&event), false)?;
     let violations = schemas::check(&api.config().schemas, std::slice::from_ref(&event), false)
         .await
@@ -72,10 +75,13 @@ pub async fn accept_one(
     let mut accepted = store_one(api, &headers, Submission { violations, ..submission }).await?;
     // They would keep one of the connection's buffers for the whole wait.
     drop(headers);
-    if let Some(waiter) = waiter {
-        accepted.status = waiter.follow(accepted.message_id, accepted.status).await;
-    }
-    Ok(accepted)
+    let Some(waiter) = waiter else { return Ok(accepted.into_response()) };
+    let id = accepted.message_id;
+    accepted.status = waiter.follow(id, accepted.status).await;
+    let last_read = tokio::time::timeout(LAST_READ, messages::read(api, caller, id)).await;
+    let Ok(Ok((message, memory))) = last_read else { return Ok(accepted.into_response()) };
+    (accepted.status, accepted.deliveries) = (message.status, Some(message.deliveries));
+    Ok(accepted_as(id, answer::holding(answer::to_json(&accepted), memory)))
 }
 
 pub async fn store_one(
@@ -95,9 +101,12 @@ impl IntoResponse for AcceptedBatch {
 
 impl IntoResponse for Accepted {
     fn into_response(self) -> Response {
-        let location = format!("/messages/{}", self.message_id);
-        (StatusCode::ACCEPTED, [(header::LOCATION, location)], Json(self)).into_response()
+        accepted_as(self.message_id, Json(self))
     }
+}
+
+fn accepted_as(id: Uuid, body: impl IntoResponse) -> Response {
+    (StatusCode::ACCEPTED, [(header::LOCATION, format!("/messages/{id}"))], body).into_response()
 }
 
 async fn submit(
@@ -111,11 +120,7 @@ async fn submit(
     let state = traceparent::state(states.filter_map(|value| value.to_str().ok()));
     if let Some(state) = state.filter(|_| parent.is_some()) {
         let all = submission.events.iter_mut().map(|event| &mut event.headers);
-        let has_own = |own: &Headers| {
-            own.contains(traceparent::HEADER) || own.contains(traceparent::STATE_HEADER)
-        };
-        all.filter(|own| !has_own(own))
-            .for_each(|own| own.insert(traceparent::STATE_HEADER, &state));
+        all.for_each(|headers| traceparent::hand_on_state(&state, headers));
     }
     let span = Span::start(Step::Accept, || parent.clone());
     let parent = span.as_ref().map(Span::traceparent).or(parent);

@@ -61,6 +61,7 @@ struct Parameters {
     #[param(inline)]
     #[serde(default, deserialize_with = "lenient::optional_word")]
     wait: Option<Goal>,
+    subscription: Option<String>,
     #[param(minimum = 0, maximum = 120)]
     timeout: Option<f64>,
     /// `empty` leaves the body out of the 202, for senders that take any body for a failure.
@@ -112,11 +113,11 @@ enum OneOrBatch {
 async fn send_cloud_events(
     State(api): State<Api>,
     caller: Caller,
-    Query(Parameters { wait, timeout, answer }): Query<Parameters>,
+    Query(Parameters { wait, subscription, timeout, answer }): Query<Parameters>,
     request: Request,
 ) -> Result<Response, Problem> {
     let wants_no_body = answer.is_some() || prefers_no_body(request.headers());
-    let mut response = accept(&api, &caller, Wait { wait, timeout }, request).await?;
+    let mut response = accept(&api, &caller, Wait { wait, subscription, timeout }, request).await?;
     if wants_no_body {
         response.headers_mut().remove(header::CONTENT_TYPE);
         *response.body_mut() = Body::empty();
@@ -156,6 +157,5 @@ async fn accept(
         return Ok(accepted.await?.into_response());
     };
     drop(body);
-    let accepted = accept_one(api, caller, headers, &wait, event, Sameness::Json, memory);
-    Ok(accepted.await?.into_response())
+    accept_one(api, caller, headers, &wait, event, Sameness::Json, memory).await
 }

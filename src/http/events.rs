@@ -3,6 +3,7 @@
 use axum::{
     extract::{Request, State},
     http::{HeaderMap, header},
+    response::Response,
 };
 use bytes::Bytes;
 use serde::Deserialize;
@@ -48,7 +49,7 @@ async fn send_event(
     caller: Caller,
     Query(wait): Query<Wait>,
     request: Request,
-) -> Result<Accepted, Problem> {
+) -> Result<Response, Problem> {
     let ((headers, body), config) = (body::split(request), api.config());
     let limit = config.rules.max_envelope();
     let (body, memory) =
@@ -108,6 +109,7 @@ struct TopicParameters {
     #[param(inline)]
     #[serde(default, deserialize_with = "lenient::optional_word")]
     wait: Option<Goal>,
+    subscription: Option<String>,
     #[param(minimum = 0, maximum = 120)]
     timeout: Option<f64>,
 }
@@ -136,7 +138,7 @@ async fn send_to_topic(
     Segment(routing_key): Segment,
     Query(given): Query<TopicParameters>,
     request: Request,
-) -> Result<Accepted, Problem> {
+) -> Result<Response, Problem> {
     let ((headers, body), config) = (body::split(request), api.config());
     let limit = config.rules.max_payload + '\u{feff}'.len_utf8();
     let (body, memory) =
@@ -162,7 +164,7 @@ async fn send_to_topic(
     };
     let read = || envelope.into_event(bare_payload(&headers, &body)?, &config.rules);
     let event = long_work::REQUESTS.run(body.len(), read).await?;
-    let wait = Wait { wait: given.wait, timeout: given.timeout };
+    let wait = Wait { wait: given.wait, subscription: given.subscription, timeout: given.timeout };
     drop(body);
     accept_one(&api, &caller, headers, &wait, event, Sameness::Bytes, memory).await
 }

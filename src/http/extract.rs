@@ -6,13 +6,14 @@ use axum::{
     extract::{FromRequest, FromRequestParts, Path, Request},
     http::{HeaderMap, Method, header::AsHeaderName, request::Parts},
 };
-use serde::de::DeserializeOwned;
+use bytes::Bytes;
+use serde::{Deserialize, de::DeserializeOwned};
 use uuid::Uuid;
 
 use super::{Api, Problem, body};
 use crate::{
     model::{Fault, Invalid, json, limits},
-    runtime::long_work,
+    runtime::{budget::Share, long_work},
 };
 
 pub fn header_text(headers: &HeaderMap, name: impl AsHeaderName) -> Option<&str> {
@@ -66,7 +67,26 @@ impl<S: Send + Sync> FromRequestParts<S> for Segment {
     }
 }
 
-/// A JSON object as the body. None at all is the same as `{}`, and so is the `[]` that PHP writes.
+/// A body of options. None at all is the same as `{}`, and so is the `[]` that PHP writes.
+pub fn options<'a, T: Deserialize<'a>>(body: &'a [u8]) -> Result<T, Invalid> {
+    let text = json::text(body)?;
+    json::object(if matches!(text.trim(), "" | "[]") { "{}" } else { text })
+}
+
+/// A body that may bring a batch's worth of events, and the memory that stands for it.
+pub struct BodyWithEvents(pub Bytes, pub Share);
+
+impl FromRequest<Api> for BodyWithEvents {
+    type Rejection = Problem;
+
+    async fn from_request(request: Request, _: &Api) -> Result<Self, Problem> {
+        let ((headers, body), limit) = (body::split(request), limits::BATCH_BYTES);
+        let read = body::read(&headers, body, body::Takes::Json, limit, body::Sender::Known).await;
+        read.map(|(bytes, memory)| Self(bytes, memory))
+    }
+}
+
+/// A body of [`options`] that keep nothing of it.
 pub struct Body<T, const LIMIT: usize = { limits::REQUEST_BYTES }>(pub T);
 
 impl<T: DeserializeOwned, const LIMIT: usize> FromRequest<Api> for Body<T, LIMIT> {
@@ -78,12 +98,11 @@ impl<T: DeserializeOwned, const LIMIT: usize> FromRequest<Api> for Body<T, LIMIT
             body::read(&request.headers, body, body::Takes::Json, LIMIT, body::Sender::Known)
                 .await?;
         let read = || {
-            let text = json::text(&bytes)?;
-            if json::has_more_values(text, limits::REQUEST_VALUES) {
+            if json::has_more_values(json::text(&bytes)?, limits::REQUEST_VALUES) {
                 let reason = format!("the body has more than {} values", limits::REQUEST_VALUES);
                 return Err(Invalid::new(Fault::BadValue, reason));
             }
-            json::object(if matches!(text.trim(), "" | "[]") { "{}" } else { text })
+            options(&bytes)
         };
         Ok(Self(long_work::REQUESTS.run(bytes.len(), read).await?))
     }

@@ -1,4 +1,4 @@
-//! Ending and extending leases over HTTP.
+//! Nacking, extending and releasing leases over HTTP.
 
 use std::time::Duration;
 
@@ -11,7 +11,6 @@ use uuid::Uuid;
 
 use super::{
     Api, Problem, Routes,
-    auth::Caller,
     extract::{Body, seconds},
     subscriptions::Named,
 };
@@ -22,15 +21,11 @@ use crate::model::{
 };
 
 pub fn routes() -> Routes {
-    Routes::new()
-        .routes(routes!(ack))
-        .routes(routes!(nack))
-        .routes(routes!(extend))
-        .routes(routes!(release))
+    Routes::new().routes(routes!(nack)).routes(routes!(extend)).routes(routes!(release))
 }
 
 /// Fails if Postgres refuses any of the reports, though it has then recorded the others.
-async fn record(api: &Api, reports: Vec<(Uuid, Report)>) -> Result<Vec<Outcome>, Problem> {
+pub async fn record(api: &Api, reports: Vec<(Uuid, Report)>) -> Result<Vec<Outcome>, Problem> {
     let ids: Vec<Uuid> = reports.iter().map(|(id, _)| *id).collect();
     let outcomes = api.reports.record(reports).await?;
     let refused = |id| {
@@ -40,7 +35,7 @@ async fn record(api: &Api, reports: Vec<(Uuid, Report)>) -> Result<Vec<Outcome>,
     outcomes.into_iter().zip(ids).map(|(outcome, id)| outcome.map_err(|_| refused(id))).collect()
 }
 
-fn check_count(field: &str, count: usize) -> Result<(), Invalid> {
+pub fn check_count(field: &str, count: usize) -> Result<(), Invalid> {
     match count {
         ..=limits::PULL_MESSAGES => Ok(()),
         _ => Err(Invalid::field(field, format!("holds at most {}", limits::PULL_MESSAGES))),
@@ -51,35 +46,34 @@ fn check_count(field: &str, count: usize) -> Result<(), Invalid> {
 #[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields, expecting = "an object with `message_id` and `lease_id`")]
 pub struct Lease {
-    message_id: Uuid,
+    pub message_id: Uuid,
     #[schema(value_type = Option<String>, nullable = false)]
-    lease_id: Option<LeaseId>,
+    pub lease_id: Option<LeaseId>,
     /// After a release, the next holder has the same attempt. So prefer `lease_id`.
     #[schema(nullable = false)]
     #[serde(default, deserialize_with = "lenient::whole")]
-    attempt: Option<i32>,
+    pub attempt: Option<i32>,
 }
 
 impl Lease {
-    fn holder(&self, subscription: &str) -> Result<Holder, Invalid> {
+    pub fn holder(&self, subscription: &str) -> Result<Holder, Invalid> {
         let by_id = self.lease_id.map(|id| id.holder(self.message_id, subscription));
         let missing = || Invalid::field("attempt", "is needed, unless `lease_id` is given");
         by_id.or(self.attempt.map(Holder::Attempt)).ok_or_else(missing)
     }
 }
 
-/// One report for each lease of the list `field`.
+/// One report for each lease.
 fn reports(
     subscription: &str,
-    field: &str,
     leases: &[Lease],
     change: impl Fn(Holder) -> DeliveryChange,
 ) -> Result<Vec<(Uuid, Report)>, Invalid> {
-    check_count(field, leases.len())?;
+    check_count("leases", leases.len())?;
     let report = |(index, lease): (usize, &Lease)| {
         let holder = lease
             .holder(subscription)
-            .map_err(|it| it.in_field(&format!("{field}[{index}].attempt")))?;
+            .map_err(|it| it.in_field(&format!("leases[{index}].attempt")))?;
         Ok((lease.message_id, Report::new(subscription, change(holder))))
     };
     leases.iter().enumerate().map(report).collect()
@@ -110,77 +104,11 @@ impl Named {
         leases: &[Lease],
         change: impl Fn(Holder) -> DeliveryChange,
     ) -> Result<(Option<DateTime<Utc>>, Vec<Uuid>), Problem> {
-        let outcomes = record(api, reports(&self.0.name, "leases", leases, change)?).await?;
+        let outcomes = record(api, reports(&self.0.name, leases, change)?).await?;
         let end = outcomes.iter().filter_map(|outcome| outcome.applied()?.lease_expires_at).min();
         let stale = leases.iter().zip(&outcomes).filter(|(_, outcome)| outcome.applied().is_none());
         Ok((end, stale.map(|(lease, _)| lease.message_id).collect()))
     }
-}
-
-#[derive(Deserialize, ToSchema)]
-#[serde(deny_unknown_fields)]
-struct Ack {
-    /// Acks these leases and no others.
-    #[schema(max_items = 1000, nullable = false)]
-    leases: Option<Vec<Lease>>,
-    /// Acks these messages, whoever holds them.
-    #[schema(max_items = 1000, nullable = false)]
-    message_ids: Option<Vec<Uuid>>,
-}
-
-#[derive(Serialize, ToSchema)]
-pub struct Acked {
-    /// The ids that are not this subscription's messages.
-    pub unknown: Vec<Uuid>,
-    /// With `leases`, the messages whose ack did not count: another lease is live, or they have been replayed.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub stale: Option<Vec<Uuid>>,
-}
-
-pub fn acks(
-    subscription: &str,
-    field: &str,
-    leases: &[Lease],
-) -> Result<Vec<(Uuid, Report)>, Invalid> {
-    reports(subscription, field, leases, |holder| DeliveryChange::Consumed { holder })
-}
-
-pub async fn record_acks(api: &Api, acks: Vec<(Uuid, Report)>) -> Result<Acked, Problem> {
-    let ids = Vec::from_iter(acks.iter().map(|(id, _)| *id));
-    let outcomes = record(api, acks).await?;
-    let with = |wanted| {
-        ids.iter().zip(&outcomes).filter(|(_, it)| **it == wanted).map(|(id, _)| *id).collect()
-    };
-    Ok(Acked { unknown: with(Outcome::NotFound), stale: Some(with(Outcome::Stale)) })
-}
-
-/// Mark messages as consumed
-///
-/// A repeated ack succeeds. So does a late one, unless another lease is live or the message has been replayed
-/// since. For an AMQP consumer this does what a `consumed` receipt does.
-#[utoipa::path(post, path = "/subscriptions/{name}/ack", tag = "subscriptions",
-    params(("name" = String, Path, example = "billing")), request_body = Ack,
-    responses((status = 200, body = Acked, description = "Recorded")),
-)]
-async fn ack(
-    State(api): State<Api>,
-    Caller(rights): Caller,
-    Named(subscription): Named,
-    Body(Ack { leases, message_ids }): Body<Ack>,
-) -> Result<Json<Acked>, Problem> {
-    if leases.is_none() && message_ids.is_none() {
-        return Err(Invalid::field("message_ids", "is needed, unless `leases` is given").into());
-    }
-    let (name, ids) = (&subscription.name, message_ids.unwrap_or_default());
-    check_count("message_ids", ids.len())?;
-    let mut all = acks(name, "leases", leases.as_deref().unwrap_or_default())?;
-    let by_id = Report::new(name, DeliveryChange::Consumed { holder: Holder::Unnamed });
-    all.extend(ids.into_iter().map(|id| (id, by_id.clone())));
-    // Joining a message gives the right to read it, which the key must therefore have already.
-    let joins_subscription = rights.is_operator && subscription.is_bound_elsewhere();
-    all.iter_mut().for_each(|(_, report)| report.joins_subscription = joins_subscription);
-    let acked = record_acks(&api, all).await?;
-    Ok(Json(Acked { stale: leases.and(acked.stale), ..acked }))
 }
 
 #[derive(Deserialize, ToSchema)]

@@ -38,7 +38,11 @@ fn no_such_message() -> Problem {
     Problem::not_found("no such message; it may be past retention")
 }
 
-async fn read(api: &Api, Caller(rights): &Caller, id: Uuid) -> Result<(Message, Share), Problem> {
+pub async fn read(
+    api: &Api,
+    Caller(rights): &Caller,
+    id: Uuid,
+) -> Result<(Message, Share), Problem> {
     let (message, memory) = api.statuses.read(id).await?.ok_or_else(no_such_message)??;
     let message = readable(api, rights, vec![message]).await?.pop().ok_or_else(no_such_message)?;
     Ok((message, memory))
@@ -59,7 +63,7 @@ pub async fn readable(
         return Ok(messages);
     }
     messages.retain(|message| rights.may_read(message));
-    messages.iter_mut().for_each(|message| rights.hide_others_failures(message));
+    messages.iter_mut().for_each(|message| rights.hide_others_answers(message));
     let deliveries = messages.iter_mut().flat_map(|message| &mut message.deliveries);
     let held = Vec::from_iter(deliveries.filter(|delivery| delivery.held_by.is_some()));
     if !held.is_empty() {
@@ -84,7 +88,7 @@ async fn get_message(
     MessageId(id): MessageId,
     Query(wait): Query<Wait>,
 ) -> Result<Response, Problem> {
-    if let Some(waiter) = wait.join(&api)? {
+    if let Some(waiter) = wait.join(&api).await? {
         let status = read(&api, &caller, id).await?.0.status;
         waiter.follow(id, status).await;
     }

@@ -112,10 +112,17 @@ impl Gauges<'_> {
         of_each("blocked_keys", "Ordering keys that a dead letter has stopped.", |each| {
             each.ordered.then_some(each.blocked_keys as f64)
         })?;
-        of_each("subscription_ok", "0 if it is paused or does not match the settings.", |each| {
-            (each.state != SubscriptionState::Unknown)
-                .then(|| f64::from(each.state == SubscriptionState::Ok))
-        })
+        of_each("subscription_failing", "1 while its consumer fails on every message.", |each| {
+            each.is_tracked.then(|| f64::from(each.state == SubscriptionState::Failing))
+        })?;
+        of_each(
+            "subscription_ok",
+            "0 if it is paused, is failing or does not match the settings.",
+            |each| {
+                (each.state != SubscriptionState::Unknown)
+                    .then(|| f64::from(each.state == SubscriptionState::Ok))
+            },
+        )
     }
 
     fn one(&mut self, name: &str, help: &str, value: f64) -> prometheus::Result<()> {

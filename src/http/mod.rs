@@ -1,6 +1,7 @@
 //! The HTTP API. The only place that names axum.
 
 mod accepting;
+mod acking;
 mod answer;
 mod audit;
 mod auth;
@@ -44,7 +45,7 @@ use utoipa_swagger_ui::SwaggerUi;
 use crate::{
     accept::Intake,
     config::{Config, LiveConfig},
-    consume::{pull::Puller, reports::Reports},
+    consume::{emit::Emissions, pull::Puller, reports::Reports},
     model::access::OpenAccess,
     observe::{history::History, stats::StatsReader, statuses::Statuses, waiting::Waiters},
     store::Store,
@@ -63,6 +64,7 @@ pub struct Services {
     pub intake: Intake,
     pub puller: Arc<Puller>,
     pub reports: Arc<Reports>,
+    pub emissions: Emissions,
     /// Cancelled at SIGTERM, after which the gateway may serve on for a while.
     pub draining: CancellationToken,
 }
@@ -85,6 +87,7 @@ fn routes() -> (Router<Api>, Router<Api>, utoipa::openapi::OpenApi) {
         .merge(listing::routes())
         .merge(messages::routes())
         .merge(pulling::routes())
+        .merge(acking::routes())
         .merge(leases::routes())
         .merge(blocked::routes())
         .merge(bulk::routes())

@@ -35,9 +35,9 @@ pub struct Problem {
     /// The field, parameter or header at fault. With `schema_violation`, a JSON pointer into the payload.
     #[serde(skip_serializing_if = "Option::is_none")]
     field: Option<String>,
-    /// In a batch, the event at fault, from 0.
+    /// In a batch or in a lease's `events`, the event at fault, from 0.
     #[serde(skip_serializing_if = "Option::is_none")]
-    index: Option<usize>,
+    pub index: Option<usize>,
     /// The line of the body, from 1.
     #[serde(skip_serializing_if = "Option::is_none")]
     line: Option<usize>,
@@ -69,6 +69,22 @@ impl Problem {
 
     pub fn at(self, field: &str, index: Option<usize>) -> Self {
         Self { field: Some(field.to_owned()), index, ..self }
+    }
+
+    /// For a problem with the part of the body at `path`, which takes the place of any index.
+    pub fn within(self, path: &str) -> Self {
+        let position = self.index.map(|index| format!("event at index {index}: "));
+        let detail = position.and_then(|it| self.detail.strip_prefix(&it)).unwrap_or(&self.detail);
+        let field = match self.field.as_deref() {
+            _ if self.code == "schema_violation" => self.field.clone(),
+            None | Some("") => Some(path.to_owned()),
+            Some(field) => Some(format!("{path}.{field}")),
+        };
+        Self { detail: format!("{path}: {detail}").into(), field, index: None, ..self }
+    }
+
+    pub fn with_index(self, index: usize) -> Self {
+        Self { index: Some(index), ..self }
     }
 
     pub fn retry_after(self, wait: std::time::Duration) -> Self {

@@ -12,9 +12,12 @@ use utoipa_axum::routes;
 use uuid::Uuid;
 
 use super::{
-    Api, Problem, Routes, answer, connection,
-    extract::{Body, seconds},
-    leases::{self, Lease},
+    Api, Problem, Routes,
+    acking::{AckedLease, Acks},
+    answer,
+    auth::Caller,
+    connection,
+    extract::{self, BodyWithEvents, seconds},
     subscriptions::Named,
 };
 use crate::{
@@ -32,7 +35,7 @@ pub fn routes() -> Routes {
 #[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 #[schema(examples(json!({"max": 10})))]
-struct PullRequest {
+struct PullRequest<'a> {
     /// 1 if absent.
     #[schema(minimum = 1, maximum = 1000)]
     #[serde(default, deserialize_with = "lenient::whole")]
@@ -51,8 +54,28 @@ struct PullRequest {
     #[serde(default, deserialize_with = "lenient::whole")]
     per_key: Option<usize>,
     /// Leases to ack before any more are leased.
-    #[schema(max_items = 1000)]
-    ack: Option<Vec<Lease>>,
+    #[serde(borrow)]
+    #[schema(value_type = Option<Vec<AckedLease>>, max_items = 1000)]
+    ack: Option<&'a RawValue>,
+}
+
+impl PullRequest<'_> {
+    fn checked(&self, named: &Named) -> Result<Pull, Problem> {
+        let wait = seconds("wait_seconds", self.wait_seconds, limits::WAIT)?;
+        let pull = Pull {
+            max: self.max.unwrap_or(1),
+            wait: wait.unwrap_or(DEFAULT_WAIT),
+            lease: named.lease(self.lease_seconds)?,
+            per_key: self.per_key.unwrap_or(1),
+        };
+        for (field, count) in [("max", pull.max), ("per_key", pull.per_key)] {
+            if !(1..=limits::PULL_MESSAGES).contains(&count) {
+                let reason = format!("must be 1 to {}", limits::PULL_MESSAGES);
+                return Err(Invalid::field(field, reason).into());
+            }
+        }
+        Ok(pull)
+    }
 }
 
 #[derive(Serialize, ToSchema)]
@@ -141,28 +164,26 @@ impl PulledMessage {
 )]
 async fn pull(
     State(api): State<Api>,
+    caller: Caller,
     named: Named,
-    Body(request): Body<PullRequest>,
+    BodyWithEvents(body, memory): BodyWithEvents,
 ) -> Result<Response, Problem> {
-    let wait = seconds("wait_seconds", request.wait_seconds, limits::WAIT)?;
-    let pull = Pull {
-        max: request.max.unwrap_or(1),
-        wait: connection::shorten_wait(wait.unwrap_or(DEFAULT_WAIT)),
-        lease: named.lease(request.lease_seconds)?,
-        per_key: request.per_key.unwrap_or(1),
+    let read = || {
+        let request: PullRequest = extract::options(&body)?;
+        let read_acks = |list| Acks::read(&named.0.name, ("ack", list), &body, &api.config().rules);
+        Ok::<_, Problem>((request.checked(&named)?, request.ack.map(read_acks).transpose()?))
     };
-    for (field, count) in [("max", pull.max), ("per_key", pull.per_key)] {
-        if !(1..=limits::PULL_MESSAGES).contains(&count) {
-            return Err(
-                Invalid::field(field, format!("must be 1 to {}", limits::PULL_MESSAGES)).into()
-            );
+    let (mut pull, acks) = long_work::REQUESTS.run(body.len(), read).await?;
+    // Or the pull would keep it for all its wait.
+    drop(body);
+    let stale = match acks.map(|acks| acks.record(&api, &caller, memory)) {
+        Some(recording) => {
+            let acked = Box::pin(recording).await?;
+            Some([acked.stale.unwrap_or_default(), acked.unknown].concat())
         }
-    }
-    let mut stale = None;
-    if let Some(acks) = request.ack {
-        let acked = leases::record_acks(&api, leases::acks(&named.0.name, "ack", &acks)?).await?;
-        stale = Some([acked.stale.unwrap_or_default(), acked.unknown].concat());
-    }
+        None => None,
+    };
+    pull.wait = connection::shorten_wait(pull.wait);
     let mut leased = api.puller.pull(&named.0.name, pull).await?;
     let bytes = leased.iter().map(|it| it.event.payload.len() + it.event.headers.bytes()).sum();
     let memory = leased.first_mut().map(|first| first.memory.split_off(0));

@@ -1,13 +1,13 @@
-//! `?wait=…&timeout=…`
+//! `?wait=…&subscription=…&timeout=…`
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use serde::Deserialize;
 use utoipa::IntoParams;
 
 use super::{Api, Problem, connection, extract::seconds};
 use crate::{
-    model::{Invalid, lenient, limits},
+    model::{Invalid, lenient, limits, subscription::Subscription},
     observe::waiting::{Goal, Waiter},
 };
 
@@ -21,6 +21,8 @@ pub struct Wait {
     #[param(inline)]
     #[serde(default, deserialize_with = "lenient::optional_word")]
     pub wait: Option<Goal>,
+    /// With `wait=consumed`, wait for this subscription's delivery alone.
+    pub subscription: Option<String>,
     /// In seconds; 30 if absent.
     #[param(minimum = 0, maximum = 120)]
     pub timeout: Option<f64>,
@@ -28,22 +30,33 @@ pub struct Wait {
 
 impl Wait {
     /// Called before anything is stored, so that a refusal leaves nothing in doubt.
-    pub fn join<'a>(&self, api: &'a Api) -> Result<Option<Waiter<'a>>, Problem> {
-        match (self.wait, seconds("timeout", self.timeout, limits::WAIT)?) {
-            (None, None) => Ok(None),
-            (None, Some(_)) => Err(Invalid::field("timeout", "applies only with `wait`").into()),
-            (Some(goal), timeout) => {
-                match api
-                    .waiters
-                    .join(goal, connection::shorten_wait(timeout.unwrap_or(DEFAULT_TIMEOUT)))
-                {
-                    None => Err(Problem::unavailable(
-                        "overloaded",
-                        "too many requests are waiting; try again, or without `wait`",
-                    )),
-                    waiter => Ok(waiter),
-                }
-            }
+    pub async fn join<'a>(&self, api: &'a Api) -> Result<Option<Waiter<'a>>, Problem> {
+        let timeout = seconds("timeout", self.timeout, limits::WAIT)?;
+        let subscription = self.subscription(api).await?;
+        let Some(goal) = self.wait else {
+            let misplaced = || Invalid::field("timeout", "applies only with `wait`").into();
+            return timeout.map_or(Ok(None), |_| Err(misplaced()));
+        };
+        let patience = connection::shorten_wait(timeout.unwrap_or(DEFAULT_TIMEOUT));
+        let overloaded = || {
+            let detail = "too many requests are waiting; try again, or without `wait`";
+            Problem::unavailable("overloaded", detail)
+        };
+        api.waiters.join(goal, subscription, patience).map(Some).ok_or_else(overloaded)
+    }
+
+    async fn subscription(&self, api: &Api) -> Result<Option<Arc<Subscription>>, Problem> {
+        let Some(name) = &self.subscription else { return Ok(None) };
+        let refuse = |reason| Err(Invalid::field("subscription", reason).into());
+        if self.wait != Some(Goal::Consumed) {
+            return refuse("applies only with `wait=consumed`".to_owned());
+        }
+        match api.store.subscription(name.trim()).await? {
+            None => refuse(format!("no subscription is named {name:?}")),
+            Some(found) if !found.is_tracked() => refuse(
+                "its consumers send no receipts, so nothing shows when it is consumed".to_owned(),
+            ),
+            found => Ok(found),
         }
     }
 }

@@ -64,14 +64,14 @@ impl Rights {
             || message.deliveries.iter().any(|each| self.may_consume(&each.subscription))
     }
 
-    /// Takes out the error texts of other subscriptions, which may quote their own data. The
+    /// Takes out the errors and results of other subscriptions, which may quote their own data. The
     /// sender and operators see them all.
-    pub fn hide_others_failures(&self, message: &mut Message) {
+    pub fn hide_others_answers(&self, message: &mut Message) {
         if !self.may_cancel(message) {
             let deliveries = message.deliveries.iter_mut();
-            deliveries
-                .filter(|delivery| !self.may_consume(&delivery.subscription))
-                .for_each(|delivery| delivery.failures.clear());
+            for delivery in deliveries.filter(|each| !self.may_consume(&each.subscription)) {
+                (delivery.failures, delivery.result) = Default::default();
+            }
         }
     }
 

@@ -34,6 +34,9 @@ pub struct Filter {
     pub idempotency_key: Option<String>,
     #[serde(default, deserialize_with = "lenient::id")]
     pub ordering_key: Option<String>,
+    /// The events that the handlers of this message emitted.
+    #[serde(default, deserialize_with = "lenient::uuid")]
+    pub caused_by: Option<Uuid>,
     /// Accepted at or after this time.
     #[serde(default, deserialize_with = "super::time::optional")]
     pub since: Option<DateTime<Utc>>,

@@ -6,6 +6,7 @@ use serde::{
     de::{DeserializeOwned, Error, IntoDeserializer, MapAccess, SeqAccess, Visitor},
 };
 use serde_json::{Value, value::RawValue};
+use uuid::Uuid;
 
 /// No number or boolean needs a longer string.
 const LONGEST_SPELLING: usize = 100;
@@ -101,6 +102,12 @@ pub fn id<'a, D: Deserializer<'a>>(input: D) -> Result<Option<String>, D::Error>
         Value::Number(number) if !number.is_f64() => Ok(Some(number.to_string())),
         _ => Err(EXPECTED.refusal()),
     }
+}
+
+/// A message's id, perhaps with white space round it.
+pub fn uuid<'a, D: Deserializer<'a>>(input: D) -> Result<Option<Uuid>, D::Error> {
+    let parse = |text: String| text.trim().parse().map_err(|_| Scalar("a message's id").refusal());
+    id(input)?.map(parse).transpose()
 }
 
 /// The text of an object, or the `[]` that PHP and Lua write for an empty one.

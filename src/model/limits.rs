@@ -37,6 +37,9 @@ pub const WAIT: Duration = Duration::from_secs(120);
 /// Fewer than the connections that an instance has memory for, so that waiters cannot shut out senders.
 pub const WAITERS: usize = 5000;
 pub const PULL_MESSAGES: usize = 1000;
+pub const RESULT_BYTES: usize = 64 * KIB;
+/// In one call that acks. Each of its leases may have a batch's worth.
+pub const EMITTED_EVENTS: usize = 5000;
 /// Beyond any real count, and far from overflowing.
 pub const ATTEMPT: i32 = 1_000_000_000;
 /// Longer error texts are cut, not refused.

@@ -2,6 +2,7 @@
 
 use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
 use utoipa::ToSchema;
 use uuid::Uuid;
 
@@ -39,6 +40,10 @@ pub struct Accepted {
     pub status: Status,
     /// The idempotency key was used before, and this is the message stored then.
     pub duplicate: bool,
+    /// After a `wait`, the message's deliveries as `GET /messages/{id}` has them.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(nullable = false)]
+    pub deliveries: Option<Vec<DeliveryState>>,
 }
 
 /// An accepted event and what became of it.
@@ -55,6 +60,8 @@ pub struct Message {
     pub routing_key: String,
     pub priority: i16,
     pub correlation_id: Option<String>,
+    /// The message whose handler emitted this one.
+    pub caused_by: Option<Uuid>,
     pub idempotency_key: Option<String>,
     pub ordering_key: Option<String>,
     #[schema(value_type = HashMap<String, Value>)]
@@ -88,7 +95,7 @@ pub struct Operation {
     pub subscription: Option<String>,
 }
 
-#[derive(Debug, Serialize, Deserialize, ToSchema)]
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub struct DeliveryState {
     #[schema(examples("billing"))]
     pub subscription: String,
@@ -100,6 +107,10 @@ pub struct DeliveryState {
     pub consumed_at: Option<DateTime<Utc>>,
     /// Empty for a key that may read the message only through another subscription.
     pub failures: Vec<Failure>,
+    /// What the consumer gave with its ack, if anything. It is hidden from the same keys as `failures`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(value_type = Option<Value>)]
+    pub result: Option<Box<RawValue>>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema, sqlx::Type)]

@@ -19,6 +19,8 @@ pub struct Outgoing {
     /// Only a copy for the head of a line has one.
     pub sequence: Option<i64>,
     pub expires_at: Option<DateTime<Utc>>,
+    /// Only a copy for a dead-letter queue has one.
+    pub error: Option<String>,
     /// How often sending it has gone wrong.
     pub setbacks: i32,
     /// Only for a first publish: a queue has refused it, so the others have it.
@@ -46,6 +48,7 @@ impl Outgoing {
             event: StoredEvent::new(event, accepted_at),
             expires_at: None,
             sequence: None,
+            error: None,
             needs_no_queue,
             setbacks: 0,
             was_nacked: false,

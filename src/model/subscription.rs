@@ -15,6 +15,10 @@ pub fn default_receipt_timeout() -> Duration {
     Duration::from_secs(30 * 60)
 }
 
+pub fn default_outage_limit() -> Duration {
+    Duration::from_secs(24 * 3600)
+}
+
 /// The exchange that leads to a subscription's queue alone, whatever the routing key.
 pub fn work_exchange(subscription: &str) -> String {
     format!("ackgate.work.{subscription}")
@@ -39,6 +43,9 @@ pub struct Subscription {
     /// How long an AMQP consumer may hold a message before it is taken for lost.
     #[serde(default = "default_receipt_timeout")]
     pub receipt_timeout: Duration,
+    /// How long an outage of the consumer keeps a delivery from dying of its ladder.
+    #[serde(default = "default_outage_limit")]
+    pub outage_limit: Duration,
     /// Keyed messages go through lines. Its queue is then not bound to the exchange.
     #[serde(default)]
     pub ordered: bool,
@@ -56,7 +63,7 @@ pub struct Subscription {
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Pause {
-    /// The operator's key.
+    /// The operator's key, or `endpoint` after a 410.
     pub by: String,
     pub reason: Option<String>,
 }

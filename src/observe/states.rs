@@ -11,7 +11,7 @@ use crate::{
     consume::{push::Pushers, receipt::Receipts},
     model::subscription::{Mode, Subscription},
     runtime::job::{Job, Run},
-    store::Store,
+    store::{self, Store, outages::Outage},
     subscriptions::{QueueState, Topology},
 };
 
@@ -20,6 +20,7 @@ use crate::{
 pub enum SubscriptionState {
     Ok,
     Paused,
+    Failing,
     Misconfigured,
     Unknown,
 }
@@ -36,6 +37,8 @@ pub struct States {
     topology: Arc<Topology>,
     pushers: Pushers,
     receipts: Arc<Receipts>,
+    /// By subscription, as they were a second ago.
+    outages: Mutex<HashMap<String, Outage>>,
     last_seen: Mutex<HashMap<String, Condition>>,
 }
 
@@ -48,8 +51,7 @@ impl Job for StateClock {
     }
 
     async fn pass(&mut self, _: &Run) -> anyhow::Result<Duration> {
-        // This is also how a pause on another instance gets known within a second.
-        let read = self.0.store.current_catalog().await;
+        let read = self.0.read_shared_state().await;
         self.0.now();
         read?;
         Ok(Duration::from_secs(1))
@@ -63,21 +65,52 @@ impl States {
         pushers: Pushers,
         receipts: Arc<Receipts>,
     ) -> Self {
-        Self { store, topology, pushers, receipts, last_seen: Mutex::default() }
+        let (outages, last_seen) = Default::default();
+        Self { store, topology, pushers, receipts, outages, last_seen }
+    }
+
+    async fn read_shared_state(&self) -> store::Result<()> {
+        // This is also how a pause on another instance gets known within a second.
+        self.store.current_catalog().await?;
+        let outages = self.store.outages().await?;
+        let now = HashMap::from_iter(outages.into_iter().map(|it| (it.subscription.clone(), it)));
+        let mut known = self.outages.lock();
+        // The error may quote a message, and a log cannot be erased.
+        for subscription in now.keys().filter(|name| !known.contains_key(*name)) {
+            tracing::warn!(subscription, "the consumer is failing; /stats has the error");
+        }
+        for subscription in known.keys().filter(|name| !now.contains_key(*name)) {
+            tracing::info!(subscription, "the consumer is no longer failing");
+        }
+        *known = now;
+        Ok(())
     }
 
     /// By subscription.
     pub fn now(&self) -> HashMap<String, Condition> {
-        let mut last_seen = self.last_seen.lock();
+        let (mut last_seen, outages) = (self.last_seen.lock(), self.outages.lock());
         let (catalog, declared) = (self.store.catalog(), self.topology.declared().ok());
-        let known = catalog.subscriptions.iter().map(|each| {
+        let conditions = catalog.subscriptions.iter().map(|each| {
             let queue = declared.as_ref().and_then(|all| all.queues.get(&each.name));
-            (&each.name, self.state(each, queue))
-        });
-        let conditions = known.map(|(name, (state, detail))| {
-            let unchanged = last_seen.get(name).filter(|before| before.state == state);
-            let since = unchanged.map_or_else(Utc::now, |before| before.since);
-            (name.clone(), Condition { state, detail, since })
+            let outage = outages.get(&each.name).filter(|_| each.is_tracked());
+            let condition = match (self.state(each, queue), outage) {
+                ((SubscriptionState::Ok, _), Some(Outage { failing_since, error, .. })) => {
+                    Condition {
+                        state: SubscriptionState::Failing,
+                        detail: Some(error.as_deref().unwrap_or("its messages fail").to_owned()),
+                        since: *failing_since,
+                    }
+                }
+                ((state, detail), _) => {
+                    let unchanged = last_seen.get(&each.name).filter(|it| it.state == state);
+                    Condition {
+                        state,
+                        detail,
+                        since: unchanged.map_or_else(Utc::now, |it| it.since),
+                    }
+                }
+            };
+            (each.name.clone(), condition)
         });
         *last_seen = conditions.collect();
         last_seen.clone()

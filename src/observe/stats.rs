@@ -68,11 +68,11 @@ pub struct SubscriptionStats {
     /// Where it pushes to, without a login or a query. Only operators see it.
     pub url: Option<String>,
     pub state: SubscriptionState,
-    /// Why it is not `ok`.
+    /// Why it is not `ok`. While it is `failing`, the commonest error.
     pub detail: Option<String>,
-    /// The key of the operator who has paused it.
+    /// The key of the operator who has paused it, or `endpoint` after a 410.
     pub paused_by: Option<String>,
-    /// When this instance saw the state change, or else when it started.
+    /// When it began `failing`. For another state, when this instance saw the change, or else when it started.
     pub state_since: DateTime<Utc>,
     /// Messages that were waiting for a consumer a few seconds ago. In mode `amqp` those are the ready ones in
     /// the queue, and this is null while the broker is down.
@@ -99,10 +99,16 @@ impl Stats {
             job.last_error = Some("set a message aside; an operator's key shows which".to_owned());
         }
         for each in &mut self.subscriptions {
-            if each.state == SubscriptionState::Paused && each.paused_by.is_none() {
-                let detail = "its endpoint takes no pushes; an operator's key shows its answer";
-                each.detail = Some(detail.to_owned());
-            }
+            let detail = match each.state {
+                SubscriptionState::Paused if each.paused_by.is_none() => {
+                    "its endpoint takes no pushes; an operator's key shows its answer"
+                }
+                SubscriptionState::Failing => {
+                    "its messages fail; an operator's key shows the error"
+                }
+                _ => continue,
+            };
+            each.detail = Some(detail.to_owned());
         }
     }
 }

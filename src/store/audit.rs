@@ -18,7 +18,7 @@ pub struct AuditEntry {
     #[serde(skip)]
     pub id: i64,
     pub at: DateTime<Utc>,
-    /// `key:NAME`, `anonymous`, or `file` for a change that the settings file has brought.
+    /// `key:NAME`, `anonymous`, `file` for a change that the settings file has brought, or `endpoint` for the pause after a 410.
     #[schema(examples("key:on-call"))]
     pub key: String,
     /// `replay`, `discard`, `cancel`, `erase`, `pause`, `resume`, `backfill`, `change` or `prune`. Later versions may add more.

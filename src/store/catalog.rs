@@ -215,7 +215,8 @@ impl Store {
 
     pub async fn remove_subscription(&self, name: &str) -> Result<()> {
         let query = sqlx::query(
-            "WITH waits AS (DELETE FROM ackgate.push_waits WHERE subscription = $1)
+            "WITH waits AS (DELETE FROM ackgate.push_waits WHERE subscription = $1),
+                streak AS (DELETE FROM ackgate.streaks WHERE subscription = $1)
             DELETE FROM ackgate.subscriptions WHERE name = $1",
         );
         self.run(async |db| query.bind(name).execute(db).await.map(drop)).await

@@ -1,6 +1,6 @@
 //! Leasing and acking, each as one statement. Both are shortcuts for what the state machine would do.
 
-use std::time::Duration;
+use std::{collections::BTreeSet, time::Duration};
 
 use chrono::{DateTime, Utc};
 use sqlx::{FromRow, Row, postgres::PgRow};
@@ -162,8 +162,9 @@ impl Store {
         Ok(readable(&self.run(async |db| read.fetch_all(db).await).await?))
     }
 
-    /// The plain ack, which nearly every one is: its lease is still the delivery's, outside any line. Gives
-    /// how long each message had been due, or `None` for an ack that is left to the state machine.
+    /// The plain ack, which nearly every one is: its lease is still the delivery's, outside any line, and it ends no
+    /// streak of failures. Gives how long each message had been due, or `None` for an ack that is left to the
+    /// state machine.
     pub async fn ack_plainly(
         &self,
         acks: &[(Uuid, &str, Holder)],
@@ -181,7 +182,9 @@ impl Store {
                 USING unnest($1::uuid[], $2::text[], $3::timestamptz[], $4::integer[]) WITH ORDINALITY AS given (id, name, lease, attempt, position)
                 WHERE message_id = ANY (ARRAY[id]) AND subscription = ANY (ARRAY[name]) AND ordering_key IS NULL
                     AND (leased_at, attempts) = (coalesce(lease, leased_at), coalesce(attempt, attempts))
-                    AND status || '' = 'processing'
+                    AND status || '' = 'processing' AND name <> ALL (ARRAY(
+                        SELECT name FROM unnest($5::text[]) AS name WHERE (SELECT messages <> '{}' FROM ackgate.streaks
+                            WHERE subscription BETWEEN name AND name ORDER BY subscription DESC LIMIT 1)))
                 RETURNING id, name, attempts, history, position, date_part('epoch', now() - open_since) AS age
             ), ended AS (
                 INSERT INTO ackgate.tracker (message_id, subscription, attempts, ended_at, history)
@@ -200,7 +203,8 @@ impl Store {
         .bind(column(&sorted, |(_, (.., holder))| match holder {
             Holder::Attempt(attempt) => Some(*attempt),
             _ => None,
-        }));
+        }))
+        .bind(Vec::from_iter(BTreeSet::from_iter(acks.iter().map(|(_, name, _)| *name))));
         let (acked, consumed): (Vec<(i64, f64)>, i64) =
             self.run(async |db| query.fetch_one(db).await).await?;
         for (position, age) in acked {

@@ -20,6 +20,7 @@ pub mod leases;
 pub mod lines;
 pub mod messages;
 mod migrations;
+pub mod outages;
 pub mod outbox;
 mod payload_search;
 mod push_waits;

@@ -58,12 +58,13 @@ impl Store {
                     maybe_sent = maybe_sent OR claimed_until IS NOT NULL
                 FROM sized WHERE bytes_before < $3 AND ctid = row_id
                 RETURNING message_id, subscription, attempts, exchange, setbacks, was_nacked, needs_no_queue, claimed_until,
-                    expires_at, sequence, place, date_part('epoch', now() - due_at) AS age
+                    expires_at, sequence, place, date_part('epoch', now() - due_at) AS age,
+                    CASE WHEN subscription <> '' THEN history ->> 'last_error' END AS error
             )
             SELECT message_id, subscription, CASE WHEN subscription <> '' THEN attempts END AS attempt, setbacks, was_nacked,
                 needs_no_queue, claimed_until, place, age, coalesce(claimed.exchange, events.exchange) AS exchange, routing_key, payload,
                 priority, correlation_id, headers, properties, traceparent, accepted_at, claimed.expires_at, ordering_key, sequence,
-                (SELECT catalog_version FROM ackgate.deployment)
+                error, (SELECT catalog_version FROM ackgate.deployment)
             FROM claimed, LATERAL (SELECT * FROM ackgate.events WHERE id = message_id OFFSET 0) AS events",
         )
         .bind(claim.lane)

@@ -56,7 +56,9 @@ impl Store {
     ) -> Result<Page> {
         let pattern = filter.payload.as_deref().map(PayloadPattern::new);
         let keys = [&filter.idempotency_key, &filter.correlation_id, &filter.ordering_key];
-        let is_narrow = filter.message_ids.is_some() || keys.iter().any(|key| key.is_some());
+        let is_narrow = filter.message_ids.is_some()
+            || filter.caused_by.is_some()
+            || keys.iter().any(|key| key.is_some());
         if is_narrow && pattern.is_none() {
             return self.candidates(filter, direction, cursor, limit).await;
         }
@@ -173,6 +175,9 @@ fn push_index(sql: &mut Sql, filter: &Filter) {
             .push_bind(key)
             .push(" UNION SELECT unnest(message_ids) FROM ackgate.batches WHERE idempotency_key = ")
             .push_bind(batch_key_digest(key)),
+        Filter { caused_by: Some(id), .. } => {
+            sql.push("SELECT id FROM ackgate.events WHERE caused_by = ").push_bind(id)
+        }
         Filter { correlation_id: Some(id), .. } => {
             sql.push("SELECT id FROM ackgate.events WHERE correlation_id = ").push_bind(id)
         }
@@ -210,6 +215,9 @@ fn push_conditions(sql: &mut Sql, filter: &Filter) {
         if let Some(text) = text {
             sql.push(format_args!(" AND {column} = ")).push_bind(text);
         }
+    }
+    if let Some(id) = filter.caused_by {
+        sql.push(" AND caused_by = ").push_bind(id);
     }
     if let Some(pattern) = &filter.topic {
         sql.push(" AND '.' || routing_key ~ ").push_bind(topic::regex(pattern));

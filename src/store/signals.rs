@@ -42,6 +42,9 @@ impl Signals {
     pub(super) fn announce(&self, news: News) {
         self.live.put(news.claimed, news.has_live_rows);
         self.deferred.put(Vec::new(), news.has_deferred_rows);
+        if news.has_unrouted_events {
+            self.unrouted.notify_one();
+        }
         news.ready.iter().for_each(|name| self.wake_pulls(name));
         METRICS.consumed.inc_by(news.consumed);
     }

@@ -3,6 +3,7 @@
 use chrono::{DateTime, Utc};
 use futures_util::TryStreamExt;
 use serde::{Deserialize, de::IntoDeserializer};
+use serde_json::value::RawValue;
 use sqlx::{FromRow, Row, postgres::PgRow, types::Json};
 use uuid::Uuid;
 
@@ -27,6 +28,7 @@ struct MessageRow {
     routing_key: String,
     priority: i16,
     correlation_id: Option<String>,
+    caused_by: Option<Uuid>,
     idempotency_key: Option<String>,
     ordering_key: Option<String>,
     #[sqlx(try_from = "Option<Json<Headers>>")]
@@ -78,7 +80,7 @@ impl Store {
     async fn find(&self, purpose: Use, ids: &[Uuid], mut take: impl FnMut(Found)) -> Result<()> {
         let query = sqlx::query(
             "SELECT place, id, status, source, exchange, routing_key, priority, correlation_id, idempotency_key, ordering_key,
-                headers, properties, accepted_at, deliver_at, expires_at, erased_at, states
+                caused_by, headers, properties, accepted_at, deliver_at, expires_at, erased_at, states
             FROM unnest($1::uuid[]) WITH ORDINALITY AS given (wanted, place),
             LATERAL (SELECT * FROM ackgate.events WHERE id = wanted OFFSET 0) AS events,
             LATERAL (
@@ -157,6 +159,7 @@ impl MessageRow {
                 attempts: state.attempts,
                 consumed_at: (status == DeliveryStatus::Consumed).then_some(state.due_at),
                 failures: history.failures,
+                result: history.result.and_then(|text| RawValue::from_string(text).ok()),
             });
         }
         operations.sort_by_key(|operation| operation.at);
@@ -171,6 +174,7 @@ impl MessageRow {
             routing_key: self.routing_key,
             priority: self.priority,
             correlation_id: self.correlation_id,
+            caused_by: self.caused_by,
             idempotency_key: self.idempotency_key,
             ordering_key: self.ordering_key,
             headers: self.headers,

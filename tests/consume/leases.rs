@@ -140,7 +140,8 @@ async fn a_pull_acks_before_it_leases_and_acks_nothing_if_it_is_refused() {
 #[tokio::test]
 async fn per_key_gives_a_keys_messages_in_order_and_takes_back_those_behind_a_failure() {
     let world = World::new().await;
-    let gateway = world.gateway(&format!("{ORDERED}retry = ['0s', '0s']\nlease = '1h'")).await;
+    let gateway =
+        world.gateway(&format!("{ORDERED}retry = ['0s', '0s', '0s']\nlease = '1h'")).await;
     let ids = gateway.send_keyed(&["a"; 6]).await;
     let four = async || pull_now(&gateway, json!({"max": 100, "per_key": 4})).await;
     let attempts =

@@ -2,11 +2,14 @@
 
 mod adoption;
 mod consumer_faults;
+mod emitting;
 mod inlet;
+mod isolation;
 mod leases;
 mod order;
 mod order_blocked;
 mod other_clients;
+mod outages;
 mod pausing;
 mod pulling;
 mod push_headers;
@@ -14,4 +17,5 @@ mod push_pace;
 pub mod pushing;
 mod receipts;
 mod recipes;
+mod results;
 mod retries;

@@ -7,7 +7,6 @@ use std::{
 };
 
 use futures_util::future::join_all;
-use serde_json::json;
 
 use crate::{
     consume::pushing::pushed_to,
@@ -104,11 +103,10 @@ async fn a_proxy_that_cannot_reach_the_endpoint_or_hangs_up_is_an_outage() {
             2 => url.set_scheme("https").unwrap(),
             _ => {}
         }
-        let gateway = world.gateway(&pushed_to(url, "retry = []")).await;
-        let ids = gateway.send_many(&["order.created"], 3).await;
+        let gateway = world.gateway(&pushed_to(url, "retry = ['10s']")).await;
+        gateway.send_many(&["order.created"], 5).await;
 
-        gateway.until_stats(|stats| stats["subscriptions"][0]["state"] == "paused").await;
-        assert_eq!(gateway.message(&ids[0]).await["deliveries"][0]["failures"], json!([]), "{how}");
+        gateway.until_state("failing").await;
         assert!(world.ids_with_status("dead").await.is_empty(), "{how}");
     };
     join_all([504, 521, 1, 2].map(outage)).await;

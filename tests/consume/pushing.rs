@@ -16,7 +16,7 @@ pub fn pushed_to(url: impl std::fmt::Display, more: &str) -> String {
 }
 
 #[tokio::test]
-async fn an_endpoint_that_is_down_uses_no_attempt() {
+async fn an_endpoint_that_cannot_be_reached_uses_no_attempt() {
     let world = World::new().await;
     let not_listening = tokio::net::TcpSocket::new_v4().unwrap();
     not_listening.bind(([127, 0, 0, 1], 0).into()).unwrap();
@@ -24,14 +24,10 @@ async fn an_endpoint_that_is_down_uses_no_attempt() {
     let mut refused =
         world.gateway(&pushed_to(format!("http://{unused_port}"), "retry = []")).await;
     refused.send_many(&["order.created"], 20).await;
-    refused.until_logged("push is paused").await;
+    let detail = refused.until_state("failing").await["detail"].take();
+    assert!(detail.as_str().unwrap().contains("refused"), "{detail}");
     refused.terminate().await;
-    let calls = Arc::new(AtomicUsize::new(0));
-    let endpoint = Endpoint::new(move |_, _| {
-        let status = [429, 502, 503].get(calls.fetch_add(1, SeqCst)).copied();
-        async move { status.unwrap_or(200) }
-    })
-    .await;
+    let endpoint = Endpoint::new(async |_, _| 200).await;
 
     let _gateway = world.gateway(&pushed_to(&endpoint.url, "retry = []\nconcurrency = 1")).await;
 

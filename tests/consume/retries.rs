@@ -55,7 +55,7 @@ async fn the_default_ladder_gives_four_attempts_then_a_replay_succeeds() {
 #[tokio::test]
 async fn every_attempt_has_the_original_key_and_bytes_and_one_dead_letter_follows() {
     let world = World::new().await;
-    let ladder = "retry = ['20ms', '20ms', '0s']\ndead_letter_queue = true";
+    let ladder = "retry = ['20ms', '20ms', '0s']\ndead_letter_queue = true\noutage_limit = '0s'";
     let (gateway, consumers) = in_each_mode(&world, ladder, succeed_at_five).await;
     let mut ids = Vec::new();
     for payload in AWKWARD_PAYLOADS {

@@ -190,7 +190,7 @@ fn without_echoes(answer: &mut Value) {
 
 #[tokio::test]
 async fn every_route_and_every_amqp_input_is_tried_with_every_kind_of_key() {
-    let endpoint = Endpoint::with_body(503, SECRET).await;
+    let endpoint = Endpoint::with_body(429, SECRET).await;
     let scene = Scene::new(&endpoint.url).await;
     let Scene { world, gateway, secret_ids, .. } = &scene;
     assert!(gateway.get("/stats").await.json["subscriptions"].to_string().contains(SECRET));

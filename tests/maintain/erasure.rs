@@ -102,7 +102,7 @@ async fn an_amqp_consumers_rejection_does_not_bring_an_erased_message_back() {
 }
 
 #[tokio::test]
-async fn an_endpoints_answer_stays_out_of_the_log() {
+async fn an_endpoints_answer_stays_out_of_the_log_and_is_erased_from_the_stats() {
     let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
     let url = format!("http://{}/", listener.local_addr().unwrap());
     let echo = axum::Router::new()
@@ -111,9 +111,12 @@ async fn an_endpoints_answer_stays_out_of_the_log() {
     let settings = format!("{ORDERS}mode = 'push'\nurl = '{url}'\nsecret_env = 'PUSH_SECRET'");
     let gateway = World::new().await.gateway(&settings).await;
 
-    gateway.post("/events", marked(0)).await.id();
+    gateway.post("/events/batch", (0..5).map(marked).collect()).await.ids();
 
-    gateway.until_logged("HTTP 502").await;
+    gateway.until_logged("the consumer is failing").await;
+    assert!(gateway.until_state("failing").await["detail"].as_str().unwrap().contains(MARKER));
+    gateway.post("/erasures", json!({"subscription": "orders"})).await.ok();
+    gateway.until_stats(|stats| stats["subscriptions"][0]["detail"] == "(erased)").await;
     assert!(!gateway.log().contains(MARKER));
 }
 

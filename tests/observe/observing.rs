@@ -66,13 +66,13 @@ async fn stats_say_what_is_stuck_and_why() {
 #[tokio::test]
 async fn a_paused_subscription_shows_its_cause() {
     let world = World::new().await;
-    let endpoint = Endpoint::new(async |_, _| 503).await;
+    let endpoint = Endpoint::new(async |_, _| 429).await;
     let gateway = world.gateway(&pushed_to(&endpoint.url, "")).await;
 
     gateway.send("order.created").await;
 
     let stats = gateway.until_stats(|stats| stats["subscriptions"][0]["state"] == "paused").await;
-    assert_eq!(stats["subscriptions"][0]["detail"], "HTTP 503");
+    assert_eq!(stats["subscriptions"][0]["detail"], "HTTP 429");
 }
 
 #[tokio::test]

@@ -1,14 +1,18 @@
 //! A consumer in any of the three modes. It keeps a ledger, and outlasts any server's outage.
 
 use std::{
-    sync::{Arc, Mutex},
+    collections::HashSet,
+    sync::{Arc, Mutex, OnceLock},
     time::Instant,
 };
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use futures_util::{StreamExt, future::try_join_all};
+use futures_util::{
+    StreamExt,
+    future::{join_all, try_join_all},
+};
 use lapin::{Channel, Connection, message::Delivery, types::AMQPValue};
-use serde_json::{json, value::RawValue};
+use serde_json::{Value, json, value::RawValue};
 use tokio::{sync::watch, task::JoinSet};
 
 use super::{Endpoint, client, pause, until};
@@ -41,15 +45,50 @@ pub enum Reply {
     GiveUp,
 }
 
-type Handler = Arc<dyn Fn(Attempt) -> Reply + Send + Sync>;
+/// Whether what a consumer depends on, such as its database, is there.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Health {
+    Up,
+    /// Each attempt waits until this ends.
+    Hung,
+    /// Each attempt fails, and the ledger does not hear of it.
+    Down,
+}
+
+/// Gives the envelopes that a pull consumer sends with its ack.
+type Emit = fn(&Attempt) -> Vec<Value>;
+
+struct Handler {
+    reply: Box<dyn Fn(&Attempt) -> Reply + Send + Sync>,
+    emit: OnceLock<Emit>,
+    health: watch::Sender<Health>,
+    /// The messages that wait for the end of a hang.
+    hung: Mutex<HashSet<String>>,
+    ledger: Mutex<Vec<Attempt>>,
+}
+
+impl Handler {
+    async fn handle(&self, mut attempt: Attempt) -> Reply {
+        if *self.health.borrow() == Health::Hung {
+            self.hung.lock().unwrap().insert(attempt.id.clone());
+        }
+        let health = *self.health.subscribe().wait_for(|it| *it != Health::Hung).await.unwrap();
+        if health == Health::Down {
+            return Reply::Fail;
+        }
+        attempt.at = Instant::now();
+        let reply = (self.reply)(&attempt);
+        self.ledger.lock().unwrap().push(attempt);
+        reply
+    }
+}
 
 pub struct Consumer {
     pub name: String,
     /// The subscription's section of the settings, to which more lines may be added.
     pub settings: String,
     mode: Mode,
-    attempts: Arc<Mutex<Vec<Attempt>>>,
-    handle: Handler,
+    handler: Arc<Handler>,
     is_away: watch::Sender<bool>,
     tasks: JoinSet<()>,
 }
@@ -69,14 +108,9 @@ impl Consumer {
         reply: impl Fn(&Attempt) -> Reply + Send + Sync + 'static,
     ) -> Self {
         let name = name.to_owned();
-        let attempts = Arc::<Mutex<Vec<_>>>::default();
-        let ledger = attempts.clone();
         let (mut tasks, is_away) = (JoinSet::new(), watch::Sender::new(false));
-        let handle: Handler = Arc::new(move |attempt| {
-            let reply = reply(&attempt);
-            ledger.lock().unwrap().push(attempt);
-            reply
-        });
+        let (health, (emit, hung, ledger)) = (watch::Sender::new(Health::Up), Default::default());
+        let handler = Arc::new(Handler { reply: Box::new(reply), emit, health, hung, ledger });
         let mut settings = format!(
             "[subscriptions.{name}]\ntopics = ['order.*']\nmode = '{}'\n",
             format!("{mode:?}").to_lowercase()
@@ -85,27 +119,31 @@ impl Consumer {
             Mode::Amqp => settings += "receipts = true\n",
             Mode::Pull => {}
             Mode::Push => {
-                let (handle, is_away) = (handle.clone(), is_away.clone());
+                let (handler, is_away) = (handler.clone(), is_away.clone());
                 let endpoint = Endpoint::new(move |attempt, _| {
-                    let reply = (!*is_away.borrow()).then(|| handle(attempt));
-                    std::future::ready(match reply {
-                        Some(Reply::Succeed) => 204,
-                        Some(Reply::Fail) => 500,
-                        Some(Reply::GiveUp) => 422,
-                        None => 503,
-                    })
+                    let (handler, is_away) = (handler.clone(), *is_away.borrow());
+                    async move {
+                        if is_away {
+                            return 429;
+                        }
+                        match handler.handle(attempt).await {
+                            Reply::Succeed => 204,
+                            Reply::Fail => 500,
+                            Reply::GiveUp => 422,
+                        }
+                    }
                 })
                 .await;
                 settings += &format!("url = '{}'\nsecret_env = 'PUSH_SECRET'\n", endpoint.url);
                 tasks = endpoint.server;
             }
         }
-        Self { name, settings, mode, attempts, handle, is_away, tasks }
+        Self { name, settings, mode, handler, is_away, tasks }
     }
 
     /// Adds a worker that reads from this broker or this gateway, as the mode has it.
     pub fn start(&mut self, amqp_url: &url::Url, gateway_url: &str) {
-        let (name, handle, mode) = (self.name.clone(), self.handle.clone(), self.mode);
+        let (name, handler, mode) = (self.name.clone(), self.handler.clone(), self.mode);
         let amqp_url = amqp_url.to_string();
         let url = format!("{gateway_url}/subscriptions/{name}");
         let mut is_away = self.is_away.subscribe();
@@ -113,10 +151,10 @@ impl Consumer {
             while is_away.wait_for(|is_away| !is_away).await.is_ok() {
                 match mode {
                     Mode::Amqp => tokio::select! {
-                        _ = read_queue(&amqp_url, &name, &handle) => {}
+                        _ = read_queue(&amqp_url, &name, &handler) => {}
                         _ = is_away.changed() => {}
                     },
-                    Mode::Pull => drop(pull(&url, &handle, &is_away).await),
+                    Mode::Pull => drop(pull(&url, &handler, &is_away).await),
                     Mode::Push => return,
                 }
                 pause(200).await;
@@ -129,8 +167,22 @@ impl Consumer {
         self.is_away.send_replace(is_away);
     }
 
+    pub fn set_health(&self, health: Health) {
+        self.handler.hung.lock().unwrap().clear();
+        self.handler.health.send_replace(health);
+    }
+
+    /// How many different messages have met the present hang.
+    pub fn hung(&self) -> usize {
+        self.handler.hung.lock().unwrap().len()
+    }
+
+    pub fn emit(&self, emit: Emit) {
+        self.handler.emit.set(emit).unwrap();
+    }
+
     pub fn attempts(&self) -> Vec<Attempt> {
-        self.attempts.lock().unwrap().clone()
+        self.handler.ledger.lock().unwrap().clone()
     }
 
     /// The number of each attempt at this message so far.
@@ -140,7 +192,7 @@ impl Consumer {
 
     pub async fn until_attempts(&self, count: usize) {
         let what = format!("{} has had {count} attempts", self.name);
-        until(&what, async || self.attempts.lock().unwrap().len() >= count).await;
+        until(&what, async || self.handler.ledger.lock().unwrap().len() >= count).await;
     }
 }
 
@@ -162,7 +214,7 @@ impl From<&Delivery> for Attempt {
     }
 }
 
-async fn read_queue(url: &str, name: &str, handle: &Handler) -> anyhow::Result<()> {
+async fn read_queue(url: &str, name: &str, handler: &Handler) -> anyhow::Result<()> {
     let connection = Connection::connect(&format!("{url}?heartbeat=5"), Default::default()).await?;
     let channel = connection.create_channel().await?;
     channel.confirm_select(Default::default()).await?;
@@ -170,7 +222,7 @@ async fn read_queue(url: &str, name: &str, handle: &Handler) -> anyhow::Result<(
     let consume =
         channel.basic_consume(name.into(), "".into(), Default::default(), Default::default());
     let settled =
-        consume.await?.map(|delivery| async { settle(&channel, name, delivery?, handle).await });
+        consume.await?.map(|delivery| async { settle(&channel, name, delivery?, handler).await });
     let mut settled = settled.buffer_unordered(200);
     while settled.next().await.transpose()?.is_some() {}
     Ok(())
@@ -180,12 +232,12 @@ async fn settle(
     channel: &Channel,
     name: &str,
     delivery: Delivery,
-    handle: &Handler,
+    handler: &Handler,
 ) -> anyhow::Result<()> {
     let attempt = Attempt::from(&delivery);
     let mut receipt =
         json!({"message_id": attempt.id, "attempt": attempt.number, "error": "gave up"});
-    receipt["outcome"] = match handle(attempt) {
+    receipt["outcome"] = match handler.handle(attempt).await {
         Reply::Succeed => json!("consumed"),
         Reply::GiveUp => json!("dead"),
         Reply::Fail => return Ok(delivery.reject(Default::default()).await.map(drop)?),
@@ -203,17 +255,18 @@ async fn settle(
     Ok(delivery.ack(Default::default()).await.map(drop)?)
 }
 
-async fn pull(url: &str, handle: &Handler, is_away: &watch::Receiver<bool>) -> anyhow::Result<()> {
+async fn pull(url: &str, handler: &Handler, is_away: &watch::Receiver<bool>) -> anyhow::Result<()> {
     #[derive(serde::Deserialize)]
     struct Pulled {
         message_id: String,
+        lease_id: String,
         routing_key: String,
         attempt: i64,
         #[serde(default)]
         payload: Box<RawValue>,
         payload_base64: Option<String>,
         #[serde(default)]
-        properties: serde_json::Value,
+        properties: Value,
         ordering_key: Option<String>,
         sequence: Option<i64>,
     }
@@ -226,32 +279,39 @@ async fn pull(url: &str, handle: &Handler, is_away: &watch::Receiver<bool>) -> a
     while !*is_away.borrow() {
         let answer =
             post("pull", json!({"max": 100, "wait_seconds": 1})).await?.error_for_status()?;
-        let (mut done, mut nacks) = (Vec::new(), Vec::new());
-        for each in answer.json::<Answer>().await?.messages {
-            let id = each.message_id;
-            let number = each.attempt;
+        let handle = async |each: Pulled| {
             let payload = each
                 .payload_base64
                 .map_or(each.payload.get().into(), |text| BASE64_STANDARD.decode(text).unwrap());
-            match handle(Attempt {
-                id: id.clone(),
-                number,
+            let attempt = Attempt {
+                id: each.message_id,
+                number: each.attempt,
                 routing_key: each.routing_key,
                 payload,
                 content_type: each.properties["content_type"].as_str().map(str::to_owned),
                 ordering_key: each.ordering_key,
                 sequence: each.sequence,
                 at: Instant::now(),
-            }) {
-                Reply::Succeed => done.push(id),
-                reply => nacks.push(post(
+            };
+            let events = handler.emit.get().map(|emit| emit(&attempt)).unwrap_or_default();
+            (attempt.id.clone(), each.lease_id, events, handler.handle(attempt).await)
+        };
+        let (mut done, mut leases, mut nacks) = (Vec::new(), Vec::new(), Vec::new());
+        let pulled = answer.json::<Answer>().await?.messages;
+        for (id, lease_id, events, reply) in join_all(pulled.into_iter().map(handle)).await {
+            match reply {
+                Reply::Succeed if events.is_empty() => done.push(id),
+                Reply::Succeed => {
+                    leases.push(json!({"message_id": id, "lease_id": lease_id, "events": events}))
+                }
+                _ => nacks.push(post(
                     "nack",
-                    json!({"message_id": id, "attempt": number, "retry": reply == Reply::Fail}),
+                    json!({"message_id": id, "lease_id": lease_id, "retry": reply == Reply::Fail}),
                 )),
             }
         }
         try_join_all(nacks).await?;
-        post("ack", json!({"message_ids": done})).await?;
+        post("ack", json!({"message_ids": done, "leases": leases})).await?;
     }
     Ok(())
 }

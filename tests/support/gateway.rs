@@ -196,6 +196,12 @@ impl Gateway {
             .await
     }
 
+    /// Gives the stats of the first subscription, once that is in this state.
+    pub async fn until_state(&self, state: &str) -> Value {
+        let is_in_it = |stats: &Value| stats["subscriptions"][0]["state"] == state;
+        self.until_stats(is_in_it).await["subscriptions"][0].take()
+    }
+
     /// The value of one series, such as `recovered_total{subscription="orders"}`.
     pub async fn metric(&self, series: &str) -> Option<f64> {
         metric_in(&self.get("/metrics").await.text, series)

@@ -13,7 +13,7 @@ mod world;
 
 use std::time::{Duration, Instant};
 
-pub use consumers::{Attempt, Consumer, MODES, Mode, Reply};
+pub use consumers::{Attempt, Consumer, Health, MODES, Mode, Reply};
 pub use endpoint::Endpoint;
 pub use gateway::{Answer, Gateway, PUSH_SECRET, client, metric_in};
 pub use launch::{Launch, launch_release};

@@ -6,8 +6,12 @@ use reqwest::{
     Response,
     header::{self, HeaderMap},
 };
+use serde_json::value::RawValue;
 
-use crate::model::limits;
+use crate::{
+    config::Endpoint,
+    model::{json, limits},
+};
 
 const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(3600);
 
@@ -18,8 +22,12 @@ pub enum Kind {
     /// The endpoint says that this message can never succeed.
     FinalFailure,
     TooManyRequests,
-    /// The endpoint is not there, or only a proxy in front of it is.
-    Down,
+    /// The endpoint wants no more pushes.
+    Gone,
+    /// The request may have reached the endpoint, but no answer came, or only that of a proxy in front of it.
+    Unanswered,
+    /// The request was never sent.
+    Unreachable,
 }
 
 pub struct Answer {
@@ -28,42 +36,61 @@ pub struct Answer {
     pub error: String,
     /// Zero if the answer names no time.
     pub retry_after: Duration,
+    /// With `keep_result`, the body of a success, if that is JSON within the limits.
+    pub result: Option<String>,
 }
 
 impl Answer {
-    pub async fn of(sent: reqwest::Result<Response>, timeout: Duration) -> Self {
+    pub async fn of(sent: reqwest::Result<Response>, endpoint: &Endpoint) -> Self {
         let (kind, error) = match sent {
-            Ok(response) => return Self::read(response).await,
+            Ok(response) => return Self::read(response, endpoint.keep_result).await,
             Err(error) if error.is_timeout() && !error.is_connect() => {
-                (Kind::Failure, format!("no answer within {timeout:?}"))
+                (Kind::Unanswered, format!("no answer within {:?}", endpoint.timeout))
             }
-            // With its causes, but not the URL, which may hold a token.
-            Err(error) => (Kind::Down, format!("{:#}", anyhow::Error::new(error.without_url()))),
+            Err(error) => {
+                let kind = if error.is_connect() { Kind::Unreachable } else { Kind::Unanswered };
+                // With its causes, but not the URL, which may hold a token.
+                (kind, format!("{:#}", anyhow::Error::new(error.without_url())))
+            }
         };
-        Self { kind, error, retry_after: Duration::ZERO }
+        Self { kind, error, retry_after: Duration::ZERO, result: None }
     }
 
-    async fn read(mut response: Response) -> Self {
+    async fn read(mut response: Response, keeps_result: bool) -> Self {
         let status = response.status().as_u16();
         let retry_after = retry_after(response.headers(), SystemTime::now()).unwrap_or_default();
-        // Read after a success too, or the connection could not be used again.
-        let mut body = Vec::new();
-        while body.len() <= limits::ERROR_BYTES
-            && let Ok(Some(chunk)) = response.chunk().await
-        {
-            body.extend_from_slice(&chunk);
-        }
         let kind = match status {
-            200..=299 => return Self { kind: Kind::Success, error: String::new(), retry_after },
+            200..=299 => Kind::Success,
+            410 => Kind::Gone,
             422 => Kind::FinalFailure,
             429 => Kind::TooManyRequests,
-            // 520 to 530 are how Cloudflare says that it cannot reach the origin.
-            502..=504 | 520..=530 => Kind::Down,
+            // 520 to 530 are how Cloudflare says that the origin has failed it.
+            502..=504 | 520..=530 => Kind::Unanswered,
             _ => Kind::Failure,
         };
+        let is_result = keeps_result && kind == Kind::Success;
+        let limit = if is_result { limits::RESULT_BYTES } else { limits::ERROR_BYTES };
+        // Read after a success too, or the connection could not be used again.
+        let mut body = Vec::new();
+        let is_whole = loop {
+            match response.chunk().await {
+                Ok(Some(chunk)) if body.len() <= limit => body.extend_from_slice(&chunk),
+                last => break matches!(last, Ok(None)),
+            }
+        };
+        if kind == Kind::Success {
+            let result = (is_result && is_whole).then(|| result(&body)).flatten();
+            return Self { kind, error: String::new(), retry_after, result };
+        }
         let error = format!("HTTP {status} {}", String::from_utf8_lossy(&body));
-        Self { kind, error: limits::shortened(error.trim_end(), limits::ERROR_BYTES), retry_after }
+        let error = limits::shortened(error.trim_end(), limits::ERROR_BYTES);
+        Self { kind, error, retry_after, result: None }
     }
+}
+
+fn result(body: &[u8]) -> Option<String> {
+    let value: Option<&RawValue> = serde_json::from_str(json::text(body).ok()?).ok()?;
+    json::result(value?).ok()
 }
 
 fn retry_after(headers: &HeaderMap, now: SystemTime) -> Option<Duration> {

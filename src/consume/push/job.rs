@@ -6,7 +6,7 @@ use anyhow::Context;
 use tokio::time::Instant;
 use tokio_util::task::TaskTracker;
 
-use super::{LONGEST_TURN, PAUSE_AFTER_ERROR, Pusher, Turn};
+use super::{LONGEST_TURN, PAUSE_AFTER_ERROR, Pusher};
 use crate::{
     consume::pull::Pull,
     runtime::job::{Job, Run},
@@ -45,10 +45,7 @@ impl Job for PushJob {
         if !until_turn.is_zero() {
             return Ok(until_turn.min(LONGEST_TURN / 5));
         }
-        let (allowed, is_probe) = {
-            let mut health = pusher.health.lock();
-            (health.allowance(), health.is_down())
-        };
+        let allowed = pusher.throttle.lock().allowance();
         let allowed = match allowed {
             Ok(allowed) => allowed,
             Err(wait) => return Ok(wait.min(LOOK_EVERY)),
@@ -73,11 +70,7 @@ impl Job for PushJob {
         for (place, message) in (0..).zip(leased) {
             let at =
                 first.clone().ok().flatten().map(|first| first + gap.unwrap_or_default() * place);
-            self.requests.spawn(pusher.clone().push(
-                message,
-                Turn { at, is_probe },
-                run.stop.clone(),
-            ));
+            self.requests.spawn(pusher.clone().push(message, at, run.stop.clone()));
         }
         // Lets those requests use up their allowance before the next pass reads it.
         tokio::task::yield_now().await;
@@ -105,7 +98,7 @@ impl PushJob {
         }
         let waits = pusher.puller.store.push_waits(&pusher.endpoint).await?;
         self.next_look = Instant::now() + LOOK_EVERY;
-        pusher.health.lock().hold_for(waits.for_retry_after);
+        pusher.throttle.lock().hold_for(waits.for_retry_after);
         Ok(if is_limited {
             waits.for_next_turn.saturating_sub(TURNS_AHEAD)
         } else {

@@ -1,37 +1,41 @@
 //! Push: a puller inside the gateway that POSTs each message to the subscription's endpoint.
 
 mod answer;
-mod blame;
-mod health;
 mod job;
 mod load;
 mod pace;
 mod payloads;
 mod pushers;
 mod request;
+mod throttle;
 
 use std::{sync::Arc, time::Duration};
 
 use answer::{Answer, Kind};
-use health::EndpointHealth;
 use job::PushJob;
 use load::Load;
 use parking_lot::Mutex;
 use payloads::Payloads;
 pub use pushers::{PusherStarter, Pushers};
+use serde_json::json;
+use throttle::Throttle;
 use tokio::{
     sync::{Semaphore, watch},
     time::{Instant, sleep, sleep_until, timeout_at},
 };
 use tokio_util::sync::CancellationToken;
+use uuid::Uuid;
 
 use super::{leased::Leased, pull::Puller};
 use crate::{
     config::Endpoint,
     model::{
-        lifecycle::{DeliveryChange, Report},
-        subscription::{Mode, Subscription},
+        Source,
+        lifecycle::{DeliveryChange, Holder, Report, Retry},
+        subscription::{Mode, Pause, Subscription},
     },
+    runtime::memory::MEMORY,
+    store::{self, audit::Audit},
 };
 
 /// How long a leased message may wait for its turn. The lease allows as long again for recording
@@ -49,18 +53,11 @@ pub struct Pusher {
     client: reqwest::Client,
     slots: Semaphore,
     load: watch::Sender<Load>,
-    health: Mutex<EndpointHealth>,
+    throttle: Mutex<Throttle>,
+    /// Held while a 410 pauses the subscription, so that those that come with it add nothing to the audit log.
+    pausing: tokio::sync::Mutex<()>,
     /// The whole gateway's stop, which alone cuts a request short.
     shutdown: CancellationToken,
-}
-
-/// When a leased message may be sent.
-#[derive(Clone, Copy)]
-struct Turn {
-    /// `None` if `rate_limit` has no turn for it.
-    at: Option<Instant>,
-    /// It is to find out whether the endpoint is back.
-    is_probe: bool,
 }
 
 impl Pusher {
@@ -77,7 +74,8 @@ impl Pusher {
             slots: Semaphore::new(endpoint.concurrency),
             load: watch::Sender::default(),
             endpoint,
-            health: Mutex::default(),
+            throttle: Mutex::default(),
+            pausing: Default::default(),
             shutdown,
         }))
     }
@@ -88,7 +86,7 @@ impl Pusher {
 
     /// Why pushing is paused, if it is.
     pub fn pause(&self) -> Option<String> {
-        self.health.lock().pause()
+        self.throttle.lock().pause()
     }
 
     /// `None` if another instance has changed the mode, or the subscription is pruned or paused.
@@ -100,14 +98,14 @@ impl Pusher {
             .cloned()
     }
 
-    /// `None` if the message is better handed back than sent.
+    /// `None` if the message is better handed back than sent, as when `rate_limit` has no `turn` for it.
     async fn send_in_turn(
         &self,
         message: Leased,
-        turn: Turn,
+        turn: Option<Instant>,
         stop: &CancellationToken,
     ) -> Option<Answer> {
-        let (now, at) = (Instant::now(), turn.at?);
+        let (now, at) = (Instant::now(), turn?);
         let slot = timeout_at(now + LONGEST_TURN, async {
             if at > now {
                 sleep_until(at).await;
@@ -116,18 +114,22 @@ impl Pusher {
         });
         let _slot = stop.run_until_cancelled(slot).await?.ok()?.ok()?;
         let is_in_time = message.expiry.is_none_or(|(_, at)| Instant::now() < at);
-        let is_admitted =
-            is_in_time && self.recorded().is_some() && self.health.lock().admit(turn.is_probe);
+        let is_admitted = is_in_time && self.recorded().is_some() && self.throttle.lock().admit();
         is_admitted.then_some(())?;
         Some(request::send(&self.client, &self.endpoint, message).await)
     }
 
-    async fn push(self: Arc<Self>, mut message: Leased, turn: Turn, stop: CancellationToken) {
+    async fn push(
+        self: Arc<Self>,
+        mut message: Leased,
+        turn: Option<Instant>,
+        stop: CancellationToken,
+    ) {
         let (name, message_id, holder) =
             (self.subscription(), message.message_id, message.holder());
         let mut span = message.span.take();
         self.payloads.share(&mut message);
-        let answer = tokio::select! {
+        let mut answer = tokio::select! {
             answer = self.send_in_turn(message, turn, &stop) => answer,
             () = async { self.shutdown.cancelled().await; sleep(FINISH_WITHIN).await } => None,
         };
@@ -137,21 +139,69 @@ impl Pusher {
             span.fail(&answer.error);
         }
         drop(span);
-        let names_a_pause = answer.as_ref().is_some_and(|answer| !answer.retry_after.is_zero());
+        let result = answer.as_mut().and_then(|answer| answer.result.take());
+        let _memory = result.as_ref().map(|result| MEMORY.leases.count(result.len()));
         let change = match answer {
-            Some(answer) => self.health.lock().note(name, message_id, holder, answer),
+            Some(answer) => self.act_on(answer, message_id, holder).await,
             None => DeliveryChange::Released { holder, after: Duration::ZERO },
         };
-        let held_for = self.health.lock().held_for();
-        if names_a_pause && !held_for.is_zero() {
+        self.load.send_modify(Load::finish_one);
+        let report = Report { result, ..Report::new(name, change) };
+        let record = || self.puller.reports.record(vec![(message_id, report.clone())]);
+        // Nothing new is leased while Postgres is away, so these do not pile up.
+        while record().await.is_err() && !self.shutdown.is_cancelled() {
+            sleep(PAUSE_AFTER_ERROR).await;
+        }
+    }
+
+    /// Does what the answer asks of the subscription, and says what it means for the message.
+    async fn act_on(&self, answer: Answer, message_id: Uuid, holder: Holder) -> DeliveryChange {
+        let at_least = answer.retry_after;
+        let failed = |retry| DeliveryChange::Nacked { holder, error: answer.error.clone(), retry };
+        let change = match answer.kind {
+            Kind::Success => DeliveryChange::Consumed { holder },
+            Kind::Failure => failed(Retry::ByLadder { at_least }),
+            Kind::FinalFailure => failed(Retry::Never),
+            Kind::Unanswered => failed(Retry::Unanswered { at_least }),
+            Kind::Unreachable => {
+                DeliveryChange::Unreachable { holder, error: answer.error.clone() }
+            }
+            Kind::TooManyRequests => match self.throttle.lock().note_refused(message_id, &answer) {
+                Some(after) => DeliveryChange::Released { holder, after },
+                None => failed(Retry::ByLadder { at_least }),
+            },
+            Kind::Gone => {
+                // If this fails, the next push gets the same answer.
+                let _ = self.pause_until_resumed().await;
+                DeliveryChange::Released { holder, after: Duration::ZERO }
+            }
+        };
+        match answer.kind {
+            Kind::Success | Kind::Failure | Kind::FinalFailure => {
+                self.throttle.lock().note_passed(message_id);
+            }
+            Kind::Unanswered if !at_least.is_zero() => self.throttle.lock().obey(&answer),
+            _ => {}
+        }
+        let held_for = self.throttle.lock().held_for();
+        if !at_least.is_zero() && !held_for.is_zero() {
             // If this fails, the other instances get the same answer for themselves.
             let _ = self.puller.store.hold_pushes(&self.endpoint, held_for).await;
         }
-        self.load.send_modify(Load::finish_one);
-        let report = || vec![(message_id, Report::new(name, change.clone()))];
-        // Nothing new is leased while Postgres is away, so these do not pile up.
-        while self.puller.reports.record(report()).await.is_err() && !self.shutdown.is_cancelled() {
-            sleep(PAUSE_AFTER_ERROR).await;
+        change
+    }
+
+    /// The reason leaves out the answer's body, which may quote a message and could not be erased.
+    async fn pause_until_resumed(&self) -> store::Result<()> {
+        let (_turn, store) = (self.pausing.lock().await, &self.puller.store);
+        if self.recorded().is_none() {
+            return Ok(());
         }
+        let (by, reason) = (Source::endpoint(), "the endpoint answered HTTP 410 Gone");
+        let selector = json!({"subscription": self.subscription(), "reason": reason});
+        let pause = Pause { by: by.as_str().to_owned(), reason: Some(reason.to_owned()) };
+        let mut audit = Audit::new(&by, "pause", selector);
+        store.set_pause(self.subscription(), Some(&pause), &mut audit).await?;
+        store.current_catalog().await.map(drop)
     }
 }

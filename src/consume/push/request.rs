@@ -44,7 +44,7 @@ pub async fn send(client: &Client, endpoint: &Endpoint, mut message: Leased) -> 
     headers.extend(own_headers(endpoint, &message));
     headers.extend(endpoint.headers.clone());
     let request = client.post(endpoint.url.clone()).headers(headers).body(message.event.payload);
-    Answer::of(request.send().await, endpoint.timeout).await
+    Answer::of(request.send().await, endpoint).await
 }
 
 /// Header values are ASCII to most servers.

@@ -156,6 +156,7 @@ impl Envelope<'_> {
             schedule: schedule(self.deliver_at.as_deref(), self.delay_seconds)?,
             expiry: expiry(self.expires_at.as_deref(), self.ttl_seconds)?,
             traceparent: None,
+            caused_by: None,
             properties,
         })
     }
@@ -173,11 +174,7 @@ pub fn read_one(body: &Bytes, rules: &EventRules) -> Result<Event, Invalid> {
 }
 
 /// Reads `envelope`, which is a slice of `body`.
-pub(super) fn read_part(
-    envelope: &str,
-    body: &Bytes,
-    rules: &EventRules,
-) -> Result<Event, Invalid> {
+pub fn read_part(envelope: &str, body: &Bytes, rules: &EventRules) -> Result<Event, Invalid> {
     let limit = rules.max_envelope();
     if envelope.len() > limit {
         return Err(Invalid::new(

@@ -163,6 +163,29 @@ pub fn nests_too_deep(json: impl AsRef<[u8]>) -> bool {
     false
 }
 
+/// Valid JSON as a delivery's result, if it is within the limits.
+pub fn result(json: &RawValue) -> Result<String, Invalid> {
+    let refuse = |fault, reason| Err(Invalid::new(fault, reason).in_field("result"));
+    match json.get() {
+        text if text.len() > limits::RESULT_BYTES => {
+            let reason =
+                format!("is {} bytes long; the limit is {}", text.len(), limits::RESULT_BYTES);
+            refuse(Fault::TooLarge, reason)
+        }
+        text if nests_too_deep(text) => {
+            refuse(Fault::BadValue, format!("is nested deeper than {} levels", limits::NESTING))
+        }
+        // A result is part of every answer that shows its message, so it must not trip a strict parser, as half a
+        // surrogate pair would.
+        text => match serde_json::from_str::<serde_json::Value>(text) {
+            Ok(_) => Ok(text.to_owned()),
+            Err(error) => {
+                refuse(Fault::BadValue, format!("is not JSON that all can read: {error}"))
+            }
+        },
+    }
+}
+
 /// Whether a text has more than about so many values, each of which takes dozens of bytes once it is parsed.
 pub fn has_more_values(json: &str, most: usize) -> bool {
     let begins_a_value = |byte: u8| matches!(byte, b',' | b'[' | b'{');

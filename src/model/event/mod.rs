@@ -17,6 +17,7 @@ use std::{sync::Arc, time::Duration};
 use bytes::Bytes;
 use chrono::{DateTime, Utc};
 use sha2::{Digest, Sha256};
+use uuid::Uuid;
 
 pub use self::{
     headers::Headers,
@@ -43,6 +44,8 @@ pub struct Event {
     pub schedule: Schedule,
     pub traceparent: Option<String>,
     pub expiry: Option<Expiry>,
+    /// The message whose ack brought this event.
+    pub caused_by: Option<Uuid>,
     /// `None` stands for a content type of JSON, and no other property.
     pub properties: Option<Box<Properties>>,
 }
@@ -137,6 +140,11 @@ impl Source {
     /// The settings file, for the changes that a start, a reload or a prune makes.
     pub fn file() -> Self {
         Self("file".into())
+    }
+
+    /// A push endpoint, for the pause that its 410 brings.
+    pub fn endpoint() -> Self {
+        Self("endpoint".into())
     }
 
     pub fn is_webhook(&self) -> bool {

@@ -1,7 +1,7 @@
 //! The W3C `traceparent` header, which is handed on but never made up. A made-up one would decide
 //! for every consumer whether to sample.
 
-use crate::model::limits;
+use crate::model::{Headers, limits};
 
 pub const HEADER: &str = "traceparent";
 /// Goes with it, as one of the event's own headers.
@@ -36,4 +36,11 @@ pub fn state<'a>(headers: impl Iterator<Item = &'a str>) -> Option<String> {
         entries.remove(last_long.unwrap_or(entries.len() - 1));
     }
     (!entries.is_empty()).then(|| entries.join(","))
+}
+
+/// A `tracestate` belongs to its `traceparent`, so an event that has either of its own gets none.
+pub fn hand_on_state(state: &str, headers: &mut Headers) {
+    if !headers.contains(HEADER) && !headers.contains(STATE_HEADER) {
+        headers.insert(STATE_HEADER, state);
+    }
 }

@@ -4,8 +4,8 @@ use chrono::{DateTime, Utc};
 use uuid::Uuid;
 
 use super::{
-    Applied, Context, DeliveryChange, EventFacts, History, Holder, Outcome, Position, Report,
-    State, transition::Transition,
+    Applied, Context, DeliveryChange, EventFacts, History, Holder, Outcome, PARKED_FOR, Position,
+    Report, State, Streak, transition::Transition,
 };
 use crate::model::{DeliveryStatus, healing::HandOut, limits, subscription::Subscription};
 
@@ -86,6 +86,11 @@ impl Delivery {
         has_own_copy || !is_untouched || self.status == DeliveryStatus::Expired
     }
 
+    /// Whether it is a suspect that waits for its turn to be tried alone.
+    pub(super) fn is_parked(&self, now: DateTime<Utc>) -> bool {
+        self.due_at > now + PARKED_FOR / 2
+    }
+
     pub(super) fn is_past_expiry(&self, now: DateTime<Utc>) -> bool {
         self.expires_at.is_some_and(|at| at <= now)
     }
@@ -160,11 +165,9 @@ impl State {
         let Some(subscription) = context.catalog.get(&report.subscription) else {
             return Outcome::NotFound;
         };
-        let message = self.messages.get(&id);
-        // An erased message must never go out again, nor gain a failure's text.
-        if message.is_some_and(|message| message.is_erased)
-            && !matches!(change, DeliveryChange::Consumed { .. })
-        {
+        let is_erased = self.messages.get(&id).is_some_and(|message| message.is_erased);
+        // An erased message must never go out again, nor gain a failure's text or a result.
+        if is_erased && !matches!(change, DeliveryChange::Consumed { .. }) {
             return Outcome::Ignored;
         }
         let is_new = !self.deliveries.contains_key(&key);
@@ -175,13 +178,19 @@ impl State {
         let delivery = self.deliveries.get_mut(&key).expect("it was there, or has just joined");
         let hand_out = delivery.hand_out(change);
         let since_due = (context.now - delivery.open_since).to_std().unwrap_or_default();
+        // An untracked subscription has no streak, and a success needs none unless something has failed.
+        let mut no_streak = Streak::default();
+        let streak = self.streaks.get_mut(&key.1).unwrap_or(&mut no_streak);
         let mut transition = Transition::new(delivery, subscription, context.now);
-        let applied = match transition.make(change, place_in_line, is_new) {
+        let applied = match transition.make(change, (id, streak), place_in_line, is_new) {
             Outcome::Applied(applied) => applied,
             refused => return refused,
         };
         if let Some(copy) = transition.into_copy() {
             self.copies.insert(key, copy);
+        }
+        if delivery.status == DeliveryStatus::Consumed && !is_erased {
+            delivery.history.result.clone_from(&report.result);
         }
         let is_leased = delivery.status == DeliveryStatus::Processing;
         Outcome::Applied(Applied {

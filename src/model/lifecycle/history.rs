@@ -7,6 +7,7 @@ use crate::model::{Failure, Operation, limits};
 
 /// Stands in for each failure's text after an erasure.
 const ERASED: &str = "(erased)";
+const FAILURES_IN_AN_OUTAGE: usize = 20;
 
 /// Stored as one JSON value, which is NULL while all of it is empty. Stored rows fix these names.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -25,6 +26,21 @@ pub struct History {
     /// The attempts that a delivery had used when it was last replayed. Its ladder counts from there.
     #[serde(skip_serializing_if = "is_default")]
     pub ladder_start: i32,
+    /// For each fresh ladder that the end of an outage has given it since, the attempts that it had used.
+    #[serde(skip_serializing_if = "is_default")]
+    pub spared_after: Vec<i32>,
+    /// The end of an outage must not bring the retry forward past this time.
+    #[serde(skip_serializing_if = "is_default")]
+    pub not_before: Option<DateTime<Utc>>,
+    /// The last attempt ended without an answer from the consumer.
+    #[serde(skip_serializing_if = "is_default")]
+    pub was_unanswered: bool,
+    /// The next attempt, or the one under way, is made in isolation.
+    #[serde(skip_serializing_if = "is_default")]
+    pub is_suspect: bool,
+    /// The consumer's result, as JSON text. As a value, `jsonb` would rewrite it and refuse `\u0000`.
+    #[serde(skip_serializing_if = "is_default")]
+    pub result: Option<String>,
     /// How often healing has sent the awaited attempt again.
     #[serde(skip_serializing_if = "is_default")]
     pub resends: i16,
@@ -41,6 +57,24 @@ fn is_default<T: Default + PartialEq>(value: &T) -> bool {
 impl History {
     pub fn unless_empty(&self) -> Option<&Self> {
         (!is_default(self)).then_some(self)
+    }
+
+    pub(super) fn current_ladder_start(&self) -> i32 {
+        self.spared_after.last().copied().unwrap_or(self.ladder_start)
+    }
+
+    /// For a replay, after which only the records of failures and operations still hold.
+    pub(super) fn start_again(&mut self, attempts: i32) {
+        let Self { failures, operations, .. } = std::mem::take(self);
+        *self = Self { failures, operations, ladder_start: attempts, ..Self::default() };
+    }
+
+    /// A day's outage fails each delivery hundreds of times, and each failure rewrites all of this. So from some
+    /// point on, the next failure takes the place of the last.
+    pub(super) fn make_room_in_an_outage(&mut self) {
+        if self.failures.len() >= FAILURES_IN_AN_OUTAGE {
+            self.failures.pop();
+        }
     }
 
     pub(super) fn add_failure(&mut self, attempt: i32, error: &str, at: DateTime<Utc>) {
@@ -66,7 +100,7 @@ impl History {
 
     /// Takes out the texts that may quote the message.
     pub(super) fn erase(&mut self) {
-        self.last_error = None;
+        (self.last_error, self.result) = (None, None);
         self.failures.iter_mut().for_each(|failure| failure.error = ERASED.to_owned());
     }
 }

@@ -6,6 +6,7 @@
 //! The message's own status is derived from theirs when it is read, by `ackgate.message_status` in SQL.
 
 mod delivery;
+mod failure;
 mod history;
 mod lease;
 mod line;
@@ -14,6 +15,7 @@ mod publish;
 mod report;
 #[cfg(test)]
 pub mod simulation;
+mod streak;
 #[cfg(test)]
 mod tests;
 mod transition;
@@ -22,12 +24,14 @@ use std::{collections::BTreeMap, time::Duration};
 
 use chrono::{DateTime, Utc};
 pub use delivery::Delivery;
+pub use failure::{MOST_SPARINGS, PARKED_FOR, RECOVERY_SPREAD};
 pub use history::History;
 pub use lease::{Holder, LeaseId};
 pub use line::{LineId, Position};
 pub use message::{EventFacts, LockedMessage};
 pub use publish::{CLAIM_FOR, Lane, Publish, PublishChange, Setback, SetbackCause};
 pub use report::{DeliveryChange, Missing, Report, Retry};
+pub use streak::Streak;
 pub use transition::{NewCopy, SLACK};
 use uuid::Uuid;
 
@@ -45,6 +49,8 @@ pub struct State {
     /// What to put in the outbox for each delivery, in place of any copy that is still there. `None`
     /// only takes that copy out.
     pub copies: BTreeMap<DeliveryId, Option<NewCopy>>,
+    /// By subscription, for the tracked ones whose streak the changes may lengthen or end.
+    pub streaks: BTreeMap<String, Streak>,
 }
 
 #[derive(Debug, Clone, PartialEq)]

@@ -13,6 +13,8 @@ pub struct Report {
     pub change: DeliveryChange,
     /// The message gains a delivery in the subscription if it has none. That opens it to the subscription's keys.
     pub joins_subscription: bool,
+    /// JSON text, which is stored if this report makes the delivery `consumed`.
+    pub result: Option<String>,
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -35,6 +37,11 @@ pub enum DeliveryChange {
         error: String,
         retry: Retry,
     },
+    /// A push could not connect to its endpoint.
+    Unreachable {
+        holder: Holder,
+        error: String,
+    },
     /// The lease ends through no fault of the consumer's, so the attempt is given back.
     Released {
         holder: Holder,
@@ -48,8 +55,14 @@ pub enum DeliveryChange {
     Rejected {
         attempt: Option<i32>,
         error: String,
-        retry: bool,
+        retry: Retry,
     },
+    /// A success at this time has ended an outage of the subscription's consumer.
+    OutageEnded {
+        at: DateTime<Utc>,
+    },
+    /// It is a parked suspect's turn to be tried.
+    Unparked,
     /// The broker took a copy out of the queue, over a TTL or a length limit.
     Dropped {
         attempt: i32,
@@ -107,11 +120,17 @@ pub enum Retry {
     ByLadder {
         at_least: Duration,
     },
+    /// The same, but the consumer gave no answer, so it may have died of this message or of one beside it.
+    Unanswered {
+        at_least: Duration,
+    },
     /// After this time, in place of the ladder's delay.
     After(Duration),
 }
 
 impl Retry {
+    pub const UNANSWERED: Self = Self::Unanswered { at_least: Duration::ZERO };
+
     pub fn by_ladder_if(is_wanted: bool) -> Self {
         if is_wanted { Self::ByLadder { at_least: Duration::ZERO } } else { Self::Never }
     }
@@ -127,6 +146,17 @@ impl DeliveryChange {
         }
     }
 
+    /// Whether it may add to the subscription's streak of failures.
+    pub fn may_be_failure(&self) -> bool {
+        matches!(
+            self,
+            Self::Nacked { .. }
+                | Self::Unreachable { .. }
+                | Self::Rejected { .. }
+                | Self::LeaseRanOut { is_excused: false }
+        )
+    }
+
     /// Whether an operator starts the delivery afresh by it.
     pub(super) fn reopens(&self) -> bool {
         matches!(self, Self::Backfilled { .. } | Self::Replayed { .. } | Self::Reprocessed { .. })
@@ -135,7 +165,12 @@ impl DeliveryChange {
 
 impl Report {
     pub fn new(subscription: &str, change: DeliveryChange) -> Self {
-        Self { subscription: subscription.to_owned(), change, joins_subscription: false }
+        Self {
+            subscription: subscription.to_owned(),
+            change,
+            joins_subscription: false,
+            result: None,
+        }
     }
 
     /// A report that comes from a copy in the subscription's own queue.

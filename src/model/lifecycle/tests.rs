@@ -1,4 +1,5 @@
-//! Cases that the simulation cannot reach, because its settings never change and its events start out routed.
+//! Cases that the simulation cannot reach, because its settings never change, it has only two messages, and its
+//! events start out routed.
 
 use std::sync::Arc;
 
@@ -87,4 +88,122 @@ fn only_the_first_in_a_line_gets_a_copy_when_leases_outlast_a_change_to_amqp() {
     assert_eq!(IDS.map(|id| status(&state, id, "a")), [Some(Retrying), Some(Held)]);
     let with_copy = state.copies.iter().filter(|(_, copy)| copy.is_some());
     assert_eq!(Vec::from_iter(with_copy.map(|((id, _), _)| *id)), [IDS[0]]);
+}
+
+/// Five messages of a pull subscription with the default ladder, and a clock.
+struct Outage {
+    state: State,
+    catalog: Catalog,
+    now: DateTime<Utc>,
+}
+
+impl Outage {
+    fn new() -> Self {
+        let known = simulation::catalog(&Story::default());
+        let subscription = Subscription {
+            name: "a".to_owned(),
+            retry: [1, 10, 60].map(Duration::from_secs).into(),
+            outage_limit: crate::model::subscription::default_outage_limit(),
+            ..Subscription::clone(known.get("pull").unwrap())
+        };
+        let mut state =
+            State { streaks: [("a".to_owned(), Streak::default())].into(), ..State::default() };
+        for number in 0..5 {
+            let delivery = Delivery::new(&EventFacts::default(), Queued, NOW);
+            state.deliveries.insert((Uuid::from_u128(number * 16_000), "a".to_owned()), delivery);
+        }
+        Self {
+            state,
+            catalog: Catalog { subscriptions: vec![subscription.into()], ..Catalog::default() },
+            now: NOW,
+        }
+    }
+
+    fn apply(&mut self, changes: &[(Uuid, Change)]) {
+        let Self { catalog, now, .. } = self;
+        self.state.apply(changes, Context { catalog, now: *now, next_sequence: 9, next_place: 9 });
+    }
+
+    /// Fails each attempt as it comes due, for this long. Gives the times of the first message's.
+    fn fail_for(&mut self, time: Duration) -> Vec<DateTime<Utc>> {
+        let (end, mut times) = (self.now + time, Vec::new());
+        loop {
+            let waiting = self.state.deliveries.iter().filter(|(_, it)| it.is_waiting());
+            let next = waiting.map(|((id, _), it)| (it.due_at, *id)).min();
+            let Some((due_at, id)) = next.filter(|(due_at, _)| *due_at <= end) else { break };
+            self.now = due_at.max(self.now) + Duration::from_micros(1);
+            times.extend(id.is_nil().then_some(self.now));
+            let (holder, retry) = (Holder::Unnamed, Retry::by_ladder_if(true));
+            let lease = DeliveryChange::Leased { duration: LEASE, behind: None };
+            let nack = DeliveryChange::Nacked { holder, error: "down".to_owned(), retry };
+            self.apply(&[report(id, lease), report(id, nack)]);
+        }
+        self.now = end;
+        times
+    }
+
+    fn recover(&mut self) {
+        self.state.streaks.get_mut("a").unwrap().note_success(self.now);
+        let ended = DeliveryChange::OutageEnded { at: self.now };
+        self.apply(&Vec::from_iter(
+            self.state.deliveries.keys().map(|(id, _)| report(*id, ended.clone())),
+        ));
+    }
+
+    fn dead(&self) -> usize {
+        self.state.deliveries.values().filter(|each| each.status == Dead).count()
+    }
+}
+
+const MINUTE: Duration = Duration::from_secs(60);
+
+#[test]
+fn an_outage_is_tried_at_intervals_that_grow_to_five_minutes_until_its_limit() {
+    let mut outage = Outage::new();
+
+    let times = outage.fail_for(24 * 60 * MINUTE - MINUTE);
+
+    let intervals =
+        Vec::from_iter(times.array_windows().map(|[one, next]| (*next - *one).num_seconds()));
+    assert!(
+        intervals.is_sorted()
+            && intervals.starts_with(&[1, 10, 60, 60])
+            && intervals.ends_with(&[300])
+    );
+    assert_eq!(outage.dead(), 0);
+    assert!(outage.state.deliveries.values().all(|each| each.history.failures.len() == 20));
+    outage.fail_for(2 * MINUTE);
+    assert_eq!(outage.dead(), 5);
+}
+
+#[test]
+fn a_delivery_is_spared_three_times_and_then_has_one_whole_ladder() {
+    let mut outage = Outage::new();
+
+    for _ in 0..MOST_SPARINGS {
+        outage.fail_for(20 * MINUTE);
+        outage.recover();
+        let due = Vec::from_iter(outage.state.deliveries.values().map(|each| each.due_at));
+        assert!(due.is_sorted_by(|one, next| one < next) && due[4] <= outage.now + RECOVERY_SPREAD);
+        assert_eq!(outage.dead(), 0);
+    }
+
+    assert_eq!((outage.fail_for(20 * MINUTE).len(), outage.dead()), (4, 5));
+}
+
+#[test]
+fn a_delivery_that_was_due_when_the_outage_ended_gets_its_fresh_ladder_too() {
+    let mut outage = Outage::new();
+    outage.fail_for(20 * MINUTE);
+    outage.state.deliveries.retain(|(id, _), _| id.is_nil());
+    outage.now += 10 * MINUTE;
+    outage
+        .state
+        .deliveries
+        .values_mut()
+        .for_each(|each| each.due_at = outage.now + Duration::from_millis(1));
+
+    outage.state.streaks.get_mut("a").unwrap().note_success(outage.now);
+
+    assert_eq!((outage.fail_for(20 * MINUTE).len(), outage.dead()), (4, 1));
 }

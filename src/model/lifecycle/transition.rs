@@ -1,17 +1,18 @@
-//! What each change does to one delivery.
+//! What each change does to one delivery. `failure.rs` has what follows a failed attempt.
 
 use std::time::Duration;
 
 use chrono::{DateTime, Utc};
+use uuid::Uuid;
 
 use super::{
-    Applied, Delivery, DeliveryChange, Holder, Lane, Missing, Outcome, Retry, line::PlaceInLine,
+    Applied, Delivery, DeliveryChange, Holder, Lane, Missing, Outcome, PARKED_FOR, Retry, Streak,
+    line::PlaceInLine,
 };
 use crate::model::{
     DeliveryStatus::{
         self, Consumed, Dead, Discarded, Expired, Held, Processing, Queued, Retrying, Untracked,
     },
-    Event,
     subscription::Subscription,
 };
 
@@ -32,6 +33,8 @@ pub struct NewCopy {
     /// How long the copy waits in the outbox.
     pub after: Duration,
     pub expires_at: Option<DateTime<Utc>>,
+    /// For the dead-letter queue, why the delivery died.
+    pub error: Option<String>,
 }
 
 impl NewCopy {
@@ -44,11 +47,11 @@ impl NewCopy {
 
 pub(super) struct Transition<'a> {
     pub delivery: &'a mut Delivery,
-    subscription: &'a Subscription,
-    now: DateTime<Utc>,
+    pub subscription: &'a Subscription,
+    pub now: DateTime<Utc>,
     /// As in `State::copies`. `None` leaves the outbox as it is.
-    copy: Option<Option<NewCopy>>,
-    applied: Applied,
+    pub copy: Option<Option<NewCopy>>,
+    pub applied: Applied,
 }
 
 impl<'a> Transition<'a> {
@@ -67,7 +70,13 @@ impl<'a> Transition<'a> {
     }
 
     /// `is_new` says that the delivery was opened for this very change.
-    pub fn make(&mut self, change: &DeliveryChange, line: PlaceInLine, is_new: bool) -> Outcome {
+    pub fn make(
+        &mut self,
+        change: &DeliveryChange,
+        (message_id, streak): (Uuid, &mut Streak),
+        line: PlaceInLine,
+        is_new: bool,
+    ) -> Outcome {
         use DeliveryChange as Change;
         let (now, is_leased) = (self.now, self.subscription.is_leased());
         let delivery = &*self.delivery;
@@ -83,21 +92,29 @@ impl<'a> Transition<'a> {
             }
             Change::Extended { holder, .. }
             | Change::Nacked { holder, .. }
+            | Change::Unreachable { holder, .. }
             | Change::Released { holder, .. }
                 if !delivery.is_leased_to(holder) =>
             {
                 return Outcome::Stale;
             }
             Change::Extended { duration, .. } => self.enter(Processing, duration),
-            Change::Nacked { ref error, retry, .. } => self.fail(current, error, retry),
+            Change::Nacked { ref error, retry, .. } => {
+                self.fail_in_streak((message_id, streak), current, error, retry)
+            }
+            Change::Unreachable { ref error, .. } => {
+                self.fail_to_connect((message_id, streak), error)
+            }
             Change::Released { after, .. } => self.release(after),
             Change::LeaseRanOut { is_excused }
                 if status == Processing && delivery.due_at <= now =>
             {
                 // A holder cannot begin a message before it has ended the one ahead.
-                match is_excused || line.has_one_ahead {
-                    true => self.release(Duration::ZERO),
-                    false => self.fail(current, "the lease ran out", Retry::by_ladder_if(true)),
+                if is_excused || line.has_one_ahead {
+                    self.release(Duration::ZERO);
+                } else {
+                    let error = "the lease ran out";
+                    self.fail_in_streak((message_id, streak), current, error, Retry::UNANSWERED);
                 }
             }
             Change::Consumed { holder } if status != Consumed => {
@@ -110,11 +127,20 @@ impl<'a> Transition<'a> {
                     Holder::Unnamed => current,
                 });
                 self.end(Consumed);
+                streak.note_success(now);
             }
             Change::Rejected { attempt, ref error, retry }
                 if is_awaited(attempt.unwrap_or(current)) =>
             {
-                self.fail(attempt.unwrap_or(current), error, Retry::by_ladder_if(retry));
+                self.fail_in_streak((message_id, streak), attempt.unwrap_or(current), error, retry);
+            }
+            Change::OutageEnded { at } if status == Retrying => {
+                if !self.recover(message_id, at) {
+                    return Outcome::Ignored;
+                }
+            }
+            Change::Unparked if delivery.is_parked(now) && delivery.due_at <= now + PARKED_FOR => {
+                self.wait(Retrying, Duration::ZERO);
             }
             Change::Dropped { attempt, ref error } if is_awaited(attempt) => {
                 self.replace_dropped_copy(attempt, error);
@@ -179,7 +205,7 @@ impl<'a> Transition<'a> {
     }
 
     /// An unsent copy was for the state that the delivery leaves, so it is taken out of the outbox.
-    fn enter(&mut self, status: DeliveryStatus, due_in: Duration) {
+    pub fn enter(&mut self, status: DeliveryStatus, due_in: Duration) {
         (self.delivery.status, self.delivery.due_at) = (status, self.now + due_in);
         self.copy = Some(None);
     }
@@ -208,7 +234,7 @@ impl<'a> Transition<'a> {
             delay,
         );
         let (delivery, subscription) = (&mut *self.delivery, self.subscription);
-        if subscription.is_leased() {
+        if subscription.is_leased() || delivery.is_parked(self.now) {
             delivery.sent_after = None;
             return;
         }
@@ -221,11 +247,16 @@ impl<'a> Transition<'a> {
             attempt: delivery.attempts + 1,
             after: delay,
             expires_at: delivery.expires_at,
+            error: None,
         }));
     }
 
-    /// A held retry keeps its `due_at`.
+    /// A held retry keeps its delay. It is no suspect any more, or the others would wait as long as its line does.
     pub fn hold(&mut self) {
+        if self.delivery.is_parked(self.now) {
+            self.delivery.due_at -= PARKED_FOR;
+        }
+        self.delivery.history.is_suspect = false;
         self.delivery.status = Held;
         if self.delivery.sent_after.take().is_some() {
             self.copy = Some(None);
@@ -235,38 +266,6 @@ impl<'a> Transition<'a> {
     fn release(&mut self, after: Duration) {
         self.delivery.attempts -= 1;
         self.wait(Queued, after);
-    }
-
-    fn fail(&mut self, attempt: i32, error: &str, retry: Retry) {
-        let (delivery, subscription) = (&mut *self.delivery, self.subscription);
-        self.applied.is_failure = true;
-        delivery.history.add_failure(attempt, error, self.now);
-        (delivery.attempts, delivery.sent_after, delivery.history.resends) = (attempt, None, 0);
-        let rung = (attempt - delivery.history.ladder_start - 1).max(0);
-        let of_ladder = subscription.retry.get(rung as usize).copied();
-        let delay = of_ladder.and_then(|of_ladder| match retry {
-            Retry::Never => None,
-            Retry::ByLadder { at_least } => Some(of_ladder.max(at_least)),
-            Retry::After(delay) => Some(delay),
-        });
-        let Some(delay) = delay else {
-            self.enter(Dead, Duration::ZERO);
-            // A dead letter's copy is a record, and never expires.
-            let (exchange, after) = (subscription.dead_exchange(), Duration::ZERO);
-            let record = NewCopy { exchange, attempt, after, expires_at: None };
-            self.copy = Some(subscription.dead_letter_queue.then_some(record));
-            return;
-        };
-        // A TTL expires only at the head of a queue, where urgent messages would keep the others
-        // waiting. So a wait queue holds one priority, and all other retries wait in the outbox.
-        // So do those that expire, since a message's own TTL would not outlast a wait queue.
-        let waits_in_broker = subscription.delays.contains(&delay)
-            && delivery.expires_at.is_none()
-            && delivery.priority() == i16::from(Event::DEFAULT_PRIORITY);
-        self.wait(Retrying, delay);
-        if let (Some(Some(copy)), true) = (&mut self.copy, waits_in_broker) {
-            (copy.exchange, copy.after) = (subscription.wait_queue(delay), Duration::ZERO);
-        }
     }
 
     fn replace_dropped_copy(&mut self, attempt: i32, error: &str) {
@@ -335,7 +334,7 @@ impl<'a> Transition<'a> {
     fn replay(&mut self, after: Duration, line: PlaceInLine) {
         self.note_operation("replay");
         let delivery = &mut *self.delivery;
-        delivery.history.ladder_start = delivery.attempts;
+        delivery.history.start_again(delivery.attempts);
         // A dead letter that stops its line keeps its place.
         delivery.position = delivery.position.take().or(line.at_the_end);
         self.reopen(after);

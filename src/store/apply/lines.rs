@@ -37,15 +37,19 @@ pub(super) fn of_delivery(((_, name), delivery): (&DeliveryId, &Delivery)) -> Op
 }
 
 impl Locked {
-    /// Also sets `now`, and gives the catalog's current version.
+    /// Gives the catalog's current version. To save round trips it also reads `now`, and which of the subscriptions
+    /// `with_successes` have a streak of failures.
     pub(super) async fn lock_lines(
         &mut self,
         db: &mut PgConnection,
         needs: &[Need<'_>],
+        with_successes: &[&str],
     ) -> sqlx::Result<Uuid> {
         let query = sqlx::query(
             "SELECT now(), catalog_version, (line).subscription AS name, (line).ordering_key AS key, (line).least_sequence,
-                (line).least_place, next_sequence, next_place, (delivery).*
+                (line).least_place, next_sequence, next_place, (delivery).*,
+                ARRAY(SELECT name FROM unnest($4::text[]) AS name WHERE (SELECT messages <> '{}' FROM ackgate.streaks
+                    WHERE subscription BETWEEN name AND name ORDER BY subscription DESC LIMIT 1)) AS streaks_to_end
             FROM ackgate.deployment LEFT JOIN (
                 SELECT array_agg(name) AS names, array_agg(key) AS keys, array_agg(count) AS changes FROM (
                     SELECT name COLLATE \"C\", key COLLATE \"C\", count(id) FROM (
@@ -56,7 +60,8 @@ impl Locked {
         )
         .bind(column(needs, |need| need.subscription))
         .bind(column(needs, |need| need.ordering_key))
-        .bind(column(needs, |need| need.message_id));
+        .bind(column(needs, |need| need.message_id))
+        .bind(with_successes);
         let rows = query.fetch_all(db).await?;
         for row in &rows {
             let Some(name) = row.try_get("name")? else { continue };
@@ -74,6 +79,7 @@ impl Locked {
         }
         let first = rows.first().ok_or(sqlx::Error::RowNotFound)?;
         self.now = first.try_get("now")?;
+        self.streaks_to_end = first.try_get("streaks_to_end")?;
         first.try_get("catalog_version")
     }
 

@@ -5,7 +5,8 @@
 
 mod lines;
 pub(super) mod read;
-mod write;
+mod streaks;
+pub(super) mod write;
 
 use std::collections::BTreeSet;
 
@@ -29,6 +30,8 @@ pub struct News {
     /// The relay has rows to claim in these lanes.
     pub(super) has_live_rows: bool,
     pub(super) has_deferred_rows: bool,
+    /// There are events for the job that routes them.
+    pub(super) has_unrouted_events: bool,
     /// The subscriptions in which something can now be leased.
     pub(super) ready: BTreeSet<String>,
     /// How many messages had their last open delivery consumed.
@@ -52,7 +55,7 @@ impl Store {
         while let Some(part) = bisection.next_part() {
             let part = &changes[part];
             let work = async |db: &mut PgConnection| {
-                let mut locked = self.lock(db, part).await?;
+                let mut locked = self.lock(db, part, &[]).await?;
                 let outcomes = locked.apply(|state, context| state.apply(part, context));
                 let news = write::all(db, &locked, self.signals.live.is_open()).await?;
                 let changed = count_changed(part, &outcomes);

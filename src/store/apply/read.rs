@@ -4,7 +4,8 @@
 //!
 //! 1. lines, by their rows in `lines`;
 //! 2. messages, by their rows in `events` and then their first publishes in `outbox`;
-//! 3. open deliveries.
+//! 3. open deliveries;
+//! 4. streaks.
 //!
 //! A consumer's report locks only its delivery, and its line if it has one. Rows of `tracker` are never
 //! locked. Whoever changes one, or opens a delivery, holds the message's lock. A report finds out late that
@@ -19,10 +20,13 @@ use chrono::{DateTime, Utc};
 use sqlx::PgConnection;
 use uuid::Uuid;
 
-use super::lines::{self, LineStart, Need};
+use super::{
+    lines::{self, LineStart, Need},
+    streaks,
+};
 use crate::{
     model::{
-        Catalog, DeliveryStatus, Status,
+        Catalog, DeliveryStatus, Event, Status,
         lifecycle::{
             Change, Context, Delivery, DeliveryId, EventFacts, History, LineId, LockedMessage,
             Position, Publish, State,
@@ -41,7 +45,9 @@ pub(in crate::store) struct Locked {
     /// As the machine has left it.
     pub changed: State,
     pub(super) lines: BTreeMap<LineId, LineStart>,
-    pub(super) catalog: Arc<Catalog>,
+    /// The subscriptions in which an ack among the changes would end a streak of failures.
+    pub(super) streaks_to_end: Vec<String>,
+    pub catalog: Arc<Catalog>,
     pub(super) now: DateTime<Utc>,
     pub(super) next_sequence: i64,
     pub(super) next_place: i64,
@@ -96,16 +102,20 @@ fn wanted((id, change): &(Uuid, Change)) -> Wanted<'_> {
 }
 
 impl Store {
+    /// `new_events` are those that the transaction may go on to store, whose lines must be locked with the others.
     pub(in crate::store) async fn lock(
         &self,
         db: &mut PgConnection,
         changes: &[(Uuid, Change)],
+        new_events: &[&Event],
     ) -> sqlx::Result<Locked> {
         let mut locked = Locked::new(self.catalog());
+        let with_successes = streaks::with_successes(changes);
         loop {
             let catalog = locked.catalog.clone();
-            let needs = lines_needed(db, changes, &catalog).await?;
-            let version = locked.lock_lines(db, &needs).await?;
+            let mut needs = lines_needed(db, changes, &catalog).await?;
+            needs.extend(new_events.iter().flat_map(|event| lines_to_join(event, &catalog)));
+            let version = locked.lock_lines(db, &needs, &with_successes).await?;
             if version == catalog.version {
                 break;
             }
@@ -153,10 +163,22 @@ impl Store {
                 ordering_key: Some(key),
                 message_id: *id,
             });
-            locked.lock_lines(db, &needs).await?;
+            locked.lock_lines(db, &needs, &with_successes).await?;
         }
+        locked.lock_streaks(db, changes).await?;
         Ok(locked)
     }
+}
+
+fn lines_to_join<'a>(event: &'a Event, catalog: &'a Catalog) -> impl Iterator<Item = Need<'a>> {
+    event.ordering_key.iter().flat_map(|key| {
+        let ordered = catalog.matching(&event.exchange, &event.routing_key).filter(|it| it.ordered);
+        ordered.map(|it| Need {
+            subscription: &it.name,
+            ordering_key: Some(key),
+            message_id: Uuid::nil(),
+        })
+    })
 }
 
 /// A change to a whole message may move its line in each ordered subscription that matches it.
@@ -197,8 +219,17 @@ async fn lines_needed<'a>(
 
 impl Locked {
     fn new(catalog: Arc<Catalog>) -> Self {
-        let (stored, changed, lines, now) = Default::default();
-        Self { stored, changed, lines, catalog, now, next_sequence: 0, next_place: 0 }
+        let (stored, changed, lines, streaks_to_end, now) = Default::default();
+        Self {
+            stored,
+            changed,
+            lines,
+            streaks_to_end,
+            catalog,
+            now,
+            next_sequence: 0,
+            next_place: 0,
+        }
     }
 
     pub fn apply<T>(&mut self, change: impl FnOnce(&mut State, Context) -> T) -> T {

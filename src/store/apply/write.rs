@@ -23,7 +23,7 @@ fn row_id((id, name): &DeliveryId) -> RowId<'_> {
 }
 
 /// `may_claim` says that the relay would take copies in memory.
-pub(super) async fn all(
+pub(in crate::store) async fn all(
     db: &mut PgConnection,
     locked: &Locked,
     may_claim: bool,
@@ -41,6 +41,7 @@ pub(super) async fn all(
     news.has_deferred_rows = write_unsent_publishes(db, locked).await?;
     write_copies(db, locked, may_claim, &mut news).await?;
     locked.write_line_starts(db).await?;
+    locked.write_streaks(db).await?;
     write_erasures(db, locked).await?;
     Ok(news)
 }
@@ -251,14 +252,15 @@ async fn write_copies(
     let query = sqlx::query(
         "WITH added AS (
             INSERT INTO ackgate.outbox (message_id, subscription, lane, exchange, attempts, due_at, expires_at, event_bytes,
-                sequence, claimed_until, flow)
+                sequence, history, claimed_until, flow)
             SELECT id, name, lane, exchange, attempt, now() + make_interval(secs => after), expires_at, bytes,
-                sequence, CASE lane WHEN 'live' THEN now() + make_interval(secs => $10) END,
+                sequence, CASE WHEN error IS NOT NULL THEN jsonb_build_object('last_error', error) END,
+                CASE lane WHEN 'live' THEN now() + make_interval(secs => $11) END,
                 CASE lane WHEN 'live' THEN ackgate.flow(name, false) ELSE ackgate.retry_flow(ackgate.flow(name, false)) END
             FROM unnest($1::uuid[], $2::text[], $3::text[], $4::integer[], $5::float8[], $6::timestamptz[], $7::integer[], $8::bigint[],
-                $9::text[]) AS given (id, name, exchange, attempt, after, expires_at, bytes, sequence, lane)
+                $9::text[], $10::text[]) AS given (id, name, exchange, attempt, after, expires_at, bytes, sequence, lane, error)
             RETURNING message_id, subscription, attempts AS attempt, exchange, setbacks, was_nacked, needs_no_queue,
-                claimed_until, expires_at, sequence
+                claimed_until, expires_at, sequence, history ->> 'last_error' AS error
         )
         SELECT added.*, events.*
         FROM added, LATERAL (
@@ -275,6 +277,7 @@ async fn write_copies(
     .bind(column(&rows, |(.., delivery)| delivery.event_bytes))
     .bind(column(&rows, |(.., delivery)| delivery.position.as_ref()?.sequence))
     .bind(&lanes)
+    .bind(column(&rows, |(_, copy, _)| copy.error.as_deref()))
     .bind(claim);
     news.claimed = Claimed::read(&query.fetch_all(db).await?)?.copies;
     Ok(())

@@ -2,6 +2,7 @@
 
 use serde_json::json;
 use sqlx::{PgConnection, types::Json};
+use uuid::Uuid;
 
 use super::{Inserted, NewMessage, Start, bind_events, in_lock_order, routes::Routes};
 use crate::{
@@ -23,6 +24,7 @@ struct Rare<'a> {
     ordering_key: Option<&'a str>,
     /// Which of the statement's keyed events this is, from 1 and in the order of their sending.
     rank: Option<i32>,
+    caused_by: Option<Uuid>,
 }
 
 impl<'a> Rare<'a> {
@@ -45,6 +47,7 @@ impl<'a> Rare<'a> {
             },
             ordering_key,
             rank: ordering_key.map(|_| *keyed_so_far),
+            caused_by: event.caused_by,
         };
         (rare != Self::default()).then_some(rare)
     }
@@ -117,13 +120,13 @@ pub(super) async fn insert(
                 coalesce(to_timestamp((rare ->> 'expires_at')::float8), now() + make_interval(secs => (rare ->> 'ttl')::float8)) AS expires_at,
                 CASE WHEN (rare ->> 'ordering_key' = ANY (keys_behind)) IS NOT TRUE THEN route END AS route,
                 source, exchange, routing_key, payload, idempotency_key, correlation_id, traceparent, headers,
-                nullif(rare -> 'properties', 'null') AS properties
+                nullif(rare -> 'properties', 'null') AS properties, (rare ->> 'caused_by')::uuid AS caused_by
             FROM plan, given WHERE are_keys_new AND catalog_version = current_version
         ), events AS (
             INSERT INTO ackgate.events (id, source, exchange, routing_key, payload, priority, idempotency_key, correlation_id,
-                traceparent, headers, properties, deliver_at, expires_at, ordering_key, ordering_number)
+                traceparent, headers, properties, deliver_at, expires_at, ordering_key, ordering_number, caused_by)
             SELECT id, source, exchange, routing_key, payload, priority, idempotency_key, correlation_id,
-                traceparent, headers, properties, deliver_at, expires_at, ordering_key, ordering_number
+                traceparent, headers, properties, deliver_at, expires_at, ordering_key, ordering_number, caused_by
             FROM new RETURNING true
         ), batches AS (
             INSERT INTO ackgate.batches (idempotency_key, source, fingerprint, message_ids)

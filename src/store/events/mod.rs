@@ -1,5 +1,6 @@
 //! Storing events, and telling those who wait for them.
 
+pub mod emitted;
 mod general;
 mod plain;
 mod routes;
@@ -14,7 +15,9 @@ use sqlx::{
 use uuid::Uuid;
 
 use super::{
-    Error, Result, Store, column,
+    Error, Result, Store,
+    apply::News,
+    column,
     idempotency::{FirstUse, IdempotencyKey},
 };
 use crate::model::{Event, Outgoing, Source, subscription::Subscription};
@@ -64,6 +67,30 @@ struct Inserted {
     keys_behind: Vec<String>,
 }
 
+impl Inserted {
+    fn news(&self, messages: &[NewMessage<'_>], routes: &Routes<'_>, start: Start<'_>) -> News {
+        let subscriptions = routes.all.iter().flat_map(|route| &route.subscriptions);
+        let ready = subscriptions.filter(|it| it.is_leased()).map(|it| it.name.clone()).collect();
+        let mut news = News { ready, has_live_rows: self.has_copies, ..News::default() };
+        let Start::Outbox { claim, .. } = start else { return news };
+        for (NewMessage { id, event, .. }, route) in messages.iter().zip(&routes.of_message) {
+            let is_behind =
+                event.ordering_key.as_ref().is_some_and(|key| self.keys_behind.contains(key));
+            let route = route.filter(|_| !is_behind).map(|place| &routes.all[place]);
+            match (route, claim.filter(|_| event.expiry.is_none())) {
+                (None, _) => news.has_unrouted_events = true,
+                (Some(route), _) if route.is_failing => news.has_deferred_rows = true,
+                (Some(_), None) => news.has_live_rows = true,
+                (Some(route), Some(claim)) => {
+                    let (until, needs_no_queue) = (self.now + claim, route.needs_no_queue());
+                    news.claimed.push(Outgoing::first(*id, event, self.now, until, needs_no_queue));
+                }
+            }
+        }
+        news
+    }
+}
+
 type Insert<'a> = QueryAs<'a, Postgres, Inserted, PgArguments>;
 
 /// Instances that take the same idempotency keys in the same order cannot deadlock.
@@ -109,50 +136,12 @@ impl Store {
             };
             let inserted = self.run(insert).await?;
             if inserted.are_keys_new && inserted.catalog_version == catalog.version {
-                self.announce_insert(messages, &routes, &inserted, start);
+                self.signals.announce(inserted.news(messages, &routes, start));
                 return Ok(());
             } else if !inserted.are_keys_new {
                 return Err(Error::KeyTaken);
             }
             catalog = self.current_catalog().await?;
-        }
-    }
-
-    fn announce_insert(
-        &self,
-        messages: &[NewMessage<'_>],
-        routes: &Routes<'_>,
-        inserted: &Inserted,
-        start: Start<'_>,
-    ) {
-        let subscriptions = routes.all.iter().flat_map(|route| &route.subscriptions);
-        subscriptions.filter(|it| it.is_leased()).for_each(|it| self.signals.wake_pulls(&it.name));
-        let Start::Outbox { claim, .. } = start else { return };
-        let (now, mut claimed, mut has_unclaimed) = (inserted.now, Vec::new(), inserted.has_copies);
-        let (mut has_unrouted, mut has_deferred) = (false, false);
-        for (NewMessage { id, event, .. }, route) in messages.iter().zip(&routes.of_message) {
-            let is_behind =
-                event.ordering_key.as_ref().is_some_and(|key| inserted.keys_behind.contains(key));
-            let route = route.filter(|_| !is_behind).map(|place| &routes.all[place]);
-            match (route, claim.filter(|_| event.expiry.is_none())) {
-                (None, _) => has_unrouted = true,
-                (Some(route), _) if route.is_failing => has_deferred = true,
-                (Some(_), None) => has_unclaimed = true,
-                (Some(route), Some(claim)) => {
-                    claimed.push(Outgoing::first(
-                        *id,
-                        event,
-                        now,
-                        now + claim,
-                        route.needs_no_queue(),
-                    ));
-                }
-            }
-        }
-        self.signals.live.put(claimed, has_unclaimed);
-        self.signals.deferred.put(Vec::new(), has_deferred);
-        if has_unrouted {
-            self.signals.unrouted.notify_one();
         }
     }
 

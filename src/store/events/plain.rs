@@ -11,10 +11,11 @@ use crate::{
     store::column,
 };
 
-/// They are due at once and never expire, have no ordering key, go to the live lane, and need no copy for one subscription.
+/// They are due at once and never expire, have no ordering key and no cause, go to the live lane, and need no
+/// copy for one subscription.
 pub(super) fn fits(messages: &[NewMessage<'_>], routes: &Routes<'_>, start: Start<'_>) -> bool {
     let is_plain = |NewMessage { event, .. }: &NewMessage| {
-        event.expiry.is_none() && event.ordering_key.is_none()
+        event.expiry.is_none() && event.ordering_key.is_none() && event.caused_by.is_none()
     };
     let needs_copy = |to: &&Subscription| to.ordered && !to.is_leased();
     matches!(start, Start::Outbox { .. })

@@ -133,8 +133,13 @@ impl Both<'_> {
     }
 
     async fn compare(&mut self, expected: &State) {
-        let whole = self.ids.map(|id| (id, Change::Erased));
-        let locked = self.store.run_atomically(async |db| self.store.lock(db, &whole).await).await;
+        // These would change everything, so all of it is read.
+        let failure =
+            |name| Change::to_delivery(name, DeliveryChange::LeaseRanOut { is_excused: false });
+        let mut whole = Vec::from(self.ids.map(|id| (id, Change::Erased)));
+        whole.extend(simulation::NAMES.map(|name| (self.ids[0], failure(name))));
+        let locked =
+            self.store.run_atomically(async |db| self.store.lock(db, &whole, &[]).await).await;
         assert_eq!(comparable(locked.unwrap().stored), comparable(expected.clone()));
         let query = sqlx::query_as(
             "SELECT message_id, subscription, attempts FROM ackgate.outbox WHERE subscription <> '' ORDER BY 1, 2",
@@ -243,7 +248,7 @@ async fn postgres_and_its_shortcuts_do_just_what_the_machine_does_in_every_story
     let mut runner = TestRunner::new(fuzz::config(40));
     for _ in 0..runner.config().cases {
         let story = simulation::stories().new_tree(&mut runner).unwrap().current();
-        store.sql("DELETE FROM ackgate.outbox; DELETE FROM ackgate.deliveries").await;
+        store.sql("DELETE FROM ackgate.outbox; DELETE FROM ackgate.deliveries; DELETE FROM ackgate.streaks").await;
         for subscription in simulation::catalog(&story).subscriptions {
             store.record_subscription(&subscription, None).await.unwrap();
         }

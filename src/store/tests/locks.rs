@@ -28,7 +28,7 @@ async fn a_change_that_waits_long_for_its_key_still_has_time_for_its_work() {
     let cancel = [(id, Change::Publish(PublishChange::Cancelled))];
     let mut holder = store.connections.open().await.unwrap().db;
     sqlx::raw_sql("BEGIN").execute(&mut holder).await.unwrap();
-    store.lock(&mut holder, &cancel).await.unwrap();
+    store.lock(&mut holder, &cancel, &[]).await.unwrap();
 
     // The lock comes free when less of the store's deadline is left than the write takes.
     let release = sqlx::raw_sql("SELECT pg_sleep(4.5); COMMIT").execute(&mut holder);

@@ -121,6 +121,7 @@ async fn every_form_of_the_search_fits_the_schema() {
                 .then(|| Reader { source: Source::anonymous(), subscriptions: Vec::new() }),
             routing_key: text(6),
             ordering_key: text(7),
+            caused_by: (has(7) && has(3)).then(uuid::Uuid::nil),
             topic: text(6),
             payload: text(7).filter(|_| has(0)),
             skips_erased: has(1),

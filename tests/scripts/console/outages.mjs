@@ -3,7 +3,7 @@ import * as on from "./browser.mjs";
 const { askFor, inspect, open, page, row, sees, send } = on;
 
 const gone = (text) => page.getByText(text).first().waitFor({ state: "hidden" });
-const stalled = /Pushes to http:\/\/127\.0\.0\.1:\d+\/ are stalled since .*\d.*: HTTP 503/;
+const stalled = /Pushes to http:\/\/127\.0\.0\.1:\d+\/ are stalled since .*\d.*: HTTP 429/;
 const [id] = await send();
 await open("");
 await sees(stalled, row("push"));

@@ -103,6 +103,9 @@ pub const ATTEMPT: &str = "ackgate-attempt";
 pub const ORDERING_KEY: &str = "ackgate-ordering-key";
 /// Only an ordered subscription gets this one.
 pub const SEQUENCE: &str = "ackgate-sequence";
+/// On a dead letter's copy: where it died, and of what.
+pub const SUBSCRIPTION: &str = "ackgate-subscription";
+pub const ERROR: &str = "ackgate-error";
 
 /// On later attempts of an adopted message, the id that its publisher gave it.
 pub const ORIGINAL_ID: &str = "ackgate-original-message-id";

@@ -119,7 +119,7 @@ impl<K: Keeper> Play<'_, K> {
             _ => DeliveryChange::Rejected {
                 attempt: Some(attempt),
                 error: String::new(),
-                retry: call == Call::Fail,
+                retry: call.retry(),
             },
         };
         if self.apply(report(id, name, change.clone())).await {
@@ -127,7 +127,7 @@ impl<K: Keeper> Play<'_, K> {
             record.note(call);
             // A copy from before a removal may bear any attempt.
             record.may_be_dead |=
-                record.was_reopened && call == Call::Fail && attempt as usize > RETRIES;
+                record.was_reopened && call != Call::Ack && attempt as usize > RETRIES;
             assert!(!self.apply(report(id, name, change)).await, "a repeated report counted");
         }
     }

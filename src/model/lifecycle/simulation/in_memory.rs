@@ -30,7 +30,10 @@ impl InMemory {
             let publish = Publish { lane: Some(Lane::Routing), may_join_lines: true, ..new };
             (id, LockedMessage { event, publish, is_erased: false })
         };
-        let state = State { messages: (1..).zip(ids).map(message).collect(), ..State::default() };
+        let tracked = catalog.subscriptions.iter().filter(|each| each.is_tracked());
+        let streaks = tracked.map(|each| (each.name.clone(), Streak::default())).collect();
+        let state =
+            State { messages: (1..).zip(ids).map(message).collect(), streaks, ..State::default() };
         let mut keeper = Self { state, copies: BTreeMap::new(), catalog, now, next_number: 10 };
         keeper.run(&ids.map(|id| (id, Change::Publish(PublishChange::Routed))));
         // That is all that differs when intake routes them.

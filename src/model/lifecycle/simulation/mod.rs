@@ -29,6 +29,7 @@ const RETRIES: usize = 2;
 const NOW: Duration = Duration::ZERO;
 pub const LEASE: Duration = Duration::from_secs(8);
 pub const TIME_TO_LIVE: Duration = Duration::from_secs(30);
+const OUTAGE_LIMIT: Duration = Duration::from_secs(1000);
 const RECEIPT_TIMEOUT: Duration = Duration::from_secs(600);
 
 pub fn catalog(story: &Story) -> Catalog {
@@ -44,6 +45,7 @@ pub fn catalog(story: &Story) -> Catalog {
             retry: vec![Duration::from_secs(1); RETRIES],
             dead_letter_queue: false,
             receipt_timeout: RECEIPT_TIMEOUT,
+            outage_limit: OUTAGE_LIMIT,
             ordered: name.ends_with("ordered"),
             pause: None,
             on_dead: if story.skips_dead { OnDead::Skip } else { OnDead::Hold },
@@ -221,6 +223,10 @@ impl<K: Keeper> Play<'_, K> {
             }
             changes.push(report(id.0, &id.1, DeliveryChange::LeaseRanOut { is_excused: false }));
             changes.push(report(id.0, &id.1, DeliveryChange::Reviewed));
+            changes.push(report(id.0, &id.1, DeliveryChange::Unparked));
+            if let Some(at) = self.state.streaks.get(&id.1).and_then(|it| it.recovered_at) {
+                changes.push(report(id.0, &id.1, DeliveryChange::OutageEnded { at }));
+            }
         }
         changes.extend(
             self.state

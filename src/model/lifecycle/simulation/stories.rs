@@ -6,7 +6,8 @@ use chrono::{DateTime, Utc};
 use proptest::{prelude::*, sample::select};
 
 use super::{
-    AMQP, DeliveryChange, LEASE, LEASED, NAMES, NOW, PublishChange, RECEIPT_TIMEOUT, SetbackCause,
+    AMQP, DeliveryChange, LEASE, LEASED, NAMES, NOW, PublishChange, RECEIPT_TIMEOUT, Retry,
+    SetbackCause,
 };
 
 #[derive(Debug, Clone, Default)]
@@ -59,9 +60,23 @@ pub enum Step {
 pub enum Call {
     Ack,
     Fail,
+    /// The consumer dies without an answer.
+    Crash,
+    /// A push cannot connect, which is the only way for two messages to show an outage.
+    FailToConnect,
     GiveUp,
     Release,
     Extend,
+}
+
+impl Call {
+    pub fn retry(self) -> Retry {
+        if self == Self::Crash {
+            Retry::UNANSWERED
+        } else {
+            Retry::by_ladder_if(self != Self::GiveUp)
+        }
+    }
 }
 
 pub fn stories() -> impl Strategy<Value = Story> {
@@ -92,10 +107,10 @@ pub fn stories() -> impl Strategy<Value = Story> {
         10 => message.clone().prop_map(Step::Settle),
         12 => prop::bool::weighted(0.05).prop_map(|is_refused| Step::SendCopies { is_refused }),
         30 => (leased.clone(), 0..2usize, 1..3usize).prop_map(|(from, worker, per_key)| Step::Pull { from, worker, per_key }),
-        40 => (0..2usize, 0..3usize, select(vec![Ack, Ack, Fail, Fail, GiveUp, Release, Release, Extend]))
+        40 => (0..2usize, 0..3usize, select(vec![Ack, Ack, Ack, Fail, Fail, Crash, FailToConnect, GiveUp, Release, Release, Extend]))
             .prop_map(|(worker, leases_ago, call)| Step::Call { worker, leases_ago, call }),
         20 => (amqp.clone(), prop::bool::weighted(0.2)).prop_map(|(a, b)| Step::Take(a, b)),
-        14 => (amqp.clone(), select(vec![Ack, Fail, Fail, GiveUp])).prop_map(|(a, b)| Step::Finish(a, b)),
+        14 => (amqp.clone(), select(vec![Ack, Fail, Fail, Crash, GiveUp])).prop_map(|(a, b)| Step::Finish(a, b)),
         2 => amqp.clone().prop_map(Step::Lose),
         2 => amqp.clone().prop_map(Step::DeadLetter),
         2 => (message.clone(), leased).prop_map(|(a, b)| Step::Arrive(a, b)),

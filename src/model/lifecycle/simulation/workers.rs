@@ -73,11 +73,8 @@ impl<K: Keeper> Play<'_, K> {
             Call::Ack => DeliveryChange::Consumed { holder },
             Call::Release => DeliveryChange::Released { holder, after: NOW },
             Call::Extend => DeliveryChange::Extended { holder, duration: LEASE },
-            _ => DeliveryChange::Nacked {
-                holder,
-                error: String::new(),
-                retry: Retry::by_ladder_if(call == Call::Fail),
-            },
+            Call::FailToConnect => DeliveryChange::Unreachable { holder, error: String::new() },
+            _ => DeliveryChange::Nacked { holder, error: String::new(), retry: call.retry() },
         };
 
         let is_applied = self.apply(report(id, name, change)).await;
@@ -105,6 +102,7 @@ impl Record {
     pub(super) fn note(&mut self, call: Call) {
         self.has_succeeded |= call == Call::Ack;
         self.may_be_dead |= call == Call::GiveUp;
-        self.failures_on_this_ladder += usize::from(call == Call::Fail);
+        self.failures_on_this_ladder +=
+            usize::from(matches!(call, Call::Fail | Call::Crash | Call::FailToConnect));
     }
 }

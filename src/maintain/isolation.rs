@@ -1,0 +1,54 @@
+//! The job that gives parked suspects their turns, so that a message that kills its worker takes no other with it.
+//!
+//! Instances need no lock for this: each picks the same suspects, and only one of them can unpark each.
+
+use std::time::{Duration, Instant};
+
+use crate::{
+    consume::reports,
+    model::lifecycle::{Change, DeliveryChange},
+    runtime::job::{Job, Run},
+    store::{Store, outages::Suspects},
+};
+
+/// A crowd of suspects would take too long one by one, so each hundred get a further turn at the same time. Any one
+/// of them is still unlikely to run beside the message that is at fault.
+const SUSPECTS_FOR_ANOTHER_TURN: usize = 100;
+const MOST_COUNTED: usize = 5000;
+/// Nothing says when a turn has ended, so the job looks often just after it has given one.
+const SHORTEST_REST: Duration = Duration::from_millis(10);
+const LONGEST_REST: Duration = Duration::from_millis(500);
+
+pub struct Isolator {
+    store: Store,
+    last_turn_at: Option<Instant>,
+}
+
+impl Isolator {
+    pub fn new(store: Store) -> Self {
+        Self { store, last_turn_at: None }
+    }
+}
+
+impl Job for Isolator {
+    fn name(&self) -> &'static str {
+        "outages"
+    }
+
+    async fn pass(&mut self, run: &Run) -> anyhow::Result<Duration> {
+        let (started, mut changes) = (Instant::now(), Vec::new());
+        let all = self.store.suspects(&run.health.messages_set_aside(), MOST_COUNTED).await?;
+        for Suspects { subscription, unparked, parked } in all {
+            let turns = 1 + parked.len() / SUSPECTS_FOR_ANOTHER_TURN;
+            let next = parked.into_iter().take(turns.saturating_sub(unparked as usize));
+            let change = Change::to_delivery(&subscription, DeliveryChange::Unparked);
+            changes.extend(next.map(|id| (id, change.clone())));
+        }
+        if !changes.is_empty() {
+            reports::observe(&changes, &self.store.apply(&changes).await?, &run.health);
+            self.last_turn_at = Some(Instant::now());
+        }
+        let rest = self.last_turn_at.map_or(LONGEST_REST, |at| at.elapsed() / 4);
+        Ok(rest.max(started.elapsed()).clamp(SHORTEST_REST, LONGEST_REST))
+    }
+}
