@@ -3,6 +3,7 @@
 //! A scenario is a function that takes a client's name. Once it is in the list below, every client
 //! must pass it. A case that is only a value to send or to receive goes in `values.toml`.
 
+mod finishing;
 mod forking;
 mod packages;
 mod pushes;
@@ -50,6 +51,10 @@ scenarios! {
     working::a_handlers_child_can_be_interrupted_when_the_program_has_its_own_stop,
     working::the_log_has_the_callers_context_and_cannot_hide_a_lost_lease,
     working::a_report_that_another_server_answers_is_sent_again,
+    finishing::a_result_and_events_go_with_the_ack_and_only_then,
+    finishing::a_refused_event_fails_its_own_message_and_keeps_its_line_in_order,
+    finishing::a_handler_that_is_late_fails_and_keeps_no_other_from_its_place,
+    finishing::a_message_that_kills_its_worker_dies_alone,
     pushes::a_push_is_verified_as_by_the_standards_own_library,
 }
 

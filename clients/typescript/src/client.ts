@@ -4,7 +4,7 @@ import { envelope, keyAsText } from "./envelope.js";
 import { Gateway, type GatewaySettings } from "./gateway.js";
 import { LeaseThread } from "./lease-thread.js";
 import { MOST_IN_A_CALL } from "./leases.js";
-import type { Event, Handler, Key, Log, Options, Sent, Status } from "./types.js";
+import type { Event, Handler, Key, Log, Options, Sent, Status, Wait } from "./types.js";
 import { Worker } from "./worker.js";
 
 export interface WorkOptions {
@@ -12,11 +12,16 @@ export interface WorkOptions {
   concurrency?: number;
   /** In an ordered subscription, how many successive messages of one key a pull takes. */
   per_key?: number;
+  /** A handler that takes more than this many seconds has failed. */
+  timeout?: number;
   /** Stops the worker, in place of SIGTERM and SIGINT. */
   stop?: AbortSignal;
   /** Hears of failed attempts and outages; `console.warn` if absent. */
   log?: Log;
 }
+
+/** Node fires a timer for more than 2^31 ms at once. */
+const LONGEST_TIMEOUT = 24 * 24 * 3600;
 
 /** In quotes and escaped, a header can carry any key as ASCII. */
 const quoted = (key: string): string =>
@@ -26,6 +31,13 @@ const quoted = (key: string): string =>
   );
 
 const keyOrNew = (given?: Key): string => keyAsText("idempotency_key", given ?? randomUUID());
+
+/** The query of a call, and how long the gateway may hold its answer back. */
+function waiting({ wait, subscription, timeout = 30 }: Wait): { query: string; wait: number } {
+  const query = new URLSearchParams(wait ? { wait, timeout: String(timeout) } : {});
+  if (subscription != null) query.set("subscription", subscription);
+  return { query: query.size > 0 ? `?${query}` : "", wait: wait ? timeout : 0 };
+}
 
 export class Client {
   readonly #settings: GatewaySettings;
@@ -43,11 +55,13 @@ export class Client {
     this.#gateway = new Gateway(this.#settings);
   }
 
-  /** Resolves once the event is stored. It is stored once, however many tries that takes. */
-  async send(routing_key: string, payload: unknown, options: Options = {}): Promise<Sent> {
+  /** Stores the event once, however many tries that takes. It can then wait as `status` does. */
+  async send(routing_key: string, payload: unknown, options: Options & Wait = {}): Promise<Sent> {
+    const { wait: goal, subscription, timeout, ...fields } = options;
+    const { query, wait } = waiting({ wait: goal, subscription, timeout });
     const idempotency_key = keyOrNew(options.idempotency_key);
-    const body = envelope({ ...options, routing_key, payload, idempotency_key });
-    const call = { path: "events", expects: "message_id", body, idempotency_key };
+    const body = envelope({ ...fields, routing_key, payload, idempotency_key });
+    const call = { path: `events${query}`, expects: "message_id", body, wait, idempotency_key };
     return (await this.#gateway.call<Sent>(call)).answer;
   }
 
@@ -67,13 +81,10 @@ export class Client {
   }
 
   /** With `wait`, resolves when the message gets there or ends, or after `timeout` seconds. */
-  async status(
-    message_id: string,
-    { wait, timeout = 30 }: { wait?: "published" | "consumed"; timeout?: number } = {},
-  ): Promise<Status> {
-    const query = wait ? `?${new URLSearchParams({ wait, timeout: String(timeout) })}` : "";
+  async status(message_id: string, options: Wait = {}): Promise<Status> {
+    const { query, wait } = waiting(options);
     const path = `messages/${encodeURIComponent(message_id)}${query}`;
-    const call = { path, expects: "message_id", wait: wait ? timeout : 0 };
+    const call = { path, expects: "message_id", wait };
     return (await this.#gateway.call<Status>(call)).answer;
   }
 
@@ -81,12 +92,14 @@ export class Client {
   async work<Payload = unknown>(
     subscription: string,
     handle: Handler<Payload>,
-    { concurrency = 1, per_key = 1, stop, log = console.warn }: WorkOptions = {},
+    { concurrency = 1, per_key = 1, timeout, stop, log = console.warn }: WorkOptions = {},
   ): Promise<void> {
     if (!Number.isInteger(concurrency) || concurrency < 1)
       throw new RangeError("concurrency must be a whole number, 1 or more");
     if (!Number.isInteger(per_key) || per_key < 1 || per_key > MOST_IN_A_CALL)
       throw new RangeError(`per_key must be a whole number from 1 to ${MOST_IN_A_CALL}`);
+    if (timeout != null && !(timeout > 0 && timeout <= LONGEST_TIMEOUT))
+      throw new RangeError("timeout must be a number of seconds, more than 0 and up to 24 days");
     const [signalled, signals] = [new AbortController(), stop ? [] : ["SIGTERM", "SIGINT"]];
     const stopListening = () => {
       signals.forEach((name) => process.off(name, stopListening));
@@ -94,7 +107,7 @@ export class Client {
     };
     // A second signal finds no listener, and ends the process.
     signals.forEach((name) => process.on(name, stopListening));
-    const options = { concurrency, per_key, stop: stop ?? signalled.signal, log };
+    const options = { concurrency, per_key, timeout, stop: stop ?? signalled.signal, log };
     const leases = await LeaseThread.start({ gateway: this.#settings, subscription }, log);
     try {
       await new Worker(leases, handle as Handler, options).run();

@@ -23,8 +23,8 @@ export interface Call {
    * answer that has no fields yet, and may gain some.
    */
   expects: string | null;
-  /** Without one, the call is a GET. */
-  body?: unknown;
+  /** A string is JSON already. Without a body, the call is a GET. */
+  body?: object | string;
   headers?: Record<string, string>;
   /** How long the gateway is asked to hold its answer back. */
   wait?: number;
@@ -62,7 +62,7 @@ export class Gateway {
   }
 
   async call<Answer>(call: Call): Promise<Answered<Answer>> {
-    const body = call.body === undefined ? undefined : encode(call.body);
+    const body = typeof call.body === "object" ? encode(call.body) : call.body;
     const deadline = call.deadline ?? this.#deadline;
     const endsAt = seconds() + (deadline && deadline + (call.wait ?? 0));
     let left = deadline || TRY_SECONDS;

@@ -4,6 +4,7 @@ import type { MessagePort } from "node:worker_threads";
 import { AckgateError, type Problem, Refused } from "./errors.js";
 import { Gateway, type GatewaySettings } from "./gateway.js";
 import { canWork, Leases, type Pulled } from "./leases.js";
+import type { Made } from "./output.js";
 
 const CHECK_LEASES_MS = 100;
 
@@ -17,7 +18,8 @@ export type Command =
   | { kind: "pull"; count: number; perKey: number }
   | { kind: "probe" }
   | { kind: "untilReported"; butFor: number }
-  | { kind: "ack"; serials: number[] }
+  | { kind: "setDeadline" | "timeOut"; serial: number; seconds: number }
+  | { kind: "ack"; done: (Made & { serial: number })[] }
   | { kind: "nack"; serial: number; error: string; retry: boolean }
   | { kind: "release"; serials: number[] };
 
@@ -58,8 +60,11 @@ export function serveLeases(port: MessagePort, { gateway, subscription }: LeaseS
       case "untilReported":
         await leases.untilReported(command.butFor);
         return post({ kind: "reported" });
+      case "setDeadline":
+      case "timeOut":
+        return leases[command.kind](command.serial, command.seconds);
       case "ack":
-        return leases.ack(command.serials);
+        return leases.ack(command.done);
       case "nack":
         return leases.nack(command.serial, command.error, command.retry);
       case "release":

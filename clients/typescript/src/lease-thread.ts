@@ -17,12 +17,14 @@ import {
 } from "./lease-server.js";
 import { canWork } from "./leases.js";
 import { readMessages } from "./messages.js";
+import { type Made, Output } from "./output.js";
 import type { Log, Message } from "./types.js";
 
 export interface Lease {
   serial: number;
   message: Message;
   lost: AbortController;
+  output: Output;
 }
 
 function describe(error: unknown): string {
@@ -48,7 +50,7 @@ function withoutPreloads(options: string): string {
 
 export class LeaseThread {
   readonly #held = new Map<number, Lease>();
-  readonly #done: number[] = [];
+  readonly #done: (Made & { serial: number })[] = [];
   /** Takes the next reply. A worker asks one question at a time. */
   #onReply: (reply: Reply | Error) => void = () => {};
   #crash?: Error;
@@ -80,22 +82,38 @@ export class LeaseThread {
     if (reply.kind !== "pulled") throw new Error("the lease thread has answered out of turn");
     this.#hasPulled = true;
     return readMessages(reply.text).map((message, index) => {
-      const lease = { serial: reply.serials[index], message, lost: new AbortController() };
-      Object.defineProperty(message, "lease_lost", { get: () => lease.lost.signal });
+      const output = new Output();
+      const lease = { serial: reply.serials[index], message, lost: new AbortController(), output };
+      Object.defineProperties(message, {
+        lease_lost: { get: () => lease.lost.signal },
+        emit: { get: () => output.emit.bind(output) },
+        setResult: { get: () => output.setResult.bind(output) },
+      });
       this.#held.set(lease.serial, lease);
       return lease;
     });
   }
 
   /** Handlers that end in one turn of the event loop share one call to the gateway. */
-  ack({ serial }: Lease): void {
+  ack({ serial, output }: Lease): void {
     this.#held.delete(serial);
-    if (this.#done.push(serial) === 1) setImmediate(() => this.#tellAcks());
+    if (this.#done.push({ serial, ...output.close() }) === 1) setImmediate(() => this.#tellAcks());
   }
 
-  nack({ serial }: Lease, error: unknown): void {
+  nack({ serial, output }: Lease, error: unknown): void {
+    output.close();
     this.#held.delete(serial);
     this.#tell({ kind: "nack", serial, error: describe(error), retry: !(error instanceof GiveUp) });
+  }
+
+  setDeadline({ serial }: Lease, seconds: number): void {
+    this.#tell({ kind: "setDeadline", serial, seconds });
+  }
+
+  timeOut({ serial }: Lease, seconds: number): void {
+    this.#tell({ kind: "timeOut", serial, seconds });
+    this.#lose(serial);
+    this.#held.delete(serial);
   }
 
   release(leases: Lease[]): void {
@@ -161,7 +179,7 @@ export class LeaseThread {
   }
 
   #tellAcks(): void {
-    if (this.#done.length > 0) this.#tell({ kind: "ack", serials: this.#done.splice(0) });
+    if (this.#done.length > 0) this.#tell({ kind: "ack", done: this.#done.splice(0) });
   }
 
   #tell(command: Command): void {

@@ -3,7 +3,7 @@
 import { parseExactly, withExact } from "./json.js";
 import type { Message } from "./types.js";
 
-/** The messages still lack `lease_lost`. */
+/** The messages still lack `lease_lost`, `emit` and `setResult`. */
 export function readMessages(text: string): Message[] {
   let exactly: { messages: Message["exact"][] } | undefined;
   return (JSON.parse(text) as { messages: Message[] }).messages.map((message, index) => {

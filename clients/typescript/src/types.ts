@@ -31,6 +31,17 @@ export interface Sent {
   message_id: string;
   status: string;
   duplicate: boolean;
+  /** Present if the call has waited. */
+  deliveries?: Delivery[];
+}
+
+export interface Wait {
+  /** Resolve only when the message gets there or ends, or after `timeout`. */
+  wait?: "published" | "consumed";
+  /** With `wait: "consumed"`, only this subscription's delivery counts. */
+  subscription?: string;
+  /** In seconds; 30 if absent. */
+  timeout?: number;
 }
 
 /** A message's progress in one subscription. */
@@ -40,6 +51,7 @@ export interface Delivery {
   attempts: number;
   held_by?: string;
   failures: { attempt: number; at: string; error: string }[];
+  result?: unknown;
 }
 
 /** What became of a message. The gateway's other fields are here too. */
@@ -47,6 +59,7 @@ export interface Status {
   message_id: string;
   status: string;
   routing_key: string;
+  caused_by: string | null;
   last_error: string | null;
   deliveries: Delivery[];
   [field: string]: unknown;
@@ -84,6 +97,10 @@ export interface Message<Payload = unknown> extends Push<Payload> {
   readonly exact: Exact & { headers: Record<string, unknown> };
   /** Aborts if the message is no longer this handler's. */
   readonly lease_lost: AbortSignal;
+  /** Sends an event in the commit that acks this message, and so once. If the handler fails, it is not sent. */
+  emit(routing_key: string, payload: unknown, options?: Options): void;
+  /** Gives the sender an answer, which is stored with the ack. Its JSON may take up to 64 KiB. */
+  setResult(value: unknown): void;
 }
 
 export type Log = (text: string, error?: unknown) => void;

@@ -10,6 +10,14 @@ import type { Handler, Log } from "./types.js";
 const GATHER_MS = 10;
 const PAUSE_MS = 1000;
 
+interface Settings {
+  concurrency: number;
+  per_key: number;
+  timeout?: number;
+  stop: AbortSignal;
+  log: Log;
+}
+
 export class Worker {
   readonly #lastInLine = new Map<string, Promise<boolean>>();
   /** The messages in hand, and how many of those a handler has. */
@@ -21,7 +29,7 @@ export class Worker {
   constructor(
     private readonly leases: LeaseThread,
     private readonly handle: Handler,
-    private readonly options: { concurrency: number; per_key: number; stop: AbortSignal; log: Log },
+    private readonly options: Settings,
   ) {}
 
   async run(): Promise<void> {
@@ -99,7 +107,7 @@ export class Worker {
     try {
       const isTooLate =
         (ahead || isBusy) && (this.options.stop.aborted || lease.lost.signal.aborted);
-      if (!isTakenBack && !isTooLate) return await this.#attempt(lease);
+      if (!isTakenBack && !isTooLate) return await this.#attemptInTime(lease);
       this.leases.release([lease]);
       return false;
     } finally {
@@ -107,6 +115,23 @@ export class Worker {
       if (next) next();
       else this.#handling--;
     }
+  }
+
+  /** A handler cannot be stopped, so one that is late only loses its message and its place. */
+  #attemptInTime(lease: Lease): Promise<boolean> {
+    const { timeout } = this.options;
+    if (timeout == null) return this.#attempt(lease);
+    // The lease thread keeps the time too, since the handler may block this loop.
+    this.leases.setDeadline(lease, timeout);
+    return new Promise((resolve, reject) => {
+      const timer = setTimeout(() => {
+        this.leases.timeOut(lease, timeout);
+        resolve(false);
+      }, timeout * 1000);
+      this.#attempt(lease)
+        .then(resolve, reject)
+        .finally(() => clearTimeout(timer));
+    });
   }
 
   async #attempt(lease: Lease): Promise<boolean> {

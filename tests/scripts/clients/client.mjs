@@ -122,11 +122,18 @@ const CHILDREN = {
   "child exits": () => node("process.exit(3)"),
 };
 
-async function handle({ payload, attempt, lease_lost }) {
+async function handle({ payload, attempt, lease_lost, emit, setResult }) {
   if (typeof payload !== "string") return;
   console.log(`started ${payload} ${attempt}`);
+  if (payload.startsWith("emit")) {
+    emit("next", attempt, { priority: payload.includes("badly") ? 11 : 7 });
+    setResult({ attempt });
+  }
+  if (payload === "crash") process.kill(process.pid, "SIGKILL");
+  if (payload === "take a moment") await sleep(300);
+  if (payload === "hang once" && attempt === 1) await new Promise(() => {});
   if (payload === "give up") throw new GiveUp("no such order");
-  if (payload === "fail once" && attempt === 1) throw new Error("half a letter \ud800");
+  if (payload.endsWith("fail once") && attempt === 1) throw new Error("half a letter \ud800");
   if (payload === "slow") await sleep(15_000);
   if (payload === "block") {
     // The worker begins its next pull meanwhile.
@@ -147,6 +154,7 @@ function work() {
     process.once("SIGTERM", () => console.log("stopping"));
   const options = { concurrency: Number(argument) };
   if (process.argv.includes("ten per key")) options.per_key = 10;
+  if (process.argv.includes("three seconds")) options.timeout = 3;
   if (process.argv.includes("show log")) options.log = console.log;
   if (process.argv.includes("reroute fetch")) rerouteFetch();
   if (process.argv.includes("reroute dispatcher")) rerouteDispatcher();
@@ -154,6 +162,13 @@ function work() {
   const tenant = new AsyncLocalStorage();
   const log = () => console.log(`logged for ${tenant.getStore()}`);
   return tenant.run("ann", () => gate.work("orders", handle, { ...options, log }));
+}
+
+async function ask() {
+  const wait = { wait: "consumed", subscription: "orders" };
+  const { message_id, deliveries } = await gate.send("order.a", argument, wait);
+  assert.deepEqual((await gate.status(message_id, wait)).deliveries, deliveries);
+  console.log(`${deliveries[1].status} ${deliveries[1].result.attempt}`);
 }
 
 function rerouteFetch() {
@@ -188,4 +203,4 @@ async function verify() {
   console.log(JSON.stringify([push.message_id, push.payload, push.ordering_key, push.attempt]));
 }
 
-await { send, calls, share, mistaken, show, evaluate, work, verify }[task]();
+await { send, calls, share, mistaken, show, evaluate, work, ask, verify }[task]();

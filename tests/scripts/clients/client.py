@@ -216,9 +216,18 @@ def steps(message):
     if not isinstance(message.payload, str):
         return
     print("started", message.payload, message.attempt, flush=True)
+    if message.payload.startswith("emit"):
+        message.emit("next", message.attempt, priority=11 if "badly" in message.payload else 7)
+        message.exact.set_result({"attempt": message.attempt})
+    if message.payload == "crash":
+        os.kill(os.getpid(), signal.SIGKILL)
+    if message.payload == "take a moment":
+        yield 0.3
+    if message.payload == "hang once" and message.attempt == 1:
+        yield 3600
     if message.payload == "give up":
         raise ackgate.GiveUp("no such order")
-    if message.payload == "fail once" and message.attempt == 1:
+    if message.payload.endswith("fail once") and message.attempt == 1:
         raise ValueError("half a letter \ud800")
     if message.payload == "slow":
         yield 15
@@ -273,7 +282,15 @@ def work():
         stop = threading.Event()
         signal.signal(signal.SIGTERM, lambda *_: (stop.set(), print("stopping", flush=True)))
     per_key = 10 if "ten per key" in arguments else 1
-    done(gate.work("orders", handler, concurrency=int(arguments[0]), per_key=per_key, stop=stop))
+    options = {"per_key": per_key, "timeout": 3 if "three seconds" in arguments else None}
+    done(gate.work("orders", handler, concurrency=int(arguments[0]), stop=stop, **options))
+
+
+def ask():
+    sent = done(gate.send("order.a", arguments[0], wait="consumed", subscription="orders"))
+    found = done(gate.status(sent.message_id, wait="consumed", subscription="orders"))
+    assert sent.deliveries == found.deliveries and found.caused_by is None
+    print(sent.deliveries[1].status, sent.deliveries[1].result["attempt"])
 
 
 def verify():

@@ -1,64 +1,53 @@
 """The two clients. They differ only in how they wait."""
 
 import asyncio
-import base64
 import json
 import os
 import uuid
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any, Literal, Self, Unpack
 from urllib.parse import quote, urlencode
 
 from ._calls import Call
 from ._connections import Connections
-from ._json import encode, plain
+from ._envelopes import envelope, key_as_text
+from ._json import encode
 from ._stop import Stop, stop_or_signal
 from ._types import Event, Handler, Key, Options, Sent, Status
-from ._worker import Worker
+from ._worker import Pace, Worker
 
 Goal = Literal["published", "consumed"]
 
 
-def _key_as_text(name: str, given: object) -> str:
-    key = plain(given, name)
-    if isinstance(key, bool) or not isinstance(key, str | int):
-        raise TypeError(f"{name} must be a string or a whole number, not a {type(given).__name__}")
-    # `str` would give the name of an enum's member, where JSON gives its value.
-    return key if isinstance(key, str) else json.dumps(key)
-
-
 def _key_or_new(given: Key | None) -> str:
-    return uuid.uuid4().hex if given is None else _key_as_text("idempotency_key", given)
+    return uuid.uuid4().hex if given is None else key_as_text("idempotency_key", given)
 
 
-def _envelope(event: Mapping[str, object]) -> dict[str, object]:
-    envelope = dict(event)
-    for name in ("idempotency_key", "ordering_key", "correlation_id"):
-        if envelope.get(name) is not None:
-            envelope[name] = _key_as_text(name, envelope[name])
-    if isinstance(payload := envelope.get("payload"), bytes | bytearray | memoryview):
-        del envelope["payload"]
-        envelope["payload_base64"] = base64.b64encode(bytes(payload)).decode()
-    return envelope
+def _query(wait: Goal | None, subscription: str | None, timeout: float) -> str:
+    given = {"wait": wait, "subscription": subscription, "timeout": timeout if wait else None}
+    query = urlencode({name: value for name, value in given.items() if value is not None})
+    return query and f"?{query}"
 
 
-def _send(routing_key: str, payload: object, options: Options) -> Call:
-    key = _key_or_new(options.get("idempotency_key"))
-    event = {**options, "routing_key": routing_key, "payload": payload, "idempotency_key": key}
-    return Call("events", "message_id", encode(_envelope(event)), idempotency_key=key)
+def _send(
+    event: dict[str, Any], wait: Goal | None, subscription: str | None, timeout: float
+) -> Call:
+    key = _key_or_new(event.get("idempotency_key"))
+    body = encode(envelope({**event, "idempotency_key": key}))
+    path = f"events{_query(wait, subscription, timeout)}"
+    return Call(path, "message_id", body, wait=timeout if wait else 0, idempotency_key=key)
 
 
 def _send_batch(events: list[Event], given_key: Key | None) -> Call:
     key = _key_or_new(given_key)
     # In quotes, a header can carry any key as ASCII.
     headers = {"idempotency-key": json.dumps(key)}
-    body = encode([_envelope(event) for event in events])
+    body = encode([envelope(event) for event in events])
     return Call("events/batch", "messages", body, headers, idempotency_key=key)
 
 
-def _status(message_id: str, wait: Goal | None, timeout: float) -> Call:
-    query = f"?{urlencode({'wait': wait, 'timeout': timeout})}" if wait else ""
-    path = f"messages/{quote(str(message_id), safe='')}{query}"
+def _status(message_id: str, wait: Goal | None, subscription: str | None, timeout: float) -> Call:
+    path = f"messages/{quote(str(message_id), safe='')}{_query(wait, subscription, timeout)}"
     return Call(path, "message_id", wait=timeout if wait else 0)
 
 
@@ -81,9 +70,19 @@ class Client(_BaseClient):
     `deadline` seconds.
     """
 
-    def send(self, routing_key: str, payload: object, **options: Unpack[Options]) -> Sent:
-        """Returns once the event is stored. It is stored once, however many tries that takes."""
-        return Sent._read(self._run(_send(routing_key, payload, options)))
+    def send(
+        self,
+        routing_key: str,
+        payload: object,
+        *,
+        wait: Goal | None = None,
+        subscription: str | None = None,
+        timeout: float = 30,
+        **options: Unpack[Options],
+    ) -> Sent:
+        """Stores the event once, however many tries that takes. It can then wait as `status` does."""
+        event = {**options, "routing_key": routing_key, "payload": payload}
+        return Sent._read(self._run(_send(event, wait, subscription, timeout)))
 
     def send_batch(
         self, events: Iterable[Event], *, idempotency_key: Key | None = None
@@ -94,9 +93,19 @@ class Client(_BaseClient):
         answer = self._run(_send_batch(batch, idempotency_key))
         return [Sent._read(each) for each in answer["messages"]]
 
-    def status(self, message_id: str, *, wait: Goal | None = None, timeout: float = 30) -> Status:
-        """With `wait`, returns when the message gets there or ends, or after `timeout` seconds."""
-        return Status._read(self._run(_status(message_id, wait, timeout)))
+    def status(
+        self,
+        message_id: str,
+        *,
+        wait: Goal | None = None,
+        subscription: str | None = None,
+        timeout: float = 30,
+    ) -> Status:
+        """With `wait`, returns when the message gets there or ends, or after `timeout` seconds.
+
+        With `subscription` too, only that subscription's delivery counts.
+        """
+        return Status._read(self._run(_status(message_id, wait, subscription, timeout)))
 
     def work(
         self,
@@ -105,14 +114,17 @@ class Client(_BaseClient):
         *,
         concurrency: int = 1,
         per_key: int = 1,
+        timeout: float | None = None,
         stop: Stop | None = None,
     ) -> None:
-        """Handles messages until `stop` is set or, without one, until SIGTERM or SIGINT."""
+        """Handles messages until `stop` is set or, without one, until SIGTERM or SIGINT.
+
+        A handler that takes more than `timeout` seconds has failed.
+        """
+        pace = Pace(concurrency, per_key, timeout)
 
         async def work(stop: Stop) -> None:
-            await Worker(
-                self._connections, self._deadline, subscription, handle, concurrency, per_key, stop
-            ).run()
+            await Worker(self._connections, self._deadline, subscription, handle, pace, stop).run()
 
         with stop_or_signal(stop) as either:
             asyncio.run(work(either))
@@ -133,8 +145,18 @@ class Client(_BaseClient):
 class AsyncClient(_BaseClient):
     """The same as `Client`, for asyncio. Any number of event loops may share it."""
 
-    async def send(self, routing_key: str, payload: object, **options: Unpack[Options]) -> Sent:
-        return Sent._read(await self._run(_send(routing_key, payload, options)))
+    async def send(
+        self,
+        routing_key: str,
+        payload: object,
+        *,
+        wait: Goal | None = None,
+        subscription: str | None = None,
+        timeout: float = 30,
+        **options: Unpack[Options],
+    ) -> Sent:
+        event = {**options, "routing_key": routing_key, "payload": payload}
+        return Sent._read(await self._run(_send(event, wait, subscription, timeout)))
 
     async def send_batch(
         self, events: Iterable[Event], *, idempotency_key: Key | None = None
@@ -145,9 +167,14 @@ class AsyncClient(_BaseClient):
         return [Sent._read(each) for each in answer["messages"]]
 
     async def status(
-        self, message_id: str, *, wait: Goal | None = None, timeout: float = 30
+        self,
+        message_id: str,
+        *,
+        wait: Goal | None = None,
+        subscription: str | None = None,
+        timeout: float = 30,
     ) -> Status:
-        return Status._read(await self._run(_status(message_id, wait, timeout)))
+        return Status._read(await self._run(_status(message_id, wait, subscription, timeout)))
 
     async def work(
         self,
@@ -156,18 +183,14 @@ class AsyncClient(_BaseClient):
         *,
         concurrency: int = 1,
         per_key: int = 1,
+        timeout: float | None = None,
         stop: Stop | None = None,
     ) -> None:
         """Cancelling its task is a clean stop too."""
-        with stop_or_signal(stop) as signal:
+        pace = Pace(concurrency, per_key, timeout)
+        with stop_or_signal(stop) as either:
             await Worker(
-                self._connections,
-                self._deadline,
-                subscription,
-                handle,
-                concurrency,
-                per_key,
-                signal,
+                self._connections, self._deadline, subscription, handle, pace, either
             ).run()
 
     async def close(self) -> None:

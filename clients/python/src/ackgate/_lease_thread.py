@@ -57,6 +57,12 @@ class LeaseThread:
     def nack(self, message: Message, error: BaseException) -> None:
         self._post(self._leases.nack, message, error)
 
+    def set_deadline(self, message: Message, seconds: float) -> None:
+        self._post(self._leases.set_deadline, message, seconds)
+
+    def time_out(self, message: Message, seconds: float) -> None:
+        self._post(self._leases.time_out, message, seconds)
+
     def release(self, messages: list[Message]) -> None:
         self._post(self._leases.release, messages)
 

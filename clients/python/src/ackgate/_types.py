@@ -6,10 +6,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from decimal import Decimal
-from typing import Any, Self, TypedDict
+from typing import Any, Self, TypedDict, Unpack
 from uuid import UUID
 
-from ._json import Document
+from ._envelopes import envelope
+from ._json import Document, encode
 
 Key = str | int | UUID | Decimal
 
@@ -42,19 +43,6 @@ def _time(text: str | None) -> datetime | None:
 
 
 @dataclass(frozen=True)
-class Sent:
-    """The gateway has stored the event. `duplicate` says that an earlier try had done so."""
-
-    message_id: str
-    status: str
-    duplicate: bool
-
-    @classmethod
-    def _read(cls, raw: dict[str, Any]) -> Self:
-        return cls(raw["message_id"], raw["status"], raw["duplicate"])
-
-
-@dataclass(frozen=True)
 class Failure:
     attempt: int
     at: datetime
@@ -70,6 +58,7 @@ class Delivery:
     attempts: int
     held_by: str | None
     failures: list[Failure]
+    result: Any = None
 
     @classmethod
     def _read(cls, raw: dict[str, Any]) -> Self:
@@ -77,8 +66,24 @@ class Delivery:
             Failure(each["attempt"], datetime.fromisoformat(each["at"]), each["error"])
             for each in raw["failures"]
         ]
-        held_by = raw.get("held_by")
-        return cls(raw["subscription"], raw["status"], raw["attempts"], held_by, failures)
+        held_by, result = raw.get("held_by"), raw.get("result")
+        return cls(raw["subscription"], raw["status"], raw["attempts"], held_by, failures, result)
+
+
+@dataclass(frozen=True)
+class Sent:
+    """The gateway has stored the event. `duplicate` says that an earlier try had done so."""
+
+    message_id: str
+    status: str
+    duplicate: bool
+    # Empty unless the call has waited.
+    deliveries: list[Delivery] = field(default_factory=list, hash=False)
+
+    @classmethod
+    def _read(cls, raw: dict[str, Any]) -> Self:
+        deliveries = [Delivery._read(each) for each in raw.get("deliveries", [])]
+        return cls(raw["message_id"], raw["status"], raw["duplicate"], deliveries)
 
 
 @dataclass(frozen=True)
@@ -91,6 +96,7 @@ class Status:
     last_error: str | None
     deliveries: list[Delivery]
     raw: dict[str, Any] = field(repr=False)
+    caused_by: str | None = None
 
     @classmethod
     def _read(cls, raw: dict[str, Any]) -> Self:
@@ -101,6 +107,7 @@ class Status:
             last_error=raw.get("last_error"),
             deliveries=[Delivery._read(each) for each in raw["deliveries"]],
             raw=raw,
+            caused_by=raw.get("caused_by"),
         )
 
 
@@ -142,6 +149,20 @@ class Push(_FromJson):
         return replace(self, payload=payload)
 
 
+@dataclass
+class Output:
+    """What a handler has made. It is JSON already, so a value that cannot be sent fails the handler."""
+
+    result: bytes | None = None
+    events: list[bytes] = field(default_factory=list)
+    is_closed: bool = False
+
+    def check_open(self) -> Self:
+        if self.is_closed:
+            raise RuntimeError("the handler of this message has ended, so this would be lost")
+        return self
+
+
 @dataclass(slots=True)
 class Message(Push):
     """One attempt at a message, as a handler gets it. `raw` has all that the gateway sent."""
@@ -153,6 +174,16 @@ class Message(Push):
     raw: dict[str, Any] = field(repr=False)
     lease_lost: threading.Event = field(default_factory=threading.Event, repr=False)
     lease_id: str = ""
+    _output: Output = field(default_factory=Output, repr=False, compare=False)
+
+    def emit(self, routing_key: str, payload: object, **options: Unpack[Options]) -> None:
+        """Sends an event in the commit that acks this message, and so once. If the handler fails, it is not sent."""
+        event = {**options, "routing_key": routing_key, "payload": payload}
+        self._output.check_open().events.append(encode(envelope(event)))
+
+    def set_result(self, value: object) -> None:
+        """Gives the sender an answer, which is stored with the ack. Its JSON may take up to 64 KiB."""
+        self._output.check_open().result = encode(value)
 
     @classmethod
     def _read(cls, answer: Document, index: int) -> Self:

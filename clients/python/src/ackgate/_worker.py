@@ -2,13 +2,15 @@
 
 import asyncio
 import inspect
+from dataclasses import dataclass
 from functools import partial
 
+from ._acks import MOST_IN_A_CALL
 from ._connections import Connections
 from ._errors import Error, GiveUp, Refused
 from ._forks import exit_if_forked
 from ._lease_thread import LeaseThread
-from ._leases import MOST_IN_A_CALL, Leases, log, warn
+from ._leases import Leases, log, warn
 from ._stop import Stop
 from ._threads import Threads
 from ._types import Handler, Message
@@ -18,6 +20,21 @@ GATHER_SECONDS = 0.01
 PAUSE_SECONDS = 1.0
 
 
+@dataclass
+class Pace:
+    concurrency: int
+    per_key: int
+    timeout: float | None
+
+    def __post_init__(self) -> None:
+        if self.concurrency < 1:
+            raise ValueError("concurrency must be 1 or more")
+        if not 1 <= self.per_key <= MOST_IN_A_CALL:
+            raise ValueError(f"per_key must be 1 to {MOST_IN_A_CALL}")
+        if self.timeout is not None and not self.timeout > 0:
+            raise ValueError("timeout must be a number of seconds, more than 0")
+
+
 class Worker:
     def __init__(
         self,
@@ -25,22 +42,18 @@ class Worker:
         deadline: float,
         subscription: str,
         handle: Handler,
-        concurrency: int,
-        per_key: int,
+        pace: Pace,
         stop: Stop,
     ) -> None:
-        if concurrency < 1:
-            raise ValueError("concurrency must be 1 or more")
-        if not 1 <= per_key <= MOST_IN_A_CALL:
-            raise ValueError(f"per_key must be 1 to {MOST_IN_A_CALL}")
         self.handle = handle
         self.is_async = inspect.iscoroutinefunction(handle)
-        self.per_key = per_key
-        self.most_in_hand = concurrency * per_key
-        self.handlers = asyncio.Semaphore(concurrency)
+        self.per_key = pace.per_key
+        self.timeout = pace.timeout
+        self.most_in_hand = pace.concurrency * pace.per_key
+        self.handlers = asyncio.Semaphore(pace.concurrency)
         self.stop = stop
         self.is_cancelled = False
-        self.threads = Threads(handle, concurrency)
+        self.threads = Threads(handle, pace.concurrency, has_timeout=pace.timeout is not None)
         self.running: set[asyncio.Task[bool]] = set()
         self.last_in_line: dict[str, asyncio.Task[bool]] = {}
         self.leases = LeaseThread(Leases(connections, deadline, subscription))
@@ -125,7 +138,19 @@ class Worker:
             if is_taken_back or has_waited and (self._is_stopping() or message.lease_lost.is_set()):
                 self.leases.release([message])
                 return False
-            return await self._attempt(message)
+            if self.timeout is None:
+                return await self._attempt(message)
+            return await self._attempt_within(message, self.timeout)
+
+    async def _attempt_within(self, message: Message, seconds: float) -> bool:
+        # The lease thread keeps the time too, since the handler may block this loop.
+        self.leases.set_deadline(message, seconds)
+        attempt = asyncio.create_task(self._attempt(message))
+        if (await asyncio.wait([attempt], timeout=seconds))[0]:
+            return attempt.result()
+        self.leases.time_out(message, seconds)
+        attempt.cancel()
+        return False
 
     async def _attempt(self, message: Message) -> bool:
         try:
@@ -139,7 +164,8 @@ class Worker:
             self.leases.nack(message, error)
         except (Exception, asyncio.CancelledError) as error:
             if (task := asyncio.current_task()) and task.cancelling():
-                # The loop is being torn down, but a thread goes on. A nack would start a second one.
+                # The time is up or the loop is being torn down, but a thread goes on.
+                # In the second case, a nack would start a second one.
                 self.leases.lose(message)
                 raise
             self.leases.nack(message, error)
@@ -147,4 +173,6 @@ class Worker:
         else:
             self.leases.ack(message)
             return not message.lease_lost.is_set()
+        finally:
+            message._output.is_closed = True
         return False
