@@ -3,10 +3,10 @@
 /**
  * @typedef {{attempt: number, at: string, error: string}} Failure
  * @typedef {{subscription: string, status: string, attempts: number, held_by?: string,
- *   consumed_at: string | null, failures: Failure[]}} Delivery
+ *   consumed_at: string | null, failures: Failure[], result?: unknown}} Delivery
  * @typedef {{at: string, action: string, subscription: string | null}} Operation
  * @typedef {{message_id: string, status: string, source: string, exchange: string,
- *   routing_key: string, priority: number, correlation_id: string | null,
+ *   routing_key: string, priority: number, correlation_id: string | null, caused_by: string | null,
  *   idempotency_key: string | null, ordering_key: string | null, headers: Record<string, unknown>,
  *   properties: Record<string, string>, accepted_at: string, deliver_at: string | null,
  *   expires_at: string | null, published_at: string | null, erased_at: string | null,

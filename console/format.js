@@ -6,7 +6,7 @@ const TONES = {
   good: ["consumed", "ok", "up"],
   info: ["published", "queued", "processing"],
   warn: ["pending", "retrying", "held", "unroutable", "paused", "alarm"],
-  bad: ["dead", "failed", "misconfigured", "down"],
+  bad: ["dead", "failed", "failing", "misconfigured", "down"],
 };
 
 /** @param {string} status */

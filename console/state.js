@@ -11,6 +11,9 @@ const BROKER_TROUBLES = {
   down: "There is no link to the broker",
 };
 
+/** @type {Record<string, string | undefined>} */
+const STATES = { failing: "Its consumer has failed on every message" };
+
 /** @param {Stats} stats */
 export const brokerNotice = ({ broker }) =>
   broker.state !== "up" &&
@@ -33,13 +36,13 @@ export function stateBadge(subscription) {
   return badge(subscription.state, isStalled(subscription) ? "stalled" : subscription.state);
 }
 
-/** Why it hands nothing out, and since when. @param {Subscription} subscription */
+/** What is wrong with it, and since when. @param {Subscription} subscription */
 export function trouble(subscription) {
   const { state, detail, paused_by, state_since, url } = subscription;
   if (hasNoConsumers(subscription)) return el("span", {}, "No consumer reads its queue.");
   if (state === "ok" || !detail) return false;
   const what = isStalled(subscription)
     ? ["Pushes to ", code(url ?? "its endpoint"), " are stalled"]
-    : [paused_by ? `Paused by ${paused_by}` : `It has been ${state}`];
+    : [paused_by ? `Paused by ${paused_by}` : (STATES[state] ?? `It has been ${state}`)];
   return el("span", {}, ...what, " since ", time(state_since), ": ", code(detail));
 }

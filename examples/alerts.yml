@@ -54,6 +54,13 @@ groups:
         labels: { severity: page }
         annotations: { summary: "Dead letters stop {{ $value }} ordering keys of {{ $labels.subscription }}" }
 
+      # A run of bad messages shows as failing too, but only until the next success.
+      - alert: AckgateConsumerIsFailing
+        expr: max by (job, subscription) (ackgate_subscription_failing) == 1
+        for: 2m
+        labels: { severity: page }
+        annotations: { summary: "The consumer of {{ $labels.subscription }} fails on every message; /stats has the error" }
+
       - alert: AckgateConsumerIsBehind
         expr: max by (job, subscription) (ackgate_oldest_open_seconds) > 300
         for: 5m
@@ -85,7 +92,7 @@ groups:
         annotations: { summary: "The broker lost messages of {{ $labels.subscription }}, which were sent again; look for a purge or a policy" }
 
       - alert: AckgateSubscriptionIsUnwell
-        expr: min by (job, subscription) (ackgate_subscription_ok) == 0
+        expr: min by (job, subscription) (ackgate_subscription_ok) == 0 unless on (job, subscription) ackgate_subscription_failing == 1
         for: 5m
         labels: { severity: ticket }
         annotations: { summary: "{{ $labels.subscription }} is paused or misconfigured" }

@@ -14,6 +14,7 @@ import { update } from "../update.js";
 
 /** More would freeze the page. */
 const SHOWN_CHARACTERS = 200_000;
+const SHOWN_EFFECTS = 20;
 const WAITING = ["pending", "held", "queued", "retrying", "processing", "untracked"];
 
 /** @param {string} id @param {() => void} again */
@@ -70,9 +71,35 @@ function deliveries({ message_id, deliveries }, again) {
   return deliveries.length > 0 && card("Deliveries", list);
 }
 
+/** @param {Delivery} delivery */
+const result = ({ subscription, result }) =>
+  result !== undefined &&
+  card(`Result from ${subscription}`, el("pre", {}, JSON.stringify(result, null, 2)));
+
+/** The events that its handlers have emitted. @param {Message} message */
+async function effects({ message_id: caused_by, deliveries }) {
+  if (deliveries.every(({ attempts }) => attempts === 0)) return false;
+  /** @type {{messages: Message[], next_cursor: string | null}} */
+  const { messages, next_cursor } = await poll(
+    `messages?caused_by=${caused_by}&limit=${SHOWN_EFFECTS}`,
+  );
+  const list = table(
+    ["Routing key", "Status"],
+    messages
+      .toReversed()
+      .map(({ message_id, routing_key, status }) => [
+        message_id,
+        link(messageLink(message_id), routing_key),
+        badge(status),
+      ]),
+  );
+  const all = next_cursor && link(searchLink({ caused_by }), "All that it caused");
+  return messages.length > 0 && card("It caused", list, all);
+}
+
 /** @param {Message} message */
 function details(message) {
-  const { ordering_key, expires_at } = message;
+  const { caused_by, ordering_key, expires_at } = message;
   /** @param {[string, unknown][]} fields @returns {[string, Node][]} */
   const shown = (fields) => fields.map(([name, value]) => [name, code(plain(value))]);
   const own = /** @type {const} */ ([
@@ -91,6 +118,7 @@ function details(message) {
       "Details",
       definitions([
         ...shown(own.map((name) => [name.replace("_", " "), message[name]])),
+        ["caused by", caused_by && link(messageLink(caused_by), code(caused_by))],
         ["ordering key", ordering_key && link(searchLink({ ordering_key }), code(ordering_key))],
         ["expires", expires_at && time(expires_at)],
         ...shown(properties.map(([name, value]) => [name.replace("_", " "), value])),
@@ -145,6 +173,7 @@ export function message({ page, id, again }) {
     const content = erased_at
       ? card("Payload", el("p", "muted", "An operator has erased it."))
       : await payloadCard();
+    const caused = await effects(message);
     update(
       page,
       heading(message, again),
@@ -154,8 +183,8 @@ export function message({ page, id, again }) {
       el(
         "div",
         "columns",
-        el("div", "stack", card("Timeline", timeline(message)), deliveries(message, again)),
-        el("div", "stack", ...details(message), content),
+        el("div", "stack", card("Timeline", timeline(message)), deliveries(message, again), caused),
+        el("div", "stack", ...details(message), content, ...message.deliveries.map(result)),
       ),
     );
   }

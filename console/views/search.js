@@ -29,6 +29,7 @@ const TEXTS = {
   routing_key: "Routing key",
   payload: "Payload",
   correlation_id: "Correlation id",
+  caused_by: "Caused by",
   idempotency_key: "Idempotency key",
   ordering_key: "Ordering key",
 };

@@ -102,7 +102,7 @@ export function subscription({ page, query, id: name, again }) {
       page,
       el("div", "row", el("h1", {}, name), stateBadge(found), buttons),
       brokerNotice(stats),
-      why && notice(found.state === "misconfigured" ? tone(found.state) : "warn", why),
+      why && notice(tone(found.state) === "bad" ? "bad" : "warn", why),
       card("Details", details(found)),
       found.ordered && (await blockedKeys()),
     );

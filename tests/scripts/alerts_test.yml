@@ -38,3 +38,17 @@ tests:
           - exp_labels: { webhook: b, code: too_large, severity: ticket }
             exp_annotations: { summary: The webhook b refuses requests with too_large }
       - { eval_time: 4h, alertname: AckgateWebhooksAreRefused, exp_alerts: [*all-day] }
+
+  - name: one consumer fails for a minute, and another for good
+    interval: 1m
+    input_series:
+      - { series: 'ackgate_subscription_failing{subscription="a"}', values: 0x5 1 0x20 }
+      - { series: 'ackgate_subscription_failing{subscription="b"}', values: 1x30 }
+      - { series: 'ackgate_subscription_ok{subscription="b"}', values: 0x30 }
+    alert_rule_test:
+      - { eval_time: 20m, alertname: AckgateSubscriptionIsUnwell, exp_alerts: [] }
+      - eval_time: 6m
+        alertname: AckgateConsumerIsFailing
+        exp_alerts:
+          - exp_labels: { subscription: b, severity: page }
+            exp_annotations: { summary: The consumer of b fails on every message; /stats has the error }

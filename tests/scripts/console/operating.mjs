@@ -89,4 +89,28 @@ await confirm("Erase 2 messages", "2 messages erased");
 await sees("No message matches");
 await open(`messages/${dead}`);
 await sees("An operator has erased it");
+
+const [cause] = await send();
+const { messages: leased } = await api("subscriptions/late/pull", { max: 10 });
+const leases = leased.map(({ message_id, lease_id }) => ({ message_id, lease_id }));
+Object.assign(
+  leases.find(({ message_id }) => message_id === cause),
+  { result: [MARKUP], events: [{ routing_key: "order.<i>", payload: 1 }] },
+);
+await api("subscriptions/late/ack", { leases });
+await open(`messages/${cause}`);
+await sees("Result from late");
+await sees("window.ran=1</script>");
+await inspect("hostile-result");
+await page.getByRole("link", { name: "order.<i>" }).click();
+await page.getByRole("link", { name: cause }).waitFor();
+
+await send({}, 5);
+const { messages: failing } = await api("subscriptions/late/pull", { max: 10 });
+for (const { message_id, lease_id } of failing)
+  await api("subscriptions/late/nack", { message_id, lease_id, error: MARKUP });
+await open("subscriptions/late");
+await sees("Its consumer has failed on every message");
+await sees(MARKUP);
+await inspect("failing");
 await on.finish();
