@@ -25,7 +25,11 @@ fn id(serial: u64) -> String {
 
 /// The first event for `pull` alone that has this treatment, and that its consumer has nothing against.
 fn with(treatment: Treatment) -> u64 {
-    let is_one = |&serial: &u64| events::treatment(serial) == treatment && serial % 499 > 9;
+    let is_one = |&serial: &u64| {
+        events::treatment(serial) == treatment
+            && serial % 499 > 9
+            && events::emitted(serial, "pull").is_none()
+    };
     (0..).filter(is_one).find(|&serial| events::routing_key(serial) == "order.pull").unwrap()
 }
 
@@ -35,6 +39,7 @@ fn line() -> [u64; 2] {
         events::treatment(serial) == Treatment::Plain
             && events::routing_key(serial) == "keyed.alone"
             && events::reply(serial, 1) == reply
+            && events::emitted(serial, events::HOLDS_AT_DEAD).is_none()
     };
     let first = (ORDERED_RANGE..).find(|&it| is_one(it, Reply::GiveUp)).unwrap();
     let mut same_key =
@@ -43,6 +48,9 @@ fn line() -> [u64; 2] {
 }
 
 const ARCHIVED: u64 = 19;
+/// An event for `pull` alone whose handler emits, and two that stand for what it emits.
+const CAUSE: u64 = 18;
+const EFFECTS: [u64; 2] = [1_000_000, 1_000_001];
 
 struct Story {
     history: History,
@@ -86,6 +94,9 @@ impl Story {
         story.history.operations.archives = 1;
         story.history.operations.backfills.push(Backfill { archives: 1, ended: story.start });
 
+        story.add(CAUSE, "consumed", None).handle(CAUSE, "pull", &[1], "consumed");
+        story.emit(EFFECTS[0]);
+
         let [first, second] = line();
         story.add(first, "dead", None).add(second, "consumed", None);
         for name in events::subscriptions(second) {
@@ -109,6 +120,7 @@ impl Story {
         let stored = Stored {
             status: status.to_owned(),
             deliveries: Default::default(),
+            emitted: None,
             is_erased: (false, false),
             accepted_at: at,
             changed_at: at,
@@ -130,8 +142,19 @@ impl Story {
             at: self.start,
         });
         self.history.attempts.entry(subscription.to_owned()).or_default().extend(attempts);
-        let delivery = Delivery { status: status.to_owned(), failures: 0, lacks_receipt: false };
+        let delivery = Delivery {
+            status: status.to_owned(),
+            failures: 0,
+            was_replayed: false,
+            lacks_receipt: false,
+        };
         self.stored(serial).deliveries.insert(subscription.to_owned(), delivery);
+    }
+
+    fn emit(&mut self, effect: u64) {
+        self.add(effect, "consumed", None).handle(effect, events::FOLLOWER, &[1], "consumed");
+        self.history.sent.remove(&effect);
+        self.stored(effect).emitted = Some((id(CAUSE), events::emitted(CAUSE, "pull").unwrap()));
     }
 
     fn end_as(&mut self, serial: u64, status: &str) {
@@ -256,6 +279,17 @@ fn plants() -> Vec<Plant> {
         (OutOfOrder, |it| it.ledger("ordered-push")[1].sequence = Some(0)),
         // The second message passes the dead letter before that is replayed.
         (OutOfOrder, |it| it.ledger(events::HOLDS_AT_DEAD).swap(1, 2)),
+        (GoodOneDied, |it| {
+            it.end_as(with(Plain), "dead");
+            it.stored(with(Plain)).deliveries.get_mut("pull").unwrap().failures = events::ATTEMPTS;
+        }),
+        (GoodOneDied, |it| {
+            it.stored(with(Plain)).deliveries.get_mut("pull").unwrap().was_replayed = true
+        }),
+        (EmittedTooFew, |it| drop(it.history.stored.remove(&id(EFFECTS[0])))),
+        (EmittedTooFew, |it| it.ledger(events::FOLLOWER).clear()),
+        (EmittedTooMany, |it| it.emit(EFFECTS[1])),
+        (EmittedTooMany, |it| it.end_as(CAUSE, "discarded")),
     ]
 }
 

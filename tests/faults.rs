@@ -52,7 +52,7 @@ async fn short_run(kinds: Vec<Fault>, faults: usize, pool_mode: Option<String>) 
     let verdict = judge(&history);
     assert!(verdict.violations.is_empty(), "{verdict:?}");
     assert!(plan.kinds.iter().all(|kind| storms.iter().any(|storm| storm.faults.contains(kind))));
-    for work in ["consumed", "expired", "backfills"] {
+    for work in ["consumed", "expired", "backfills", "emitted"] {
         assert!(verdict.counts.get(work) > Some(&0), "{verdict:?}");
     }
 }

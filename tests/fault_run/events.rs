@@ -3,7 +3,9 @@
 
 use std::time::Duration;
 
-use crate::support::Reply;
+use serde_json::{Value, json};
+
+use crate::support::{Attempt, Reply};
 
 /// A ladder of three delays.
 pub const ATTEMPTS: usize = 4;
@@ -26,6 +28,10 @@ pub const DEAD_ARE_DISCARDED: &str = "amqp";
 /// operator then backfills.
 pub const BACKFILLED: &str = "latecomer";
 pub const ARCHIVES: usize = 32;
+
+/// Their handlers emit an event with some of their acks, all of which the follower gets.
+pub const EMITTERS: [&str; 2] = ["pull", "ordered-pull"];
+pub const FOLLOWER: &str = "follower";
 
 /// The dropping policy's `dead-letter-routing-key`, which the broker puts on the retries that it
 /// dead-letters. Only pull and push can give the original back.
@@ -142,4 +148,22 @@ pub fn reply(serial: u64, attempt: i64) -> Reply {
         2..=9 if attempt == 1 => Reply::Fail,
         _ => Reply::Succeed,
     }
+}
+
+/// Whether its consumers succeed with it within their ladder.
+pub fn is_good(serial: u64) -> bool {
+    reply(serial, 1) != Reply::GiveUp && reply(serial, ATTEMPTS as i64) == Reply::Succeed
+}
+
+/// The routing key of the event that this subscription's handler emits, if it emits one.
+pub fn emitted(serial: u64, subscription: &str) -> Option<String> {
+    (serial.is_multiple_of(3) && EMITTERS.contains(&subscription))
+        .then(|| format!("emitted.{subscription}"))
+}
+
+/// Its payload differs from one attempt to the next, so an idempotency key would be of no use.
+pub fn emit(attempt: &Attempt, subscription: &str) -> Vec<Value> {
+    let routing_key = serial_of(&attempt.payload).and_then(|serial| emitted(serial, subscription));
+    let event = |key| json!({"routing_key": key, "payload": attempt.number, "ordering_key": attempt.ordering_key});
+    routing_key.into_iter().map(event).collect()
 }

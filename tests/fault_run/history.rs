@@ -68,6 +68,8 @@ pub struct Backfill {
 pub struct Stored {
     pub status: String,
     pub deliveries: BTreeMap<String, Delivery>,
+    /// For an emitted event, the id of its cause and its own routing key.
+    pub emitted: Option<(String, String)>,
     /// `erased_at` is set, and the payload is gone. The two must agree.
     pub is_erased: (bool, bool),
     pub accepted_at: Instant,
@@ -79,6 +81,7 @@ pub struct Stored {
 pub struct Delivery {
     pub status: String,
     pub failures: usize,
+    pub was_replayed: bool,
     /// Healing gave up on it, as it does when an AMQP consumer's fourth copy brings no receipt.
     pub lacks_receipt: bool,
 }

@@ -7,6 +7,7 @@ pub mod history;
 mod losses;
 mod nemesis;
 mod operator;
+mod outage;
 mod producers;
 mod records;
 mod storm;

@@ -41,6 +41,8 @@ pub enum Fault {
     LoseDisk,
     /// Needs the cluster.
     KillLeader,
+    /// Lasts through a whole storm.
+    ConsumersDown,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -49,6 +51,7 @@ pub enum Target {
     Links,
     Postgres,
     Broker,
+    Consumers,
 }
 
 impl Fault {
@@ -60,6 +63,7 @@ impl Fault {
                 Target::Links
             }
             KillPostgres | FailOver => Target::Postgres,
+            ConsumersDown => Target::Consumers,
             _ => Target::Broker,
         }
     }
@@ -131,6 +135,7 @@ impl Fault {
                 losses::strike(self, system, hold).await;
             }
             Self::KillLeader => kill_leader(system, hold).await,
+            Self::ConsumersDown => unreachable!("it is no strike, but surrounds a storm"),
         }
     }
 

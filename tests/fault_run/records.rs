@@ -17,7 +17,7 @@ use crate::support::World;
 
 pub async fn keep_deleted(world: &World) {
     let kept = [
-        ("events", "DELETE", "id, erased_at, payload = '' AS is_empty"),
+        ("events", "DELETE", "id, erased_at, payload = '' AS is_empty, caused_by, routing_key"),
         ("tracker", "DELETE", "*"),
         // Retention turns some rows into tombstones.
         ("tracker", "UPDATE", "*"),
@@ -48,7 +48,7 @@ pub async fn unfinished(world: &World) -> Option<usize> {
 pub async fn stored(world: &World) -> HashMap<String, Stored> {
     let query = sqlx::query_as(
         "WITH events AS (
-            SELECT id, erased_at, payload = '' AS is_empty, NULL AS deleted_at FROM ackgate.events
+            SELECT id, erased_at, payload = '' AS is_empty, caused_by, routing_key, NULL AS deleted_at FROM ackgate.events
             UNION ALL
             SELECT * FROM deleted_events
         ), rows AS (
@@ -65,6 +65,7 @@ pub async fn stored(world: &World) -> HashMap<String, Stored> {
                 ackgate.message_status(max(status) FILTER (WHERE subscription = ''), array_agg(status) FILTER (WHERE subscription <> '')) AS status,
                 jsonb_object_agg(subscription, jsonb_build_object(
                     'status', status, 'failures', coalesce(jsonb_array_length(history -> 'failures'), 0),
+                    'was_replayed', coalesce(history ? 'ladder_start', false),
                     'lacks_receipt', coalesce(history -> 'failures' -> -1 ->> 'error' ^@ 'no receipt came', false))) - '' AS deliveries
             FROM (
                 SELECT message_id, subscription, ended_at, history,
@@ -73,11 +74,21 @@ pub async fn stored(world: &World) -> HashMap<String, Stored> {
         )
         SELECT id::text, status, deliveries, erased_at IS NOT NULL, is_empty,
             ('x' || left(replace(id::text, '-', ''), 12))::bit(48)::bigint / 1000::float8,
-            extract(epoch FROM coalesce(greatest(changed_at, erased_at), now()))::float8, extract(epoch FROM deleted_at)::float8
+            extract(epoch FROM coalesce(greatest(changed_at, erased_at), now()))::float8, extract(epoch FROM deleted_at)::float8,
+            CASE WHEN caused_by IS NOT NULL THEN (caused_by::text, routing_key) END
         FROM events JOIN messages USING (id)",
     );
-    type Row =
-        (String, String, Json<BTreeMap<String, Delivery>>, bool, bool, f64, f64, Option<f64>);
+    type Row = (
+        String,
+        String,
+        Json<BTreeMap<String, Delivery>>,
+        bool,
+        bool,
+        f64,
+        f64,
+        Option<f64>,
+        Option<(String, String)>,
+    );
     let mut db = world.db().await;
     sqlx::raw_sql("ANALYZE; SET jit = off; SET enable_nestloop = off; SET work_mem = '500MB'")
         .execute(&mut db)
@@ -86,17 +97,27 @@ pub async fn stored(world: &World) -> HashMap<String, Stored> {
     // All times are made instants by one pair of clocks, however long the query takes to begin.
     let (now, epoch) = (Instant::now(), SystemTime::UNIX_EPOCH.elapsed().unwrap().as_secs_f64());
     let instant = |seconds: f64| now - Duration::from_secs_f64((epoch - seconds).max(0.0));
-    let read =
-        |(id, status, Json(deliveries), has_mark, is_empty, accepted, changed, deleted): Row| {
-            let stored = Stored {
-                status,
-                deliveries,
-                is_erased: (has_mark, is_empty),
-                accepted_at: instant(accepted),
-                changed_at: instant(changed),
-                deleted_at: deleted.map(instant),
-            };
-            (id, stored)
+    let read = |(
+        id,
+        status,
+        Json(deliveries),
+        has_mark,
+        is_empty,
+        accepted,
+        changed,
+        deleted,
+        emitted,
+    ): Row| {
+        let stored = Stored {
+            status,
+            deliveries,
+            emitted,
+            is_erased: (has_mark, is_empty),
+            accepted_at: instant(accepted),
+            changed_at: instant(changed),
+            deleted_at: deleted.map(instant),
         };
+        (id, stored)
+    };
     query.fetch(&mut db).map_ok(read).try_collect().await.unwrap()
 }

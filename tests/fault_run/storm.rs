@@ -11,6 +11,7 @@ use rand::{RngExt, SeedableRng, rngs::StdRng, seq::SliceRandom};
 use super::{
     Plan,
     nemesis::{Fault, Target},
+    outage,
     system::System,
 };
 use crate::support::{eventually, pause, until};
@@ -22,7 +23,14 @@ pub struct Storm {
     pub recovery: Duration,
 }
 
-pub struct Weather(BTreeMap<Target, Deck>);
+/// The consumers are down in one of so many storms.
+const STORMS_FOR_AN_OUTAGE: usize = 4;
+
+pub struct Weather {
+    decks: BTreeMap<Target, Deck>,
+    has_outages: bool,
+    storms: usize,
+}
 
 /// Shuffled anew each time round, so that every kind has its turn.
 struct Deck {
@@ -39,18 +47,25 @@ impl Weather {
             let empty = Deck { kinds: Vec::new(), left: Vec::new(), random };
             decks.entry(kind.target()).or_insert(empty).kinds.push(kind);
         }
-        Self(decks)
+        let has_outages = decks.remove(&Target::Consumers).is_some();
+        Self { decks, has_outages, storms: 0 }
     }
 
     pub async fn storm(&mut self, system: &System) -> Storm {
-        let strikes = self.0.iter_mut().map(|(target, deck)| {
+        let strikes = self.decks.iter_mut().map(|(target, deck)| {
             // A server takes about as long to come back as two other faults do.
             deck.strike(
                 if matches!(target, Target::Gateways | Target::Links) { 2 } else { 1 },
                 system,
             )
         });
-        let faults = join_all(strikes).await.concat();
+        let is_outage = self.has_outages && self.storms % STORMS_FOR_AN_OUTAGE == 1;
+        self.storms += 1;
+        let mut faults = match is_outage {
+            true => outage::during(system, join_all(strikes)).await.concat(),
+            false => join_all(strikes).await.concat(),
+        };
+        faults.extend(is_outage.then_some(Fault::ConsumersDown));
         let ended = Instant::now();
         join_all(system.instances.iter().map(async |instance| {
             let published = async || instance.metric("published_total").await;

@@ -108,6 +108,10 @@ impl System {
         {
             consumers.push(Consumer::named(name, mode, reply).await);
         }
+        consumers.push(Consumer::named(events::FOLLOWER, Mode::Pull, |_| Reply::Succeed).await);
+        let named = |name| consumers.iter().find(|each| each.name == name).unwrap();
+        named(events::EMITTERS[0]).emit(|attempt| events::emit(attempt, events::EMITTERS[0]));
+        named(events::EMITTERS[1]).emit(|attempt| events::emit(attempt, events::EMITTERS[1]));
         let mut postgres = Postgres { primary: world.clone(), standby: None };
         if plan.kinds.contains(&Fault::FailOver) {
             postgres.add_standby().await;
@@ -160,6 +164,7 @@ impl System {
                 "pull" => ("'order.pull', 'order.all', 'keyed.shared', 'archive.*'".to_owned(), ""),
                 name @ ("amqp" | "push") => (format!("'order.{name}', 'order.all'"), ""),
                 events::BACKFILLED => (format!("'none'{archives}"), ""),
+                events::FOLLOWER => ("'emitted.*'".to_owned(), "ordered = true\n"),
                 events::HOLDS_AT_DEAD => ("'keyed.*'".to_owned(), "ordered = true\n"),
                 _ => ("'keyed.*'".to_owned(), "ordered = true\non_dead = 'skip'\n"),
             };

@@ -81,9 +81,13 @@ impl<'a> Message<'a> {
         }
     }
 
+    pub fn was_asked_for_again(&self) -> bool {
+        self.treatment == Treatment::Reprocessed && self.call.is_some()
+    }
+
     fn judge_delivery(&self, name: &str, stored: &Stored, verdict: &mut Verdict) {
         let successes = self.replies(name, Reply::Succeed);
-        let asked_again = self.treatment == Treatment::Reprocessed && self.call.is_some();
+        let asked_again = self.was_asked_for_again();
         verdict.duplicates += successes.saturating_sub(1 + usize::from(asked_again));
         let delivery = stored.deliveries.get(name);
         let has_died = delivery.is_some_and(|delivery| {
@@ -91,8 +95,13 @@ impl<'a> Message<'a> {
                 || delivery.lacks_receipt && self.attempts_in(name).next().is_some()
                 || self.replies(name, Reply::GiveUp) > 0
         });
-        let has_failed = self.replies(name, Reply::Fail) + self.replies(name, Reply::GiveUp) > 0;
-        verdict.count("died of faults alone", (has_died && !has_failed).into());
+        if let Some(delivery) = delivery.filter(|_| events::is_good(self.serial)) {
+            // The operator has replayed or discarded some of the dead.
+            let was_dead = matches!(&*delivery.status, "dead" | "discarded")
+                || delivery.was_replayed && !asked_again;
+            verdict.count("died for want of receipts", (was_dead && delivery.lacks_receipt).into());
+            verdict.require(!was_dead || delivery.lacks_receipt, Violation::GoodOneDied, self.id);
+        }
         // A message that ends before it is published has no deliveries.
         let is_true = match delivery.map_or(&stored.status, |delivery| &delivery.status).as_str() {
             "consumed" => successes > 0 && delivery.is_some(),

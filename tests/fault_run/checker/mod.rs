@@ -1,5 +1,6 @@
 //! Judges a history. No I/O. `tests/fault_checker.rs` plants a violation of each rule.
 
+mod emitted;
 mod message;
 pub mod order;
 
@@ -41,6 +42,11 @@ pub enum Violation {
     /// Nobody was told of it and no consumer got it, yet it is open or consumed.
     UnheardOf,
     OutOfOrder,
+    /// It died, though its consumer would have succeeded with it.
+    GoodOneDied,
+    /// An event that a handler emitted is missing or never reached its follower, or it is there once too often.
+    EmittedTooFew,
+    EmittedTooMany,
 }
 
 #[derive(Debug, Default)]
@@ -76,7 +82,9 @@ pub fn judge(history: &History) -> Verdict {
     }
     verdict.accepted = messages.len();
     let mut second_lives = HashSet::new();
-    for (subscription, attempts) in &history.attempts {
+    for (subscription, attempts) in
+        history.attempts.iter().filter(|(name, _)| *name != events::FOLLOWER)
+    {
         for attempt in attempts {
             let id = attempt.id.as_str();
             let Some(serial) = admit(history, subscription, attempt, &mut verdict) else {
@@ -97,10 +105,12 @@ pub fn judge(history: &History) -> Verdict {
     }
     messages.values().for_each(|message| message.judge(&mut verdict));
     judge_order(history, &messages, &mut verdict);
+    emitted::judge(history, &messages, &mut verdict);
 
     let known: HashSet<&str> = messages.values().map(|message| message.id).collect();
     for (id, stored) in &history.stored {
-        let is_known = known.contains(&**id) || second_lives.contains(&**id);
+        let is_known =
+            known.contains(&**id) || second_lives.contains(&**id) || stored.emitted.is_some();
         let needs_no_consumer = ["dead", "discarded", "expired"].contains(&&*stored.status);
         verdict.require(is_known || needs_no_consumer, Violation::UnheardOf, id);
     }
