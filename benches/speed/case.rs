@@ -3,11 +3,11 @@
 use clap::ValueEnum;
 
 use crate::{
-    Options, baselines, consuming, distance,
+    Options, baselines, consuming, distance, emitting,
     floods::{self, Flood},
     healing, history, load, memory,
     neighbours::{self, Trouble},
-    ordering, pacing,
+    ordering, outage, pacing,
     polling::{self, Read},
     processes::pin,
     publishing, refusals,
@@ -61,6 +61,15 @@ pub enum Case {
     /// The same with 20 million stored, and while retention deletes those
     FullPull,
     RetentionPull,
+    /// Pull that acks each message with a result, and with an event of the same size for another queue
+    Emit,
+    /// Pull from a backlog with no sender, and the same with a result and an event
+    Drain,
+    DrainEmit,
+    /// 100,000 events through three handlers that emit, and are killed at random
+    Chain,
+    /// 100,000 messages in each mode, ordered and not, through an outage of ten ladders. Then 1,000 bad ones
+    Outage,
     /// Single POSTs through to `consumed` by push
     Push,
     /// Pull with order, over 10,000 keys
@@ -164,7 +173,8 @@ impl Case {
             Self::PlainPython | Self::AsyncPython => Some(Self::BarePython),
             Self::Typescript => Some(Self::BareTypescript),
             Self::Many => Some(Self::Single),
-            Self::FanOut => Some(Self::Pull),
+            Self::FanOut | Self::Emit => Some(Self::Pull),
+            Self::DrainEmit => Some(Self::Drain),
             Self::Postgres2 | Self::Postgres10 | Self::Broker2 | Self::Broker10 => {
                 Some(Self::Crowd)
             }
@@ -276,6 +286,11 @@ impl Case {
             Self::HungPush => neighbours::measure(world, single, Trouble::HungPush).await,
             Self::Searches => neighbours::measure(world, single, Trouble::Searches).await,
             Self::Pull => consuming::by_pull(world, single).await,
+            Self::Emit => emitting::beside_senders(world, single, options).await,
+            Self::Drain => emitting::from_a_backlog(world, options, false).await,
+            Self::DrainEmit => emitting::from_a_backlog(world, options, true).await,
+            Self::Chain => emitting::chain(world).await,
+            Self::Outage => outage::measure().await,
             Self::Push => consuming::by_push(world, single).await,
             Self::Ordered => ordering::many_keys(world, single).await,
             Self::Blocked => ordering::beside_a_blocked_key(world, single).await,

@@ -11,7 +11,7 @@ use std::{
 use futures_util::StreamExt;
 use lapin::options::BasicAckOptions;
 use serde::{Deserialize, Serialize};
-use serde_json::json;
+use serde_json::{json, value::RawValue};
 use tokio::{
     sync::{Semaphore, mpsc},
     task::JoinSet,
@@ -26,7 +26,7 @@ use crate::{
     support::{Endpoint, Gateway, World, pause},
 };
 
-const PULLERS: usize = 8;
+pub const PULLERS: usize = 8;
 const MINUTE: Duration = Duration::from_secs(60);
 /// Senders stay this far ahead of the consumers, so that the load is as much as they can take.
 const STEADY_WINDOW: usize = 10_000;
@@ -68,6 +68,10 @@ pub fn pullers_of(
 struct Lease {
     message_id: String,
     lease_id: String,
+    #[serde(skip_deserializing, skip_serializing_if = "Option::is_none")]
+    result: Option<&'static RawValue>,
+    #[serde(skip_deserializing, skip_serializing_if = "Option::is_none")]
+    events: Option<&'static RawValue>,
 }
 
 #[derive(Serialize)]
@@ -106,6 +110,13 @@ impl Puller {
         self.next.ack = messages;
         self.next.ack.len()
     }
+
+    /// Adds these to each ack of the next pull.
+    pub fn finish_with(&mut self, result: &'static RawValue, events: &'static RawValue) {
+        for lease in &mut self.next.ack {
+            (lease.result, lease.events) = (Some(result), Some(events));
+        }
+    }
 }
 
 pub async fn by_pull(world: &World, load: Load) -> Sample {
@@ -120,19 +131,24 @@ pub async fn by_push(world: &World, load: Load) -> Sample {
     until_consumed(world, &world.gateway(&settings(&push)).await, load).await
 }
 
+pub async fn until_nothing_is_open(world: &World) {
+    // From the newest end, so that asking costs next to nothing until the very last time.
+    let open = "(SELECT FROM ackgate.deliveries ORDER BY message_id DESC LIMIT 1)
+        UNION ALL (SELECT FROM ackgate.outbox ORDER BY message_id DESC LIMIT 1)";
+    let (started, mut db) = (Instant::now(), world.db().await);
+    while sqlx::query(open).fetch_optional(&mut db).await.unwrap().is_some() {
+        assert!(started.elapsed().as_secs() < 900, "the queue does not drain");
+        pause(25).await;
+    }
+}
+
 /// The clock stops when every event is both consumed and confirmed. Prints what each then keeps on disk.
 pub async fn until_consumed(world: &World, gateway: &Gateway, load: Load) -> Sample {
     let first_id = uuid::Uuid::now_v7();
     let sent = load.send_to(&gateway.url).await;
     let backlog = world.count("ackgate.deliveries").await;
-    // From the newest end, so that asking costs next to nothing until the very last time.
-    let open = "(SELECT FROM ackgate.deliveries ORDER BY message_id DESC LIMIT 1)
-        UNION ALL (SELECT FROM ackgate.outbox ORDER BY message_id DESC LIMIT 1)";
+    until_nothing_is_open(world).await;
     let mut db = world.db().await;
-    while sqlx::query(open).fetch_optional(&mut db).await.unwrap().is_some() {
-        assert!(sent.started.elapsed().as_secs() < 900, "the queue does not drain");
-        pause(25).await;
-    }
     let sample = sent.sample();
     let consumed = format!("ackgate.messages WHERE id > '{first_id}' AND status = 'consumed'");
     assert_eq!(world.count(&consumed).await, sent.events);
