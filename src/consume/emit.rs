@@ -1,7 +1,7 @@
 //! Acks that bring events. An event is stored in the commit that makes its cause `consumed`, and a delivery becomes
 //! that only once. So a handler's events are sent once, however often it ran.
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{collections::HashMap, slice::from_ref, sync::Arc, time::Duration};
 
 use uuid::Uuid;
 
@@ -135,6 +135,21 @@ impl Emitter {
     }
 
     async fn record(&self, emissions: &[Emission], run: &Run) -> store::Result<Vec<Answer>> {
+        let mut answers = self.record_together(emissions, run).await?;
+        for (emission, answer) in emissions.iter().zip(&mut answers) {
+            // Its idempotency key may have clashed with that of another request's ack, which then did not count.
+            if answer.is_err() && emissions.len() > 1 {
+                *answer = self.record_together(from_ref(emission), run).await?.remove(0);
+            }
+        }
+        Ok(answers)
+    }
+
+    async fn record_together(
+        &self,
+        emissions: &[Emission],
+        run: &Run,
+    ) -> store::Result<Vec<Answer>> {
         let mut races = 0;
         loop {
             match self.try_to_record(emissions, run).await {

@@ -96,10 +96,11 @@ impl Acks {
             let holder =
                 Lease { message_id, lease_id, attempt }.holder(subscription).map_err(within)?;
             let result = result.map(json::result).transpose().map_err(within)?;
+            let envelopes = events.map(|list| elements(list, "events", limits::BATCH_EVENTS));
+            let envelopes = envelopes.transpose().map_err(within)?.unwrap_or_default();
             let report = Report::new(subscription, DeliveryChange::Consumed { holder });
-            acks.reports.push((message_id, Report { result, ..report }));
-            let Some(events) = events else { continue };
-            let envelopes = elements(events, "events", limits::BATCH_EVENTS).map_err(within)?;
+            let brings_events = !envelopes.is_empty();
+            acks.reports.push((message_id, Report { result, brings_events, ..report }));
             acks.check_room_for(envelopes.len()).map_err(within)?;
             for envelope in envelopes {
                 acks.owners.push(place);

@@ -15,6 +15,8 @@ use crate::{
 /// of them is still unlikely to run beside the message that is at fault.
 const SUSPECTS_FOR_ANOTHER_TURN: usize = 100;
 const MOST_COUNTED: usize = 5000;
+/// A suspect whose handler hangs, or that is far back in its queue, keeps the others waiting for no longer than this.
+const LONGEST_TURN: Duration = Duration::from_secs(120);
 /// Nothing says when a turn has ended, so the job looks often just after it has given one.
 const SHORTEST_REST: Duration = Duration::from_millis(10);
 const LONGEST_REST: Duration = Duration::from_millis(500);
@@ -37,7 +39,10 @@ impl Job for Isolator {
 
     async fn pass(&mut self, run: &Run) -> anyhow::Result<Duration> {
         let (started, mut changes) = (Instant::now(), Vec::new());
-        let all = self.store.suspects(&run.health.messages_set_aside(), MOST_COUNTED).await?;
+        let all = self
+            .store
+            .suspects(LONGEST_TURN, &run.health.messages_set_aside(), MOST_COUNTED)
+            .await?;
         for Suspects { subscription, unparked, parked } in all {
             let turns = 1 + parked.len() / SUSPECTS_FOR_ANOTHER_TURN;
             let next = parked.into_iter().take(turns.saturating_sub(unparked as usize));

@@ -17,8 +17,6 @@ use crate::{
     },
 };
 
-/// An outage may seem to end several times as it begins, when successes from just before it are recorded late.
-/// Looking no more often than this counts those as one.
 const LOOK_EVERY: Duration = Duration::from_secs(1);
 const PAGE: usize = 1000;
 

@@ -1,5 +1,7 @@
 //! Finding the subscriptions whose consumer has an outage or has just had one, and the suspects among deliveries.
 
+use std::time::Duration;
+
 use chrono::{DateTime, Utc};
 use uuid::Uuid;
 
@@ -32,7 +34,7 @@ pub struct WaitingRetry {
 #[derive(sqlx::FromRow)]
 pub struct Suspects {
     pub subscription: String,
-    /// How many have their turn now.
+    /// How many have had their turn for less than `longest_turn`.
     pub unparked: i64,
     /// Those that are due but for their parking, in order.
     pub parked: Vec<Uuid>,
@@ -100,18 +102,30 @@ impl Store {
     }
 
     /// For each subscription in which a suspect waits for its turn. It looks at no more than `limit` in each.
-    pub async fn suspects(&self, except: &[Uuid], limit: usize) -> Result<Vec<Suspects>> {
+    pub async fn suspects(
+        &self,
+        longest_turn: Duration,
+        except: &[Uuid],
+        limit: usize,
+    ) -> Result<Vec<Suspects>> {
         let query = sqlx::query_as(
             "SELECT name AS subscription, unparked, parked FROM ackgate.subscriptions, LATERAL (
-                SELECT count(*) FILTER (WHERE NOT is_parked) AS unparked, array_agg(message_id) FILTER (WHERE is_parked) AS parked
+                SELECT count(*) FILTER (WHERE NOT is_parked AND since > now() - make_interval(secs => $4)) AS unparked,
+                    array_agg(message_id) FILTER (WHERE is_parked) AS parked
                 FROM (
-                    SELECT message_id, due_at > now() + make_interval(secs => $1::float8 / 2) AS is_parked FROM ackgate.deliveries
+                    SELECT message_id, due_at > now() + make_interval(secs => $1::float8 / 2) AS is_parked,
+                        CASE status WHEN 'processing' THEN leased_at ELSE due_at END AS since
+                    FROM ackgate.deliveries
                     WHERE subscription = name AND history ? 'is_suspect' AND due_at <= now() + make_interval(secs => $1)
                         AND message_id <> ALL ($2)
                     ORDER BY due_at LIMIT $3) AS first) AS suspects
             WHERE parked IS NOT NULL AND NOT is_pruned",
         );
-        let query = query.bind(PARKED_FOR.as_secs_f64()).bind(except).bind(limit as i64);
+        let query = query
+            .bind(PARKED_FOR.as_secs_f64())
+            .bind(except)
+            .bind(limit as i64)
+            .bind(longest_turn.as_secs_f64());
         self.run(async |db| query.fetch_all(db).await).await
     }
 }

@@ -193,3 +193,24 @@ async fn events_join_their_lines_in_order_also_the_line_that_their_cause_leaves(
     assert_eq!(Vec::from_iter(next.iter().map(|each| &each["payload"])), [10, 11, 20, 21]);
     assert_eq!(gateway.pull(1).await[0]["payload"], 10);
 }
+
+#[tokio::test]
+async fn a_late_ack_sends_no_events_out_of_their_order_nor_for_an_erased_message() {
+    let world = World::new().await;
+    let gateway = world.gateway(&format!("{ORDERED}{NEXT}")).await;
+    let ids = gateway.send_keyed(&["k"; 2]).await;
+    let both =
+        gateway.consume("pull", json!({"max": 2, "per_key": 2})).await.ok()["messages"].take();
+    let late = json!({"leases": ([0, 1].map(|place| lease(&both[place], json!([event(1)]))))});
+    gateway
+        .consume("release", json!({"leases": [{"message_id": ids[0], "attempt": 1}]}))
+        .await
+        .ok();
+    gateway.pull(1).await;
+
+    assert_eq!(gateway.consume("ack", late.clone()).await.ok()["stale"], json!(ids));
+    gateway.post("/erasures", json!({"message_ids": ids})).await.ok();
+    assert_eq!(gateway.consume("ack", late).await.ok()["stale"], json!(ids));
+
+    assert_eq!(world.count(EMITTED).await, 0);
+}

@@ -126,3 +126,21 @@ async fn in_amqp() {
     };
     join_all(COUNTS.map(with)).await;
 }
+
+#[tokio::test]
+async fn a_suspect_that_hangs_keeps_the_next_waiting_only_for_so_long() {
+    let world = World::new().await;
+    let gateway = world.gateway(&format!("{PULLED}retry = ['10ms']\nlease = '1h'")).await;
+    gateway.send_many(&["order.a"], 2).await;
+    gateway.pull(2).await;
+    world.sql("UPDATE ackgate.deliveries SET due_at = now()").await;
+    gateway.pull(1).await;
+    assert_eq!(
+        gateway.consume("pull", json!({"wait_seconds": 1})).await.ok()["messages"],
+        json!([])
+    );
+
+    world.sql("UPDATE ackgate.deliveries SET leased_at = now() - interval '3 minutes'").await;
+
+    assert_eq!(gateway.pull(1).await[0]["attempt"], 2);
+}

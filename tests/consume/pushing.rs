@@ -21,8 +21,9 @@ async fn an_endpoint_that_cannot_be_reached_uses_no_attempt() {
     let not_listening = tokio::net::TcpSocket::new_v4().unwrap();
     not_listening.bind(([127, 0, 0, 1], 0).into()).unwrap();
     let unused_port = not_listening.local_addr().unwrap();
-    let mut refused =
-        world.gateway(&pushed_to(format!("http://{unused_port}"), "retry = []")).await;
+    let mut refused = world
+        .gateway(&pushed_to(format!("http://{unused_port}"), "retry = []\noutage_limit = '0s'"))
+        .await;
     refused.send_many(&["order.created"], 20).await;
     let detail = refused.until_state("failing").await["detail"].take();
     assert!(detail.as_str().unwrap().contains("refused"), "{detail}");

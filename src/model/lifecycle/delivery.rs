@@ -170,6 +170,12 @@ impl State {
         if is_erased && !matches!(change, DeliveryChange::Consumed { .. }) {
             return Outcome::Ignored;
         }
+        // These events would carry what has been erased, or would pass those of a message that is ahead in the line.
+        let is_held =
+            || self.deliveries.get(&key).is_some_and(|it| it.status == DeliveryStatus::Held);
+        if report.brings_events && (is_erased || is_held()) {
+            return Outcome::Stale;
+        }
         let is_new = !self.deliveries.contains_key(&key);
         if is_new && !self.join_late(id, subscription, report, context) {
             return Outcome::NotFound;

@@ -1,8 +1,9 @@
 //! What follows a failed attempt. A dead letter should mean that the message is bad, so three rules decide:
 //!
 //! - **The ladder.** Each failure waits for the next delay of `retry`, and the one after the last is final.
-//! - **An outage** suspends the ladder's end, and its own end gives each waiting delivery a fresh ladder. That is
-//!   called sparing it. Bad messages among good ones look like many short outages, so there is a limit.
+//! - **An outage** suspends the ladder's end. Its own end brings the waiting retries forward, and each of those
+//!   deliveries gets a fresh ladder once it has used up this one. That is called sparing it. Bad messages among
+//!   good ones look like many short outages, so there is a limit.
 //! - **Isolation.** When a worker dies, all that it held fails without an answer, and any of them may be the
 //!   cause. Such a *suspect* is parked until it can be tried with no other suspect beside it.
 
@@ -39,6 +40,21 @@ fn scaled(time: Duration, factor: f64) -> Duration {
     Duration::from_millis(time.mul_f64(factor).as_millis() as u64)
 }
 
+/// An outage as one delivery has met it.
+#[derive(Clone, Copy)]
+struct Outage {
+    waited: Duration,
+    /// Until `outage_limit`.
+    left: Duration,
+}
+
+impl Outage {
+    fn interval(self, message_id: Uuid, last_rung: Option<Duration>) -> Duration {
+        let grown = (self.waited / 3).max(last_rung.unwrap_or_default()).max(SHORTEST_INTERVAL);
+        scaled(grown, 1.0 + jitter(message_id) / 2.0).min(LONGEST_INTERVAL).min(self.left)
+    }
+}
+
 impl Transition<'_> {
     /// For a failure that the consumer has reported or caused.
     pub fn fail_in_streak(
@@ -49,23 +65,22 @@ impl Transition<'_> {
         retry: Retry,
     ) {
         streak.note_failure(message_id, None, self.now);
-        // The end of an outage passes over a delivery that is due or leased, which is therefore spared here.
-        self.spare_if_waiting_at(streak.recovered_at);
+        self.spare_if_owed(attempt, streak.recovered_at);
         let is_protected = self.may_be_spared() && !self.subscription.retry.is_empty();
-        let outage = self.time_in_outage(streak).filter(|_| is_protected);
+        let outage = self.outage(streak, self.subscription.outage_limit).filter(|_| is_protected);
         self.fail_with(message_id, outage, attempt, error, retry);
     }
 
-    /// For a failure that says nothing about the consumer.
+    /// For a failure that says nothing about the consumer. Its delay has no jitter, and so needs no id.
     pub fn fail(&mut self, attempt: i32, error: &str, retry: Retry) {
         self.fail_with(Uuid::nil(), None, attempt, error, retry);
     }
 
-    /// `outage` is how long an outage has kept the delivery waiting, if that protects it.
+    /// `outage` is given only if it protects the delivery.
     fn fail_with(
         &mut self,
         message_id: Uuid,
-        outage: Option<Duration>,
+        outage: Option<Outage>,
         attempt: i32,
         error: &str,
         retry: Retry,
@@ -87,9 +102,7 @@ impl Transition<'_> {
             (None, None) => return self.die(attempt, error),
             (Some(delay), None) => delay,
             (Some(delay), Some(_)) => delay.min(LONGEST_INTERVAL),
-            (None, Some(waited)) => {
-                self.interval_in_outage(message_id, waited, ladder.last().copied())
-            }
+            (None, Some(outage)) => outage.interval(message_id, ladder.last().copied()),
         };
         let is_on_ladder = rung < ladder.len();
         let (delay, asked_for) = match retry {
@@ -149,34 +162,25 @@ impl Transition<'_> {
         }
     }
 
-    /// The message never reached the endpoint, so it gets its attempt back for as long as `outage_limit` lasts.
+    /// The message never reached the endpoint, so it gets its attempt back. Only an `outage_limit` that has run out
+    /// ends that, and not one of zero.
     pub fn fail_to_connect(&mut self, (message_id, streak): (Uuid, &mut Streak), error: &str) {
         streak.note_failure(message_id, Some(&limits::storable(error)), self.now);
-        match self.time_in_outage(streak) {
+        let limit = Some(self.subscription.outage_limit).filter(|limit| !limit.is_zero());
+        match self.outage(streak, limit.unwrap_or(Duration::MAX)) {
             None => self.fail(self.delivery.attempts, error, Retry::by_ladder_if(true)),
-            Some(waited) => {
+            Some(outage) => {
                 self.delivery.attempts -= 1;
-                self.wait(Retrying, self.interval_in_outage(message_id, waited, None));
+                self.wait(Retrying, outage.interval(message_id, None));
             }
         }
     }
 
-    /// `None` outside an outage, and once this delivery has waited for `outage_limit`.
-    fn time_in_outage(&self, streak: &Streak) -> Option<Duration> {
+    /// `None` outside an outage, and once this delivery has waited for `limit`.
+    fn outage(&self, streak: &Streak, limit: Duration) -> Option<Outage> {
         let since = streak.failing_since?.max(self.delivery.open_since);
         let waited = (self.now - since).to_std().unwrap_or_default();
-        (waited < self.subscription.outage_limit).then_some(waited)
-    }
-
-    fn interval_in_outage(
-        &self,
-        message_id: Uuid,
-        waited: Duration,
-        last_rung: Option<Duration>,
-    ) -> Duration {
-        let grown = (waited / 3).max(last_rung.unwrap_or_default()).max(SHORTEST_INTERVAL);
-        let longest = LONGEST_INTERVAL.min(self.subscription.outage_limit - waited);
-        scaled(grown, 1.0 + jitter(message_id) / 2.0).min(longest)
+        (waited < limit).then(|| Outage { waited, left: limit - waited })
     }
 
     fn may_be_spared(&self) -> bool {
@@ -184,14 +188,16 @@ impl Transition<'_> {
             && !self.subscription.outage_limit.is_zero()
     }
 
-    /// Gives a fresh ladder if the last failure on this one was no later than the end of an outage.
-    fn spare_if_waiting_at(&mut self, recovered_at: Option<DateTime<Utc>>) {
-        let may_be_spared = self.may_be_spared();
-        let history = &mut self.delivery.history;
-        let last = history.failures.last().filter(|last| Some(last.at) <= recovered_at);
-        let attempt = last.map(|last| last.attempt).filter(|_| may_be_spared);
-        let attempt = attempt.filter(|attempt| *attempt > history.current_ladder_start());
-        history.spared_after.extend(attempt);
+    /// Gives a fresh ladder if this attempt would end one during which an outage has ended. Waiting until then
+    /// matters when an outage begins raggedly: a few late successes would otherwise use up all the sparings.
+    fn spare_if_owed(&mut self, attempt: i32, recovered_at: Option<DateTime<Utc>>) {
+        let start = self.delivery.history.current_ladder_start();
+        let is_used_up = attempt - start > self.subscription.retry.len() as i32;
+        let mut failures = self.delivery.history.failures.iter();
+        let is_owed = failures.any(|each| each.attempt > start && Some(each.at) <= recovered_at);
+        if is_used_up && is_owed && self.may_be_spared() {
+            self.delivery.history.spared_after.push(attempt - 1);
+        }
     }
 
     /// Brings a retry forward at the end of an outage. False if the delivery is to wait as it does.
@@ -203,7 +209,6 @@ impl Transition<'_> {
         if has_failed_since || !self.may_be_spared() || self.now + delay >= self.delivery.due_at {
             return false;
         }
-        self.spare_if_waiting_at(Some(recovered_at));
         self.delivery.history.is_suspect = false;
         self.wait(Retrying, delay);
         true

@@ -15,6 +15,8 @@ pub struct Report {
     pub joins_subscription: bool,
     /// JSON text, which is stored if this report makes the delivery `consumed`.
     pub result: Option<String>,
+    /// Events are stored if this report is applied.
+    pub brings_events: bool,
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -170,6 +172,7 @@ impl Report {
             change,
             joins_subscription: false,
             result: None,
+            brings_events: false,
         }
     }
 

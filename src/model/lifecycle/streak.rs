@@ -37,6 +37,10 @@ impl Streak {
             self.messages.push(message_id);
         }
         let is_outage = connect_error.is_some() || self.messages.len() >= MESSAGES_IN_AN_OUTAGE;
+        if self.failing_since.is_some() && !is_outage {
+            // The endpoint takes connections again.
+            self.recovered_at = self.recovered_at.max(self.last_failure_at);
+        }
         self.failing_since = is_outage.then(|| self.failing_since.unwrap_or(now));
         self.last_failure_at = self.last_failure_at.max(Some(now));
         self.connect_error = connect_error.map(str::to_owned);

@@ -207,3 +207,26 @@ fn a_delivery_that_was_due_when_the_outage_ended_gets_its_fresh_ladder_too() {
 
     assert_eq!((outage.fail_for(20 * MINUTE).len(), outage.dead()), (4, 1));
 }
+
+#[test]
+fn late_successes_as_an_outage_begins_leave_its_messages_protected() {
+    let mut outage = Outage::new();
+
+    for _ in 0..MOST_SPARINGS {
+        outage.fail_for(Duration::from_secs(3));
+        outage.recover();
+    }
+
+    outage.fail_for(20 * MINUTE);
+    assert_eq!(outage.dead(), 0);
+}
+
+#[test]
+fn an_endpoint_that_takes_connections_again_ends_an_outage_of_few_messages() {
+    let mut streak = Streak::default();
+    streak.note_failure(IDS[0], Some("refused"), NOW);
+
+    streak.note_failure(IDS[1], None, NOW + MINUTE);
+
+    assert_eq!((streak.failing_since, streak.recovered_at), (None, Some(NOW)));
+}
