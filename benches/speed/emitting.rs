@@ -43,7 +43,8 @@ async fn assert_each_has_emitted_one(world: &World) {
 
 /// The rate is of the events that were sent. The clock stops when those that they caused are confirmed too.
 pub async fn beside_senders(world: &World, load: Load, options: &Options) -> Sample {
-    let gateway = world.gateway(&format!("{}\n{NEXT}", settings("mode = 'pull'"))).await;
+    let settings = settings("mode = 'pull'").replace("publish = [", "publish = ['next', ");
+    let gateway = world.gateway(&format!("{settings}\n{NEXT}")).await;
     let _emitters = emitters(&gateway, options);
     let sample = until_consumed(world, &gateway, load).await;
     assert_each_has_emitted_one(world).await;

@@ -39,9 +39,16 @@ async fn ride_out(mode: Mode, is_ordered: bool) -> f64 {
     for _ in 0..EVENTS / KEYS {
         gateway.send_keyed(&Vec::from_iter(keys.iter().map(String::as_str))).await;
     }
+    let began = Instant::now();
     pause(TEN_LADDERS.as_millis() as u64).await;
     gateway.until_state("failing").await;
-    let past_ladder = world.count("ackgate.deliveries WHERE attempts >= 3").await;
+    // Where failures are slow to record, the outage goes on until it would have killed most.
+    let heads = if is_ordered { KEYS } else { EVENTS };
+    while world.count("ackgate.deliveries WHERE attempts >= 3").await < heads / 2 {
+        assert!(began.elapsed() < 20 * TEN_LADDERS, "few reach the end of their ladder");
+        pause(2000).await;
+    }
+    let down_for = began.elapsed();
 
     let started = Instant::now();
     consumer.set_health(Health::Up);
@@ -67,7 +74,7 @@ async fn ride_out(mode: Mode, is_ordered: bool) -> f64 {
     })
     .await;
     println!(
-        "{mode:?}, ordered = {is_ordered}: {past_ladder} were past their ladder. The first was consumed after {first:.1?}, \
+        "{mode:?}, ordered = {is_ordered}: down for {down_for:.0?}. The first was consumed after {first:.1?}, \
         and all after {all:.1?}. {BAD} bad ones were dead after {:.1?}",
         started.elapsed()
     );
