@@ -3,14 +3,14 @@
 use anstream::println;
 use clap::Args;
 use reqwest::Method;
-use serde_json::Value;
+use serde_json::{Value, value::RawValue};
 use uuid::Uuid;
 
 use super::{
     client::{self, Gateway},
     printable,
 };
-use crate::observe::waiting::Goal;
+use crate::{model::json, observe::waiting::Goal};
 
 #[derive(Args)]
 pub struct Options {
@@ -38,12 +38,13 @@ impl Options {
             self.gateway.client()?.request(Method::GET, &format!("messages/{}", self.message_id));
         let request = request.query(&[("wait", self.wait)]).query(&[("timeout", self.timeout)]);
         // Not a `Message`, because a newer gateway may know statuses that this program does not.
-        let message: Value =
+        let answer: Box<RawValue> =
             client::call(request.query(&[("subscription", &self.subscription)])).await?;
+        let message: Value = serde_json::from_str(answer.get())?;
         if self.json {
             println!("{message:#}");
         } else {
-            describe(&message);
+            describe(&message, answer.get());
         }
         match self.wait {
             Some(Goal::Published) => anyhow::ensure!(
@@ -57,7 +58,8 @@ impl Options {
                     None => Some(&message),
                 };
                 let is_consumed = awaited.is_some_and(|it| it["status"] == "consumed");
-                anyhow::ensure!(is_consumed, "it is not consumed")
+                let by = self.subscription.as_ref().map(|name| format!(" by {name}"));
+                anyhow::ensure!(is_consumed, "it is not consumed{}", by.unwrap_or_default())
             }
             None => {}
         }
@@ -65,7 +67,8 @@ impl Options {
     }
 }
 
-fn describe(message: &Value) {
+/// Results are taken from `answer`, the message's JSON text, where their numbers have every digit.
+fn describe(message: &Value, answer: &str) {
     let text = |value: &Value| value.as_str().map_or_else(|| value.to_string(), printable);
     let items = |value: &Value| value.as_array().cloned().unwrap_or_default();
     for field in [
@@ -86,7 +89,8 @@ fn describe(message: &Value) {
             println!("{:15} {}", field.replace('_', " "), text(&message[field]));
         }
     }
-    for delivery in items(&message["deliveries"]) {
+    let deliveries = json::child(answer, "deliveries").map_or("[]", RawValue::get);
+    for (index, delivery) in items(&message["deliveries"]).into_iter().enumerate() {
         println!(
             "{:15} {}, attempts: {}",
             text(&delivery["subscription"]),
@@ -96,8 +100,10 @@ fn describe(message: &Value) {
         if let Some(ahead) = delivery["held_by"].as_str() {
             println!("  waits for {}", printable(ahead));
         }
-        if let Some(result) = delivery.get("result") {
-            println!("  result: {}", printable(&result.to_string()));
+        let exact = json::child(deliveries, &index.to_string());
+        if let Some(result) = exact.and_then(|delivery| json::child(delivery.get(), "result")) {
+            let on_one_line = Vec::from_iter(json::tokens(result.get().as_bytes()));
+            println!("  result: {}", printable(&String::from_utf8_lossy(&on_one_line)));
         }
         for failure in items(&delivery["failures"]) {
             println!(

@@ -100,6 +100,13 @@ impl Acks {
             let envelopes = envelopes.transpose().map_err(within)?.unwrap_or_default();
             let report = Report::new(subscription, DeliveryChange::Consumed { holder });
             let brings_events = !envelopes.is_empty();
+            let is_same =
+                |(id, other): &(Uuid, Report)| *id == message_id && other.change == report.change;
+            if (result.is_some() || brings_events) && acks.reports.iter().any(is_same) {
+                let reason =
+                    "this lease is listed already, so its result and events would be dropped";
+                return Err(within(Invalid::new(Fault::BadValue, reason)));
+            }
             acks.reports.push((message_id, Report { result, brings_events, ..report }));
             acks.check_room_for(envelopes.len()).map_err(within)?;
             for envelope in envelopes {

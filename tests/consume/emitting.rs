@@ -127,6 +127,9 @@ async fn a_refused_event_names_its_place_and_nothing_is_acked() {
             "{problem}"
         );
     }
+    let twice =
+        json!({"leases": [lease(&messages[0], json!([])), lease(&messages[0], json!([event(1)]))]});
+    assert_eq!(gateway.consume("ack", twice).await.problem(422, "invalid")["field"], "leases[1]");
     let too_many = json!({"ack": acks(json!(vec![event(1); 1001]))});
     assert_eq!(
         gateway.consume("pull", too_many).await.problem(413, "too_large")["field"],

@@ -55,7 +55,7 @@ async fn one_post_gets_a_jobs_result_beside_an_idle_subscription_and_only_three_
     }
     let arguments = ["status", &answer.id(), "--wait", "consumed", "--subscription", "orders"];
     let printed = gateway.command().env("ACKGATE_KEY", &keys[0].0).output(&arguments).await;
-    assert!(printed.contains("result: {") && printed.contains("9007199254740993"), "{printed}");
+    assert!(printed.contains(&format!("result: {RESULT}")), "{printed}");
 }
 
 #[tokio::test]

@@ -4,6 +4,7 @@ import { envelope, keyAsText } from "./envelope.js";
 import { Gateway, type GatewaySettings } from "./gateway.js";
 import { LeaseThread } from "./lease-thread.js";
 import { MOST_IN_A_CALL } from "./leases.js";
+import { withExactResults } from "./messages.js";
 import type { Event, Handler, Key, Log, Options, Sent, Status, Wait } from "./types.js";
 import { Worker } from "./worker.js";
 
@@ -62,7 +63,7 @@ export class Client {
     const idempotency_key = keyOrNew(options.idempotency_key);
     const body = envelope({ ...fields, routing_key, payload, idempotency_key });
     const call = { path: `events${query}`, expects: "message_id", body, wait, idempotency_key };
-    return (await this.#gateway.call<Sent>(call)).answer;
+    return withExactResults(await this.#gateway.call<Sent>(call));
   }
 
   /** Stores up to 1,000 events, or none of them. */
@@ -85,7 +86,7 @@ export class Client {
     const { query, wait } = waiting(options);
     const path = `messages/${encodeURIComponent(message_id)}${query}`;
     const call = { path, expects: "message_id", wait };
-    return (await this.#gateway.call<Status>(call)).answer;
+    return withExactResults(await this.#gateway.call<Status>(call));
   }
 
   /** Handles messages until `stop` aborts or, without one, until SIGTERM or SIGINT. */

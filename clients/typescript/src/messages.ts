@@ -1,7 +1,7 @@
-// Reads the messages in the answer to a pull.
+// Reads the messages in the answer to a pull, and the deliveries in a status.
 
 import { parseExactly, withExact } from "./json.js";
-import type { Message } from "./types.js";
+import type { Delivery, Message } from "./types.js";
 
 /** The messages still lack `lease_lost`, `emit` and `setResult`. */
 export function readMessages(text: string): Message[] {
@@ -16,4 +16,20 @@ export function readMessages(text: string): Message[] {
       return { payload: bytes ?? payload, headers, sequence };
     });
   });
+}
+
+/** Gives each delivery its `exact`. */
+export function withExactResults<Answer extends { deliveries?: Delivery[] }>({
+  answer,
+  text,
+}: {
+  answer: Answer;
+  text: string;
+}): Answer {
+  answer.deliveries?.forEach((delivery, index) =>
+    withExact(delivery, () => ({
+      result: (parseExactly(text) as Answer).deliveries?.[index].result,
+    })),
+  );
+  return answer;
 }

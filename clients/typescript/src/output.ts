@@ -12,7 +12,8 @@ export interface Made {
 
 /** Writes JSON at once, so that a value that cannot be sent fails the handler. */
 export class Output {
-  #result?: string;
+  /** The field with its name, or nothing. */
+  #result = "";
   readonly #events: string[] = [];
   #isClosed = false;
 
@@ -23,12 +24,12 @@ export class Output {
 
   setResult(value: unknown): void {
     this.#checkOpen();
-    this.#result = value === undefined ? undefined : encode(value);
+    this.#result = encode({ result: value }).slice(1, -1);
   }
 
   close(): Made {
     this.#isClosed = true;
-    const result = this.#result === undefined ? "" : `,"result":${this.#result}`;
+    const result = this.#result && `,${this.#result}`;
     const events = this.#events.length === 0 ? "" : `,"events":[${this.#events.join()}]`;
     return { fields: result + events, events: this.#events.length };
   }

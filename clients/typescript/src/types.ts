@@ -52,6 +52,8 @@ export interface Delivery {
   held_by?: string;
   failures: { attempt: number; at: string; error: string }[];
   result?: unknown;
+  /** The result with every digit, as in a message's `exact`. */
+  readonly exact: { result?: unknown };
 }
 
 /** What became of a message. The gateway's other fields are here too. */

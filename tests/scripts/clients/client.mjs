@@ -127,7 +127,8 @@ async function handle({ payload, attempt, lease_lost, emit, setResult }) {
   console.log(`started ${payload} ${attempt}`);
   if (payload.startsWith("emit")) {
     emit("next", attempt, { priority: payload.includes("badly") ? 11 : 7 });
-    setResult({ attempt });
+    assert.throws(() => setResult(NaN), /^TypeError: result is NaN/);
+    setResult({ attempt, id: 9007199254740993n });
   }
   if (payload === "crash") process.kill(process.pid, "SIGKILL");
   if (payload === "take a moment") await sleep(300);
@@ -168,6 +169,7 @@ async function ask() {
   const wait = { wait: "consumed", subscription: "orders" };
   const { message_id, deliveries } = await gate.send("order.a", argument, wait);
   assert.deepEqual((await gate.status(message_id, wait)).deliveries, deliveries);
+  assert.equal(deliveries[1].exact.result.id, 9007199254740993n);
   console.log(`${deliveries[1].status} ${deliveries[1].result.attempt}`);
 }
 

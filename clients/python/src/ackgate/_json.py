@@ -12,9 +12,9 @@ from uuid import UUID
 _STRICT = Context(traps=[InvalidOperation])
 
 
-def encode(body: object) -> bytes:
+def encode(body: object, name: str = "the body") -> bytes:
     try:
-        text = json.dumps(plain(body, "the body"), ensure_ascii=False, separators=(",", ":"))
+        text = json.dumps(plain(body, name), ensure_ascii=False, separators=(",", ":"))
     except RecursionError:
         raise ValueError("a circular or very deep value cannot be sent as JSON") from None
     # UTF-8 has no form for a lone surrogate. Python's escape for one is also JSON's.

@@ -183,7 +183,7 @@ class Message(Push):
 
     def set_result(self, value: object) -> None:
         """Gives the sender an answer, which is stored with the ack. Its JSON may take up to 64 KiB."""
-        self._output.check_open().result = encode(value)
+        self._output.check_open().result = encode(value, "the result")
 
     @classmethod
     def _read(cls, answer: Document, index: int) -> Self:
