@@ -62,7 +62,8 @@ pub async fn strike(fault: Fault, system: &System, hold: u64) {
             world.unbind("order.all", "amqp").await;
         }
         let awaited =
-            count("status = 'queued' AND (due_at < now() OR leased_at IS NOT NULL)").await;
+            count("status IN ('queued', 'retrying') AND (due_at < now() OR leased_at IS NOT NULL)")
+                .await;
         // On a slow machine, healing may have filled the gap before this look at it.
         awaited > Some(world.depth("amqp").await.unwrap_or(0) + 5)
             || count("history ? 'resends'").await > Some(healed + 5)

@@ -20,10 +20,18 @@ pub async fn during<T>(system: &System, storm: impl Future<Output = T>) -> T {
 
 /// With a ladder as short as this run's, the first messages could die before five had failed. So some pile up first.
 async fn take_down(consumer: &Consumer, system: &System) {
-    consumer.set_health(Health::Hung);
-    until("enough messages hang", async || consumer.hung() >= 6).await;
-    consumer.set_health(Health::Down);
     let name = &consumer.name;
+    consumer.set_health(Health::Hung);
+    // A pull worker that hangs takes no more, so the rest pile up in Postgres. The broker may have lost any others.
+    let open = format!(
+        "ackgate.deliveries WHERE subscription = '{name}' AND status NOT IN ('held', 'dead')"
+    );
+    let piled_up = async || match name.ends_with("pull") {
+        true => system.world.count(&open).await,
+        false => consumer.hung(),
+    };
+    until(&format!("messages pile up for {name}"), async || piled_up().await >= 6).await;
+    consumer.set_health(Health::Down);
     let failing =
         format!("ackgate.streaks WHERE subscription = '{name}' AND failing_since IS NOT NULL");
     system.world.until_count(&failing, 1).await;
