@@ -42,7 +42,9 @@ async fn an_outage_of_many_ladders_kills_nothing_through_a_restart_and_all_is_co
     let keys = Vec::from_iter(keys.iter().map(String::as_str));
     let outage = async |mode: Mode, is_ordered: bool| {
         let world = World::new().await;
-        let settings = format!("{SHORT_LADDER}ordered = {is_ordered}\n");
+        // The restart may cut some nacks off, and those messages wait for the end of their leases.
+        let lease = if mode == Mode::Pull { "lease = '5s'" } else { "" };
+        let settings = format!("{SHORT_LADDER}ordered = {is_ordered}\n{lease}");
         let (mut consumer, mut first) = failing_on(&world, mode, &settings, &keys).await;
         let since = first.until_state("failing").await["state_since"].take();
         assert!(first.terminate().await.success());
@@ -59,7 +61,7 @@ async fn an_outage_of_many_ladders_kills_nothing_through_a_restart_and_all_is_co
         assert_eq!((&stats["detail"], &stats["state_since"]), (&json!(error), &since));
         let series = format!("subscription_failing{{subscription=\"{}\"}}", consumer.name);
         second.until_metric(&series, 1).await;
-        let past_the_ladder = "ackgate.deliveries WHERE attempts > 5";
+        let past_the_ladder = "ackgate.deliveries WHERE attempts > 4 OR status = 'dead'";
         until("the ladder has long ended", async || world.count(past_the_ladder).await >= 10).await;
         assert_eq!(world.count(DEAD).await, 0, "{mode:?}");
 
