@@ -218,8 +218,8 @@ fn inherit(event: &mut Event, cause: &Cause) {
     if event.correlation_id.is_none() {
         event.correlation_id.clone_from(&cause.correlation_id);
     }
-    let own = cause.own_traceparent.clone().filter(|own| traceparent::is_valid(own));
-    event.traceparent = own.or_else(|| cause.traceparent.clone());
+    event.traceparent =
+        traceparent::of_event(cause.own_traceparent.clone(), cause.traceparent.as_deref());
     if let Some(state) = cause.tracestate.as_ref().filter(|_| event.traceparent.is_some()) {
         traceparent::hand_on_state(state, &mut event.headers);
     }

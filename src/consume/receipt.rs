@@ -77,7 +77,7 @@ impl Receipts {
                     Some("events") => "it has `events`, which only `/ack` takes".to_owned(),
                     Some(field) => format!("its `{field}` is missing or not valid"),
                 };
-                self.show(name, &mistake);
+                self.show_refusal(name, &mistake);
                 refuse(name, "malformed", &invalid.to_string());
             }
         }
@@ -101,7 +101,7 @@ impl Receipts {
         if !report.joins_subscription && catalog.get(name).is_some_and(|it| it.is_bound_elsewhere())
         {
             let mistake = "it could open another team's message to a key or a dead-letter queue; give the subscription `topics`";
-            self.show(name, mistake);
+            self.show_refusal(name, mistake);
             refuse(name, "needs_topics", mistake);
         } else {
             // Someone else may have published the message, or retention has taken it.
@@ -114,9 +114,8 @@ impl Receipts {
         let owner = catalog.subscriptions.iter().find(|each| each.queue == routing_key);
         let name = owner.map_or("", |owner| &owner.name);
         match owner {
-            Some(_) => {
-                self.show(name, "its routing key is the queue's name, not the subscription's")
-            }
+            Some(_) => self
+                .show_refusal(name, "its routing key is the queue's name, not the subscription's"),
             None => health.refused("dropped a receipt: its routing key is no subscription's name"),
         }
         let error = format!("its routing key {routing_key:?} is no subscription's name");
@@ -124,13 +123,15 @@ impl Receipts {
     }
 
     fn drop_result(&self, subscription: &str, Invalid { reason, .. }: &Invalid) {
-        let shown = (Instant::now(), format!("a receipt's result was dropped: it {reason}"));
-        self.mistakes.lock().insert(subscription.to_owned(), shown);
+        self.show(subscription, format!("a receipt's result was dropped: it {reason}"));
     }
 
-    fn show(&self, subscription: &str, mistake: &str) {
-        let shown = (Instant::now(), format!("a receipt was refused: {mistake}"));
-        self.mistakes.lock().insert(subscription.to_owned(), shown);
+    fn show_refusal(&self, subscription: &str, mistake: &str) {
+        self.show(subscription, format!("a receipt was refused: {mistake}"));
+    }
+
+    fn show(&self, subscription: &str, text: String) {
+        self.mistakes.lock().insert(subscription.to_owned(), (Instant::now(), text));
     }
 }
 

@@ -208,7 +208,7 @@ async fn ack(
 ) -> Result<Json<Acked>, Problem> {
     let (name, config) = (&subscription.name, api.config());
     let read = || {
-        let Ack { leases, message_ids } = extract::options(&body)?;
+        let Ack { leases, message_ids } = extract::options(json::text(&body)?)?;
         if leases.is_none() && message_ids.is_none() {
             return Err(Invalid::field("message_ids", "is needed, unless `leases` is given").into());
         }

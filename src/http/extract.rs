@@ -68,8 +68,7 @@ impl<S: Send + Sync> FromRequestParts<S> for Segment {
 }
 
 /// A body of options. None at all is the same as `{}`, and so is the `[]` that PHP writes.
-pub fn options<'a, T: Deserialize<'a>>(body: &'a [u8]) -> Result<T, Invalid> {
-    let text = json::text(body)?;
+pub fn options<'a, T: Deserialize<'a>>(text: &'a str) -> Result<T, Invalid> {
     json::object(if matches!(text.trim(), "" | "[]") { "{}" } else { text })
 }
 
@@ -98,11 +97,12 @@ impl<T: DeserializeOwned, const LIMIT: usize> FromRequest<Api> for Body<T, LIMIT
             body::read(&request.headers, body, body::Takes::Json, LIMIT, body::Sender::Known)
                 .await?;
         let read = || {
-            if json::has_more_values(json::text(&bytes)?, limits::REQUEST_VALUES) {
+            let text = json::text(&bytes)?;
+            if json::has_more_values(text, limits::REQUEST_VALUES) {
                 let reason = format!("the body has more than {} values", limits::REQUEST_VALUES);
                 return Err(Invalid::new(Fault::BadValue, reason));
             }
-            options(&bytes)
+            options(text)
         };
         Ok(Self(long_work::REQUESTS.run(bytes.len(), read).await?))
     }

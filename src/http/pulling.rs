@@ -169,7 +169,7 @@ async fn pull(
     BodyWithEvents(body, memory): BodyWithEvents,
 ) -> Result<Response, Problem> {
     let read = || {
-        let request: PullRequest = extract::options(&body)?;
+        let request: PullRequest = extract::options(json::text(&body)?)?;
         let read_acks = |list| Acks::read(&named.0.name, ("ack", list), &body, &api.config().rules);
         Ok::<_, Problem>((request.checked(&named)?, request.ack.map(read_acks).transpose()?))
     };

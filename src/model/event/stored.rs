@@ -44,9 +44,7 @@ impl StoredEvent {
         (self.payload, self.headers) = Default::default();
     }
 
-    /// An event's own header comes before that of the request that brought it.
     pub fn traceparent(&self) -> Option<String> {
-        let own = self.headers.get::<String>(traceparent::HEADER);
-        own.filter(|own| traceparent::is_valid(own)).or_else(|| self.traceparent.clone())
+        traceparent::of_event(self.headers.get(traceparent::HEADER), self.traceparent.as_deref())
     }
 }

@@ -26,6 +26,11 @@ pub fn is_valid(value: &str) -> bool {
         && value.len() <= limits::NAME_BYTES
 }
 
+/// An event's own header comes before that of the request that brought it.
+pub fn of_event(own: Option<String>, of_request: Option<&str>) -> Option<String> {
+    own.filter(|own| is_valid(own)).or_else(|| of_request.map(str::to_owned))
+}
+
 /// Joins a request's `tracestate` headers, and drops whole entries until the rest fits.
 pub fn state<'a>(headers: impl Iterator<Item = &'a str>) -> Option<String> {
     let entries = headers.flat_map(|header| header.split(',')).map(str::trim);
