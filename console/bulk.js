@@ -25,7 +25,7 @@ const ACTIONS = {
     route: "discards",
     tone: "bad",
     done: "discarded",
-    effect: "The gateway stops delivering them. This cannot be undone.",
+    effect: "The gateway never tries again what is discarded. This cannot be undone.",
   },
   Erase: {
     route: "erasures",
@@ -45,8 +45,17 @@ const BEYOND_THE_GATEWAY =
   "What consumers have stored, queues that no subscription names, and backups are not reached.";
 
 const SECOND_COPIES =
-  "In pull and push, each becomes due at once. In mode amqp, each is published again, so a queue that still has it gets a second copy.";
-const UNTRACKED = " The gateway cannot act on messages in a queue without receipts.";
+  "In pull and push, each becomes due at once. In mode amqp with receipts, each is published again, so a queue that still has it gets a second copy.";
+const PENDING_AGAIN =
+  "They wait to be published. If the cause is not mended, they will be unroutable or failed again.";
+/** Why a call may find nothing among messages that are published. @type {Record<string, string | undefined>} */
+const LEFT_OUT = {
+  Replay: "A replay takes only deliveries that are queued or retrying.",
+  Discard: "A discard takes only deliveries that are still open.",
+};
+const UNTRACKED = "Queues without receipts are always left out.";
+
+const remark = (/** @type {string | false} */ text) => text && el("p", "muted", text);
 
 /** @returns {Count} */
 const newCount = () => ({ matched: 0, expired: 0, effects: new Map() });
@@ -92,6 +101,17 @@ function effects({ effects }, discardedAre) {
   ];
 }
 
+/** Says so if a replay or a discard takes only some of a message's deliveries. @param {Selector} selector */
+function scope({ subscription, status }) {
+  if (subscription)
+    return `This changes only ${subscription}. Other subscriptions go on as before.`;
+  if (!rights.operator) return "This changes only the deliveries in your key's subscriptions.";
+  return (
+    status === "dead" &&
+    "This changes only the dead deliveries. Those that are open in other subscriptions go on."
+  );
+}
+
 /** What keeps messages that are sent again from their consumers. @param {Selector} selector */
 async function obstacles({ subscription }) {
   /** @type {import("./api.js").Stats | null} */
@@ -115,8 +135,7 @@ function outcome({ matched, expired }, counted, done, rate) {
     rate && sent > 1
       ? `${messages(sent)} will come due over about ${duration(sent / rate)}. The overview shows how many are left.`
       : `${messages(sent)} ${done}.`,
-    left > 0 &&
-      `${number(left)} of the ${number(counted.matched)} that were counted no longer matched, and were left alone.`,
+    left > 0 && `Left alone: ${messages(left)} that no longer matched.`,
     expired > 0 && `${number(expired)} had expired, and will not be sent.`,
   ]
     .filter(Boolean)
@@ -141,13 +160,14 @@ export async function confirm(verb, selector, onDone, dialog = openDialog()) {
     return dialog.say("bad", `${/** @type {Error} */ (error).message} Nothing was ${done}.`);
   }
   const isOfOpen = selector.status === "published" && verb !== "Erase";
+  const isOfUnsent = selector.status === "unroutable" || selector.status === "failed";
   const warnings = tone === "good" ? await obstacles(selector) : [];
   if (!dialog.isOpen()) return;
-  if (counted.matched === 0)
-    return dialog.say(
-      "plain",
-      `There is nothing that could be ${done}.${isOfOpen ? UNTRACKED : ""}`,
-    );
+  const limits = (verb === "Replay" || verb === "Discard") && remark(scope(selector));
+  if (counted.matched === 0) {
+    const why = isOfOpen && remark(`${LEFT_OUT[verb]} ${UNTRACKED}`);
+    return dialog.say("plain", `There is nothing that could be ${done}.`, why, limits);
+  }
 
   const rate = el("input", { type: "number", min: "0.001", step: "any", placeholder: "No limit" });
   async function run() {
@@ -164,6 +184,7 @@ export async function confirm(verb, selector, onDone, dialog = openDialog()) {
       dialog.say(
         changed.matched ? "good" : "warn",
         text,
+        isOfUnsent && verb === "Replay" && changed.matched > 0 && remark(PENDING_AGAIN),
         ...warnings,
         ...effects(changed, "were discarded"),
       );
@@ -181,14 +202,12 @@ export async function confirm(verb, selector, onDone, dialog = openDialog()) {
   dialog.ask(
     { title: `${label}?`, label, tone, run },
     conditions(selector),
-    el("p", "muted", effect),
+    remark(effect),
+    limits,
     isOfOpen && verb === "Replay" && notice("warn", SECOND_COPIES),
     ...warnings,
     ...effects(counted, "will be discarded"),
-    verb === "Erase" && el("p", "muted", BEYOND_THE_GATEWAY),
-    !rights.operator &&
-      !subscription &&
-      el("p", "muted", "This changes only the deliveries in your key's subscriptions."),
+    verb === "Erase" && remark(BEYOND_THE_GATEWAY),
     tone === "good" && counted.matched > 1 && el("label", {}, "Messages a second", rate),
   );
 }

@@ -12,6 +12,10 @@ const SERIES = [
 const LONGEST_SPAN_SECONDS = 600;
 /** Each rate spans at least this, since instances report their totals in steps. */
 const SMOOTHING_SECONDS = 5;
+/** Samples that are closer than this always belong to one line. */
+const SHORTEST_GAP_SECONDS = 10;
+const CONSUMED =
+  "A message counts as consumed once all its subscriptions have handled it. Queues without receipts are left out.";
 const [HEIGHT, LEFT, TOP, BOTTOM] = [210, 52, 10, 186];
 
 /** @type {{at: number, totals: import("./api.js").Totals}[]} */
@@ -25,10 +29,22 @@ function svg(tag, attributes, ...children) {
   return element;
 }
 
-/** @param {keyof import("./api.js").Totals} name */
-function rates(name) {
-  return samples.slice(1).map(({ at, totals }) => {
-    const before = samples.findLast((each) => each.at <= at - SMOOTHING_SECONDS) ?? samples[0];
+/**
+ * Splits the samples where some are missing, as in an outage of Postgres, since no rate is known there.
+ * A large database is counted less often, so a gap must also be much longer than the step before it.
+ */
+function stretches() {
+  const stepTo = (/** @type {number} */ n) => (n > 0 ? samples[n].at - samples[n - 1].at : 0);
+  const followsGap = (/** @type {number} */ n) =>
+    stepTo(n) > Math.max(SHORTEST_GAP_SECONDS, 3 * stepTo(n - 1));
+  const starts = [...samples.keys()].filter((n) => n === 0 || followsGap(n));
+  return starts.map((start, n) => samples.slice(start, starts[n + 1]));
+}
+
+/** @param {typeof samples} stretch @param {keyof import("./api.js").Totals} name */
+function rates(stretch, name) {
+  return stretch.slice(1).map(({ at, totals }) => {
+    const before = stretch.findLast((each) => each.at <= at - SMOOTHING_SECONDS) ?? stretch[0];
     return { at, rate: Math.max(0, totals[name] - before.totals[name]) / (at - before.at) };
   });
 }
@@ -49,7 +65,9 @@ export function chart(more, width) {
   samples = samples.filter((each) => each.at > at - LONGEST_SPAN_SECONDS);
   const minutes = Math.max(1, Math.ceil((at - samples[0].at) / 60));
 
-  const lines = SERIES.map(([name, tone]) => ({ name, tone, points: rates(name) }));
+  const lines = stretches().flatMap((stretch) =>
+    SERIES.map(([name, tone]) => ({ name, tone, points: rates(stretch, name) })),
+  );
   const top = ceiling(
     Math.max(...lines.flatMap(({ points }) => points.map(({ rate }) => rate)), 0),
   );
@@ -76,12 +94,12 @@ export function chart(more, width) {
       }),
     ),
   );
-  const legend = lines.map(({ name, tone, points }) => {
+  const legend = lines.slice(-SERIES.length).map(({ name, tone, points }) => {
     const rate = points.at(-1)?.rate;
     return el(
       "span",
       `badge ${tone}`,
-      `${name === "consumed" ? "consumed by all" : name} ${number(rate === undefined ? null : Math.round(rate))}`,
+      `${name} ${number(rate === undefined ? null : Math.round(rate))}`,
     );
   });
   const heading = el(
@@ -90,5 +108,5 @@ export function chart(more, width) {
     el("h2", {}, "Messages a second"),
     el("div", "row end", ...legend),
   );
-  return el("section", "card stack", heading, drawing);
+  return el("section", "card stack", heading, drawing, el("small", {}, CONSUMED));
 }

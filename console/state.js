@@ -59,9 +59,3 @@ export const pacing = ({ paced, paced_until }) =>
     `A replay or backfill is under way: ${count(paced)} to go, the last at `,
     time(paced_until),
   );
-
-/** Whether `state_since` is the time of what the badge says. @param {Subscription} subscription */
-export const isSinceKnown = (subscription) =>
-  subscription.state === "ok"
-    ? !subscription.blocked_keys && !hasNoConsumers(subscription)
-    : subscription.state !== "unknown";

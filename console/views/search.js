@@ -146,6 +146,18 @@ function nothing(hasMore, isFiltered) {
     : empty("No messages yet", "POST an event to ", code("/events"), " and it appears here.");
 }
 
+/** A search does not follow changes, so it says how old it is. @param {string | false | undefined} recalledFrom */
+const age = (recalledFrom) =>
+  recalledFrom
+    ? el(
+        "p",
+        "muted",
+        "These were found at ",
+        time(recalledFrom),
+        ". Their statuses were read again.",
+      )
+    : el("p", "muted", "Searched at ", time(new Date().toISOString()));
+
 /**
  * Leaves out the messages that have been deleted since.
  * @param {{ids: string[], next_cursor: string | null}} page @returns {Promise<Page>}
@@ -203,18 +215,13 @@ export function search({ page, query, again }) {
       results,
       limit && notice("warn", limit),
       Boolean(messages.length || next_cursor) && bulkButtons(filter, again),
-      recalled &&
+      el("div", "row", age(recalled && recalled.foundAt), button("Search again", again, "quiet")),
+      Boolean(filter.status && filter.subscription) &&
+        messages.some(({ status }) => status !== filter.status) &&
         el(
-          "div",
-          "row",
-          el(
-            "p",
-            "muted",
-            "These were found at ",
-            time(recalled.foundAt),
-            ". Their statuses are current.",
-          ),
-          button("Search again", again, "quiet"),
+          "p",
+          "muted",
+          `The search goes by the delivery to ${filter.subscription}. The column Status is for the whole message.`,
         ),
       pages.buttons(next_cursor),
       messages.length ? list(messages) : next_cursor ? none : pages.ifEmpty(none),

@@ -7,7 +7,7 @@ import { button, card, code, definitions, el, empty, link, notice, table } from 
 import { count, duration, number, time, tone } from "../format.js";
 import { messageLink, paging, searchLink } from "../links.js";
 import { mayOperate } from "../rights.js";
-import { brokerNotice, isSinceKnown, pacing, stateBadge, trouble } from "../state.js";
+import { brokerNotice, pacing, stateBadge, trouble } from "../state.js";
 import { update } from "../update.js";
 import { whereFilter } from "./catalog.js";
 
@@ -61,7 +61,11 @@ function details(stats, listed) {
     ["Removed if unread for", listed.expires_after],
     ["Queue", code(rest.queue)],
     ["Pushes to", rest.url && code(rest.url)],
-    ["In this state since", isSinceKnown(stats) && time(rest.state_since)],
+    [
+      // The gateway keeps no times for blocked keys or missing consumers.
+      rest.state === "ok" ? "No pause, outage or misconfiguration since" : "In this state since",
+      rest.state !== "unknown" && time(rest.state_since),
+    ],
     ["Lag", lag === null ? "–" : duration(lag)],
     [
       "Ready now",

@@ -14,6 +14,17 @@ fn browse(script: &str, url: &str, key: &str) -> Running {
     node.env("ACKGATE_URL", url.trim_end_matches('/')).env("ACKGATE_KEY", key).start()
 }
 
+/// Plays each fault that the script asks for, until the script has finished.
+async fn play_faults(mut browser: Running, mut play: impl AsyncFnMut(&str)) {
+    loop {
+        match &*browser.line().await {
+            "finished" => return,
+            fault => play(fault).await,
+        }
+        browser.tell("done").await;
+    }
+}
+
 #[tokio::test]
 #[ignore = "needs Node and Chromium: run scripts/test"]
 async fn dead_letters_are_grouped_and_exactly_those_that_were_shown_are_changed() {
@@ -37,18 +48,16 @@ async fn the_keyboard_reaches_everything_and_the_focus_and_the_place_stay() {
 #[ignore = "needs Node and Chromium: run scripts/test"]
 async fn every_view_and_call_works_and_no_markup_runs() {
     let gateway = World::new().await.gateway(ORDERED).await;
-    let mut browser = browse("operating", &gateway.url, "");
+    let browser = browse("operating", &gateway.url, "");
 
-    loop {
-        match &*browser.line().await {
-            "break the settings" => gateway.hang_up_with("'<b>not a setting</b>' = 1"),
-            "add a subscription" => {
-                gateway.reload(&format!("{ORDERED}{}", PULLED.replace("orders", "late"))).await
-            }
-            last => return assert_eq!(last, "finished"),
+    play_faults(browser, async |fault| match fault {
+        "break the settings" => gateway.hang_up_with("'<b>not a setting</b>' = 1"),
+        "add a subscription" => {
+            gateway.reload(&format!("{ORDERED}{}", PULLED.replace("orders", "late"))).await
         }
-        browser.tell("done").await;
-    }
+        unknown => panic!("{unknown}"),
+    })
+    .await;
 }
 
 #[tokio::test]
@@ -61,21 +70,19 @@ async fn a_stalled_push_a_broker_outage_a_hang_and_a_restart_are_each_shown() {
     let start = || world.launch(&pushed.settings).env("AMQP_URL", &broker.url).connected();
     let mut gateway = start().await;
     let front = Proxy::to(&gateway.url.parse().unwrap()).await;
-    let mut browser = browse("outages", front.url.as_str(), "");
+    let browser = browse("outages", front.url.as_str(), "");
 
-    loop {
-        match &*browser.line().await {
-            "cut the broker off" => broker.cut(),
-            "let the broker back" => broker.heal(),
-            "freeze the gateway" => gateway.freeze(),
-            "restart the gateway" => {
-                gateway = start().await;
-                front.lead_to(&gateway.url.parse().unwrap());
-            }
-            last => return assert_eq!(last, "finished"),
+    play_faults(browser, async |fault| match fault {
+        "cut the broker off" => broker.cut(),
+        "let the broker back" => broker.heal(),
+        "freeze the gateway" => gateway.freeze(),
+        "restart the gateway" => {
+            gateway = start().await;
+            front.lead_to(&gateway.url.parse().unwrap());
         }
-        browser.tell("done").await;
-    }
+        unknown => panic!("{unknown}"),
+    })
+    .await;
 }
 
 #[tokio::test]
@@ -125,16 +132,14 @@ async fn a_dialog_says_what_happens_and_what_cannot_and_reports_to_the_end() {
     let postgres = Proxy::to(&world.database_url).await;
     let launch = world.launch(&format!("{PULLED}{queue}")).env("DATABASE_URL", &postgres.url);
     let gateway = launch.connected().await;
-    let mut browser = browse("dialogs", &gateway.url, "");
+    let browser = browse("dialogs", &gateway.url, "");
 
-    loop {
-        match &*browser.line().await {
-            "cut Postgres off" => postgres.cut(),
-            "let Postgres back" => postgres.heal(),
-            last => return assert_eq!(last, "finished"),
-        }
-        browser.tell("done").await;
-    }
+    play_faults(browser, async |fault| match fault {
+        "cut Postgres off" => postgres.cut(),
+        "let Postgres back" => postgres.heal(),
+        unknown => panic!("{unknown}"),
+    })
+    .await;
 }
 
 #[tokio::test]
@@ -159,22 +164,31 @@ async fn two_instances_show_the_same_times_and_one_acts_on_the_others_count() {
     let settings = format!("{}{PULLED}", pushed.settings);
     let mut gateways = vec![world.gateway(&settings).await, world.gateway(&settings).await];
     let front = Proxy::to(&gateways[0].url.parse().unwrap()).await;
-    let mut browser = browse("instances", front.url.as_str(), "");
+    let browser = browse("instances", front.url.as_str(), "");
 
-    loop {
-        match &*browser.line().await {
+    play_faults(browser, async |fault| {
+        match fault {
             "go to the other instance" => gateways.reverse(),
             "restart both" => {
                 gateways.clear();
                 gateways = vec![world.gateway(&settings).await, world.gateway(&settings).await];
             }
             "mend the endpoint" => pushed.set_away(false),
-            last => return assert_eq!(last, "finished"),
+            unknown => panic!("{unknown}"),
         }
         front.lead_to(&gateways[0].url.parse().unwrap());
         // The browser would otherwise keep its connections to the first instance.
         front.cut();
         front.heal();
-        browser.tell("done").await;
-    }
+    })
+    .await;
+}
+
+#[tokio::test]
+#[ignore = "needs Node and Chromium: run scripts/test"]
+async fn a_text_or_a_figure_says_what_it_leaves_out() {
+    let settings = format!("{ORDERED}{}", ORDERED.replace("orders", "other"));
+    let gateway = World::new().await.gateway(&settings).await;
+
+    assert_eq!(browse("limits", &gateway.url, "").line().await, "finished");
 }

@@ -28,6 +28,14 @@ export const gone = (text) => page.getByText(text).first().waitFor({ state: "hid
 export const dialog = page.getByRole("dialog");
 export const row = (text) => page.getByRole("row").filter({ hasText: text });
 
+/** Loads a view afresh, clicks a button, and waits for a text in its dialog. */
+export async function startOn(address, verb, text) {
+  await open(address);
+  await page.reload();
+  await click(verb);
+  await sees(text, dialog);
+}
+
 /** Confirms what a dialog asks, and closes it once it says `done`. */
 export async function confirm(label, done) {
   await click(label);

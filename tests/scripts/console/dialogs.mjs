@@ -2,16 +2,10 @@
 import assert from "node:assert/strict";
 import * as on from "./browser.mjs";
 const { api, askFor, click, confirm, consume, dialog, gone, inspect, kill } = on;
-const { open, page, row, sees, send, until } = on;
+const { open, page, row, sees, send, startOn, until } = on;
 
 const count = async (query) => (await api(`messages?${query}`)).messages.length;
 const published = (id) => api(`messages/${id}?wait=published`);
-async function startOn(address, verb, question) {
-  await open(address);
-  await page.reload();
-  await click(verb);
-  await sees(question, dialog);
-}
 
 // Messages that were accepted before the count are consumed after it.
 await send({}, 8);
@@ -27,7 +21,7 @@ await until("stats", ({ backlog }) => backlog === 0);
 await startOn("messages?status=published", "Discard", "Discard 3 messages?");
 await consume(2);
 await api("replays", { status: "dead" });
-await confirm("Discard 3 messages", "1 message discarded. 2 of the 3 that were counted no longer");
+await confirm("Discard 3 messages", "1 message discarded. Left alone: 2 messages that no longer");
 assert.deepEqual([await count("status=discarded"), await count("status=published")], [1, 2]);
 await consume(2);
 
