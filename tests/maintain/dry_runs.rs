@@ -96,6 +96,10 @@ async fn only_copies_that_have_left_postgres_are_out_of_reach() {
     let printed = gateway.command().run(&["erase", "--yes", &leased]).await;
     let warning = String::from_utf8(printed.stderr).unwrap();
     assert!(warning.contains("queue: 1 may be in RabbitMQ or with a consumer"), "{warning}");
+    matched(&gateway, "/erasures", json!({"message_ids": [unsent]})).await;
+    for (id, in_queue) in [(leased, "untracked"), (unsent, "discarded")] {
+        assert_eq!(gateway.message(&id).await["deliveries"][1]["status"], in_queue);
+    }
 }
 
 #[tokio::test]

@@ -130,11 +130,13 @@ impl State {
         if std::mem::replace(&mut message.is_erased, true) {
             return Outcome::Ignored;
         }
-        if message.publish.is_unsent() {
+        let was_unsent = message.publish.is_unsent();
+        if was_unsent {
             message.publish.end(Status::Discarded, context.now);
         }
         message.publish.history.erase();
         self.for_each_delivery(id, context, |transition| match transition.delivery.status {
+            DeliveryStatus::Untracked if was_unsent => transition.discard(),
             // The gateway cannot know whether an untracked delivery was consumed, so the delivery
             // keeps its status.
             DeliveryStatus::Untracked => {
