@@ -118,7 +118,7 @@ pub async fn serve(
     let waiters = Waiters::new(statuses.clone(), requests.stop.clone());
 
     let states = Arc::new(States::new(store.clone(), topology.clone(), pushers, receipts));
-    requests.run(StateClock(states.clone()));
+    requests.run(StateClock::new(states.clone()));
 
     let history = History::new(store.clone());
     requests.run(history.clone());

@@ -225,8 +225,7 @@ impl Call {
         let mut filter: Filter = json::with_field_names(fields)?;
         action.check(&filter)?;
         team.confine(&mut filter)?;
-        api.store.current_catalog().await?;
-        subscriptions::check_filter(api, &filter).await?;
+        subscriptions::check_filter(&*api.store.current_catalog().await?, &filter)?;
         Ok(Self {
             action,
             selector: json!(filter),

@@ -50,7 +50,9 @@ async fn list_messages(
     }
     let filter = Filter { reader: rights.reader(), ..json::with_field_names(conditions)? };
     filter.check()?;
-    subscriptions::check_filter(&api, &filter).await?;
+    if filter.subscription.is_some() {
+        subscriptions::check_filter(&*api.store.catalog_for_caller().await?, &filter)?;
+    }
     let cursor = paging.cursor(|cursor| api.cursors.open(cursor))?;
     let page = api.store.search(&filter, Direction::NewestFirst, cursor, paging.limit()?).await?;
     let (messages, is_cut_short) = api.store.messages(&page.ids, PAGE_BYTES).await?;

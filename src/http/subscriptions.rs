@@ -10,7 +10,7 @@ use super::{
     extract::{NoParameters, seconds},
 };
 use crate::model::{
-    Filter, Invalid, limits,
+    Catalog, Filter, Invalid, limits,
     subscription::{Mode, Subscription},
 };
 
@@ -35,11 +35,11 @@ pub async fn find(api: &Api, name: &str) -> Result<Arc<Subscription>, Problem> {
 }
 
 /// Refuses a misspelt `subscription`, which would otherwise look like one with no messages.
-pub async fn check_filter(api: &Api, filter: &Filter) -> Result<(), Problem> {
+pub fn check_filter(catalog: &Catalog, filter: &Filter) -> Result<(), Problem> {
     // What a prune of release 0.2 has left is stored under such a name.
     let name = filter.subscription.as_ref().filter(|name| !name.starts_with("(pruned) "));
     let Some(name) = name else { return Ok(()) };
-    if api.store.catalog_for_caller().await?.get(name).is_none() {
+    if catalog.get(name).is_none() {
         let reason = format!("there is no subscription named {name:?}");
         return Err(Invalid::field("subscription", reason).into());
     }

@@ -93,7 +93,8 @@ impl BulkCall<'_> {
         (self.filter.skips_erased, self.filter.skips_expired) = (true, self.sends_the_past());
         self.filter.stopped_by = Some(progress.began_at);
         let dry_run = DryRun { as_of: progress.began_at, call: self.digest };
-        if progress.keeps_to_dry_run && !self.store.has_dry_run(dry_run).await? {
+        let may_be_deleted = progress.keeps_to_dry_run && !is_first_step;
+        if may_be_deleted && !self.store.has_dry_run(dry_run).await? {
             return Err(store::Error::DryRunTooOld);
         }
         self.begin_audit(is_first_step).await?;
@@ -161,7 +162,8 @@ impl BulkCall<'_> {
         if self.dry_run && !keeps_to_dry_run && !targets.is_empty() {
             self.store.add_to_dry_run(dry_run, &[&*targets, &whole].concat()).await?;
         }
-        targets.retain(|target| !whole.iter().any(|it| it.message_id == target.message_id));
+        let whole_ids = BTreeSet::from_iter(whole.iter().map(|target| target.message_id));
+        targets.retain(|target| !whole_ids.contains(&target.message_id));
         Ok([targets, whole].concat())
     }
 

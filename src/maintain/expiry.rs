@@ -6,11 +6,12 @@ use std::{
     time::Duration,
 };
 
-use tokio::time::Instant;
-
 use crate::{
     model::{Source, subscription::Subscription},
-    runtime::job::{Job, Run},
+    runtime::{
+        job::{Job, Run},
+        watch::Watch,
+    },
     store::{
         Store,
         catalog::{Edit, Records},
@@ -30,8 +31,7 @@ const TIME_TO_RETURN: Duration = Duration::from_secs(300);
 pub struct Expirer {
     store: Store,
     topology: Arc<Topology>,
-    /// The times of the first and the latest pass in the current run of passes without a gap.
-    watched: (Instant, Instant),
+    watch: Watch,
     /// The queue's depth at the last pass, for each subscription in mode `amqp`.
     depths: HashMap<String, u32>,
     /// The subscriptions that have been read. A name stays here until Postgres has recorded the read.
@@ -40,8 +40,8 @@ pub struct Expirer {
 
 impl Expirer {
     pub fn new(store: Store, topology: Arc<Topology>) -> Self {
-        let watched = (Instant::now(), Instant::now());
-        Self { store, topology, watched, depths: HashMap::new(), read: HashSet::new() }
+        let watch = Watch::new(LONGEST_GAP);
+        Self { store, topology, watch, depths: HashMap::new(), read: HashSet::new() }
     }
 
     /// A consumer that polls with `basic.get` is not in the queue's consumer count, so a queue that
@@ -81,12 +81,13 @@ impl Job for Expirer {
         };
         self.read.clear();
 
-        let (now, (since, last_look)) = (Instant::now(), self.watched);
-        let since = if declared.is_none() || now - last_look > LONGEST_GAP { now } else { since };
-        self.watched = (since, now);
+        if declared.is_none() {
+            self.watch.restart();
+        }
+        let watched_for = self.watch.look();
         unread.retain(|Revision { name, .. }| {
             let period = catalog.get(name).and_then(|it| it.expires_after);
-            period.is_some_and(|period| now - since >= period.min(TIME_TO_RETURN))
+            period.is_some_and(|period| watched_for >= period.min(TIME_TO_RETURN))
         });
         if !unread.is_empty() {
             let decide = |records: &Records| {

@@ -1,11 +1,7 @@
 //! Each subscription's state, and since when it has been so. The times are kept in Postgres, so they outlast a
 //! restart and are the same on every instance.
 
-use std::{
-    collections::HashMap,
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use chrono::{DateTime, Utc};
 use parking_lot::Mutex;
@@ -15,7 +11,10 @@ use utoipa::ToSchema;
 use crate::{
     consume::{push::Pushers, receipt::Receipts},
     model::subscription::{Mode, Pause, Subscription},
-    runtime::job::{Job, Run},
+    runtime::{
+        job::{Job, Run},
+        watch::Watch,
+    },
     store::{
         self, Store,
         outages::Outage,
@@ -53,8 +52,6 @@ pub struct States {
     topology: Arc<Topology>,
     pushers: Pushers,
     receipts: Arc<Receipts>,
-    /// The first and the latest time at which this instance has shared its findings, with no gap between.
-    watched: Mutex<(Instant, Instant)>,
     /// What all instances share, as it was a second ago.
     shared: Mutex<Shared>,
     last_seen: Mutex<HashMap<String, Condition>>,
@@ -81,7 +78,16 @@ enum Finding {
 }
 
 /// The job that records each change of state, whether or not anyone is asking.
-pub struct StateClock(pub Arc<States>);
+pub struct StateClock {
+    states: Arc<States>,
+    watch: Watch,
+}
+
+impl StateClock {
+    pub fn new(states: Arc<States>) -> Self {
+        Self { states, watch: Watch::new(ENDS_AFTER) }
+    }
+}
 
 impl Job for StateClock {
     fn name(&self) -> &'static str {
@@ -89,8 +95,8 @@ impl Job for StateClock {
     }
 
     async fn pass(&mut self, _: &Run) -> anyhow::Result<Duration> {
-        let shared = self.0.share().await;
-        self.0.now();
+        let shared = self.states.share(&mut self.watch).await;
+        self.states.now();
         shared?;
         Ok(Duration::from_secs(1))
     }
@@ -104,12 +110,11 @@ impl States {
         receipts: Arc<Receipts>,
     ) -> Self {
         let (shared, last_seen) = Default::default();
-        let watched = Mutex::new((Instant::now(), Instant::now()));
-        Self { store, topology, pushers, receipts, watched, shared, last_seen }
+        Self { store, topology, pushers, receipts, shared, last_seen }
     }
 
     /// Tells the other instances what this one finds, and learns what they have found.
-    async fn share(&self) -> store::Result<()> {
+    async fn share(&self, watch: &mut Watch) -> store::Result<()> {
         // Reading the catalog is also how a pause on another instance gets known within a second.
         let catalog = self.store.current_catalog().await?;
         self.note_outages(self.store.outages().await?);
@@ -124,10 +129,7 @@ impl States {
             }
             watched_names.push(each.name.as_str());
         }
-        let (now, (since, last)) = (Instant::now(), *self.watched.lock());
-        let since = if now - last > ENDS_AFTER { now } else { since };
-        *self.watched.lock() = (since, now);
-        if now - since < NOTICES_TROUBLE_WITHIN {
+        if watch.look() < NOTICES_TROUBLE_WITHIN {
             watched_names.clear();
         }
         let mut troubles = HashMap::<_, Vec<_>>::new();

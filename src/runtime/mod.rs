@@ -10,3 +10,4 @@ pub mod long_work;
 pub mod memory;
 pub mod stage;
 pub mod stop_signals;
+pub mod watch;
