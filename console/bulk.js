@@ -50,10 +50,11 @@ const PENDING_AGAIN =
   "They wait to be published. If the cause is not mended, they will be unroutable or failed again.";
 /** Why a call may find nothing among messages that are published. @type {Record<string, string | undefined>} */
 const LEFT_OUT = {
-  Replay: "A replay takes only deliveries that are queued or retrying.",
+  Replay:
+    "A replay takes only deliveries that are queued or retrying, and none that is held behind its key.",
   Discard: "A discard takes only deliveries that are still open.",
 };
-const UNTRACKED = "Queues without receipts are always left out.";
+const UNTRACKED = "Messages that wait in a queue without receipts are left out.";
 
 const remark = (/** @type {string | false} */ text) => text && el("p", "muted", text);
 
@@ -96,7 +97,7 @@ function effects({ effects }, discardedAre) {
     list(
       "out_of_reach",
       "warn",
-      "Copies that RabbitMQ or a consumer may hold, and that cannot be taken back:",
+      "At most this many messages have copies in RabbitMQ or with a consumer, which cannot be taken back:",
     ),
   ];
 }
@@ -107,8 +108,7 @@ function scope({ subscription, status }) {
     return `This changes only ${subscription}. Other subscriptions go on as before.`;
   if (!rights.operator) return "This changes only the deliveries in your key's subscriptions.";
   return (
-    status === "dead" &&
-    "This changes only the dead deliveries. Those that are open in other subscriptions go on."
+    status === "dead" && "Deliveries that are not dead, in other subscriptions, go on as before."
   );
 }
 
@@ -122,7 +122,7 @@ async function obstacles({ subscription }) {
     paused.length > 0 &&
       notice(
         "warn",
-        `Paused: ${paused.join(", ")}. Nothing is delivered there until it is resumed.`,
+        `Paused: ${paused.join(", ")}. Any of these messages that go there will wait until it is resumed.`,
       ),
     stats && (!subscription || chosen[0]?.mode === "amqp") && brokerNotice(stats),
   ];

@@ -13,9 +13,11 @@ const LONGEST_SPAN_SECONDS = 600;
 /** Each rate spans at least this, since instances report their totals in steps. */
 const SMOOTHING_SECONDS = 5;
 /** Samples that are closer than this always belong to one line. */
-const SHORTEST_GAP_SECONDS = 10;
+const USUAL_STEP_SECONDS = 10;
+/** Even the largest database is counted more often than this. */
+const LONGEST_STEP_SECONDS = 45;
 const CONSUMED =
-  "A message counts as consumed once all its subscriptions have handled it. Queues without receipts are left out.";
+  "A message counts as consumed when its last open delivery is consumed. Queues without receipts are left out.";
 const [HEIGHT, LEFT, TOP, BOTTOM] = [210, 52, 10, 186];
 
 /** @type {{at: number, totals: import("./api.js").Totals}[]} */
@@ -31,12 +33,12 @@ function svg(tag, attributes, ...children) {
 
 /**
  * Splits the samples where some are missing, as in an outage of Postgres, since no rate is known there.
- * A large database is counted less often, so a gap must also be much longer than the step before it.
+ * A large database is counted less often, so a long step after another long one is no gap.
  */
 function stretches() {
   const stepTo = (/** @type {number} */ n) => (n > 0 ? samples[n].at - samples[n - 1].at : 0);
   const followsGap = (/** @type {number} */ n) =>
-    stepTo(n) > Math.max(SHORTEST_GAP_SECONDS, 3 * stepTo(n - 1));
+    stepTo(n) > Math.min(LONGEST_STEP_SECONDS, Math.max(USUAL_STEP_SECONDS, 3 * stepTo(n - 1)));
   const starts = [...samples.keys()].filter((n) => n === 0 || followsGap(n));
   return starts.map((start, n) => samples.slice(start, starts[n + 1]));
 }

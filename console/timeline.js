@@ -10,10 +10,11 @@ const OPERATIONS = { replay: "replayed", discard: "discarded", cancel: "cancelle
 export function timeline(message) {
   const { deliveries, operations } = message;
   const hasExpired = [message, ...deliveries].some(({ status }) => status === "expired");
+  const wasStopped = ["cancelled", "discarded"].includes(message.publish_status);
   /** @type {[at: string | null | false, tone: string, what: string, error?: string][]} */
   const steps = [
     [message.accepted_at, "plain", "Accepted"],
-    [message.deliver_at, "plain", "Due"],
+    [!wasStopped && message.deliver_at, "plain", "Due"],
     [message.published_at, "info", "Published"],
     [hasExpired && message.expires_at, "warn", "Expired"],
     [message.erased_at, "warn", "Erased"],

@@ -23,8 +23,16 @@ function cancel(id, again) {
   const dialog = openDialog();
   const run = async () => {
     dialog.busy("Asking the gateway…");
-    await call(`messages/${id}/cancel`, {}).finally(again);
-    dialog.say("good", "The message is cancelled.");
+    try {
+      await call(`messages/${id}/cancel`, {});
+      dialog.say("good", "The message is cancelled.");
+    } catch (error) {
+      const { message, mayPass } = /** @type {import("../api.js").Problem} */ (error);
+      if (mayPass) throw error;
+      dialog.say("bad", `Not cancelled: ${message}`);
+    } finally {
+      again();
+    }
   };
   dialog.ask(
     { title: "Cancel this message?", label: "Cancel the message", tone: "bad", run },

@@ -24,6 +24,8 @@ const VERBS = /** @type {Record<string, ("Replay" | "Discard")[] | undefined>} *
   discarded: [],
   expired: [],
 });
+/** With a subscription, a search for one of these goes by that subscription's delivery. */
+const DELIVERY_STATUSES = ["published", "consumed", "dead", "discarded", "expired"];
 const TEXTS = {
   id: "Message id",
   subscription: "Subscription",
@@ -216,7 +218,8 @@ export function search({ page, query, again }) {
       limit && notice("warn", limit),
       Boolean(messages.length || next_cursor) && bulkButtons(filter, again),
       el("div", "row", age(recalled && recalled.foundAt), button("Search again", again, "quiet")),
-      Boolean(filter.status && filter.subscription) &&
+      Boolean(filter.subscription) &&
+        DELIVERY_STATUSES.includes(filter.status) &&
         messages.some(({ status }) => status !== filter.status) &&
         el(
           "p",

@@ -63,7 +63,7 @@ function details(stats, listed) {
     ["Pushes to", rest.url && code(rest.url)],
     [
       // The gateway keeps no times for blocked keys or missing consumers.
-      rest.state === "ok" ? "No pause, outage or misconfiguration since" : "In this state since",
+      rest.state === "ok" ? "Not paused, failing or misconfigured since" : "In this state since",
       rest.state !== "unknown" && time(rest.state_since),
     ],
     ["Lag", lag === null ? "–" : duration(lag)],

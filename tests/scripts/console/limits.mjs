@@ -8,7 +8,11 @@ const [first] = await send({ ordering_key: "k" }, 2);
 await kill("bad");
 await startOn("messages?status=published&subscription=orders", "Replay", "queued or retrying");
 await startOn("messages?status=published&subscription=other", "Discard", "only other.");
-await startOn("messages?status=dead", "Discard", "only the dead deliveries");
+await startOn(
+  "messages?status=dead",
+  "Discard",
+  "that are not dead, in other subscriptions, go on",
+);
 await confirm("Discard 1 message", "1 message discarded");
 const { deliveries } = await api(`messages/${first}`);
 assert.deepEqual(
@@ -18,7 +22,7 @@ assert.deepEqual(
 
 // `state_since` knows nothing of the key that was blocked until just now.
 await open("subscriptions/orders");
-await sees("No pause, outage or misconfiguration since");
+await sees("Not paused, failing or misconfigured since");
 
 await send({ routing_key: "nobody.listens" });
 await until("stats", ({ unroutable }) => unroutable === 1);

@@ -47,8 +47,12 @@ await inspect("overview");
 // The chart has a past as soon as the page is loaded.
 await on.until("stats/history", ({ samples }) => samples.length >= 3);
 await page.reload();
-const points = await page.locator("polyline").first().getAttribute("points");
-assert(points.split(" ").length >= 2, points);
+const drawn = await page.waitForFunction(() => {
+  const lines = [...document.querySelectorAll("polyline.plain")];
+  // Each line has one sample more than it has points.
+  return lines.reduce((samples, line) => samples + line.points.length + 1, 0);
+});
+assert((await drawn.jsonValue()) >= 3);
 
 await open("subscriptions/orders");
 await click("Resume");
@@ -76,6 +80,7 @@ await sees("Ren\\u00e9");
 await click("Cancel");
 await confirm("Cancel the message", "is cancelled");
 await sees("The message: cancelled");
+assert.doesNotMatch(await page.locator(".timeline").innerText(), /Due/);
 
 await open("messages");
 await page.getByLabel("Topic").fill("order.*");
