@@ -55,6 +55,7 @@ impl Store {
         let query = sqlx::query_as(
             "WITH reached AS (
                 SELECT id, subscription, status, attempts, bool_or(name IN ('', subscription)) AS is_target,
+                    bool_or(name = '') AS stops_publish,
                     bool_or(history ? 'is_withdrawn') AS is_withdrawn,
                     bool_or(history ? 'failures' AND history ? 'operations') AS may_have_died
                 FROM unnest($1::uuid[], $2::text[]) AS target (id, name), LATERAL (
@@ -71,9 +72,10 @@ impl Store {
                             AND (status IN ('queued', 'retrying', 'untracked') OR $3 AND is_withdrawn)
                         OR subscription = ANY ($6) AND (status = 'dead' OR $3 AND may_have_died)) AS out_of_reach
                 FROM reached, LATERAL (
-                    -- A copy that has never left the outbox is stopped there.
+                    -- A copy that has never left the outbox is stopped there. The first publish is for all bound
+                    -- queues at once, so it goes on unless the whole message ends.
                     SELECT EXISTS (
-                        SELECT FROM ackgate.outbox WHERE message_id = id
+                        SELECT FROM ackgate.outbox WHERE message_id = id AND (subscription <> '' OR stops_publish)
                             AND subscription = CASE WHEN reached.subscription = ANY ($5) AND reached.attempts = 0
                                 THEN '' ELSE reached.subscription END
                             AND NOT maybe_sent AND NOT was_nacked AND claimed_until IS NULL OFFSET 0) AS is_unsent

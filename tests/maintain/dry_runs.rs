@@ -176,3 +176,25 @@ async fn a_discard_stops_no_publish_and_names_no_subscription_that_it_has_not_co
     assert_eq!(matched(&gateway, "/discards", json!({"status": "dead", "as_of": as_of})).await, 1);
     assert_eq!(gateway.message(&unsent).await["publish_status"], "pending");
 }
+
+#[tokio::test]
+async fn a_publish_that_goes_on_for_other_subscriptions_is_out_of_reach() {
+    let world = World::new().await;
+    let broker = Proxy::to(&world.amqp_url).await;
+    let settings = format!("{ORDERS}receipts = true\n{}", PULLED.replace("orders", "other"));
+    let gateway = world.launch(&settings).env("AMQP_URL", &broker.url).connected().await;
+    broker.cut();
+    gateway.until_stats(|stats| stats["broker"]["state"] == "down").await;
+    let id = gateway.send("order.created").await;
+
+    let selector = json!({"status": "published", "subscription": "orders"});
+    let answer = gateway.post("/discards", selector).await.ok();
+    broker.heal();
+
+    assert_eq!(
+        answer["subscriptions"],
+        json!([{"subscription": "orders", "discarded": 1, "out_of_reach": 1}])
+    );
+    world.until_outbox_is_empty().await;
+    assert_eq!(world.drain_ids("orders").await, [id]);
+}

@@ -130,13 +130,17 @@ impl State {
         if std::mem::replace(&mut message.is_erased, true) {
             return Outcome::Ignored;
         }
-        let was_unsent = message.publish.is_unsent();
-        if was_unsent {
-            message.publish.end(Status::Discarded, context.now);
+        let publish = &mut message.publish;
+        let reached_no_queue =
+            publish.is_unsent() && !publish.may_have_reached_a_queue() && !publish.was_nacked;
+        if publish.is_unsent() {
+            publish.end(Status::Discarded, context.now);
         }
-        message.publish.history.erase();
+        publish.history.erase();
         self.for_each_delivery(id, context, |transition| match transition.delivery.status {
-            DeliveryStatus::Untracked if was_unsent => transition.discard(),
+            DeliveryStatus::Untracked if reached_no_queue && transition.delivery.attempts == 0 => {
+                transition.discard()
+            }
             // The gateway cannot know whether an untracked delivery was consumed, so the delivery
             // keeps its status.
             DeliveryStatus::Untracked => {
