@@ -3,7 +3,10 @@
 
 use std::{
     iter::{once, repeat_n},
-    sync::{Arc, Mutex, atomic::Ordering::Relaxed},
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
     time::Instant,
 };
 
@@ -28,15 +31,23 @@ pub struct Operator {
     calls: Mutex<JoinSet<()>>,
     calls_at_once: Semaphore,
     stop_pausing: CancellationToken,
+    backfill_steps: AtomicUsize,
 }
 
 impl Operator {
     /// Its rounds go on until the tasks are dropped.
     pub fn start(system: Arc<System>) -> (Arc<Self>, JoinSet<()>) {
-        let (ledger, calls, stop_pausing) = Default::default();
+        let (ledger, calls, stop_pausing, backfill_steps) = Default::default();
         let calls_at_once = Semaphore::new(16);
-        let operator =
-            Arc::new(Self { system, client: client(), ledger, calls, calls_at_once, stop_pausing });
+        let operator = Arc::new(Self {
+            system,
+            client: client(),
+            ledger,
+            calls,
+            calls_at_once,
+            stop_pausing,
+            backfill_steps,
+        });
         let mut tasks = JoinSet::new();
         tasks.spawn(operator.clone().see_to_dead_letters());
         tasks.spawn(operator.clone().backfill());
@@ -109,7 +120,12 @@ impl Operator {
         self.stop_pausing.cancel();
         let calls = std::mem::take(&mut *self.calls.lock().unwrap());
         calls.join_all().await;
-        until("all is backfilled", async || !self.is_backfill_due()).await;
+        // A backfill walks all that is stored, so only the time between two of its steps has a limit.
+        while self.is_backfill_due() {
+            let before = self.backfill_steps.load(Relaxed);
+            let has_moved = || self.backfill_steps.load(Relaxed) > before;
+            until("the backfill moves on", async || has_moved() || !self.is_backfill_due()).await;
+        }
     }
 
     pub fn ledger(&self) -> Operations {
@@ -160,8 +176,12 @@ impl Operator {
                         Some(cursor) => step = format!("{path}&cursor={cursor}"),
                         None => break,
                     },
-                    _ => pause(200).await,
+                    _ => {
+                        pause(200).await;
+                        continue;
+                    }
                 }
+                self.backfill_steps.fetch_add(1, Relaxed);
             }
             self.ledger
                 .lock()
