@@ -21,7 +21,7 @@
  * @typedef {{accepted: number, published: number, consumed: number}} Totals
  * @typedef {{counted_at: string, totals: Totals}} Sample
  * @typedef {Sample & {backlog: number, oldest_pending_seconds: number | null, scheduled: number,
- *   unroutable: number, failed: number, resends: number, broker: {state: string, detail: string | null},
+ *   unroutable: number, failed: number, broker: {state: string, detail: string | null},
  *   subscriptions: Subscription[], jobs: Job[], settings_error: string | null}} Stats
  */
 

@@ -25,7 +25,8 @@ const ACTIONS = {
     route: "discards",
     tone: "bad",
     done: "discarded",
-    effect: "The gateway never tries again what is discarded. This cannot be undone.",
+    effect:
+      "What is discarded gets no retry, and cannot be replayed. The counts leave out what was discarded earlier.",
   },
   Erase: {
     route: "erasures",
@@ -42,7 +43,7 @@ const ACTIONS = {
   },
 };
 const BEYOND_THE_GATEWAY =
-  "What consumers have stored, queues that no subscription names, and backups are not reached.";
+  "What consumers have already received, queues that no subscription names, and backups are not reached.";
 
 const SECOND_COPIES =
   "In pull and push, each becomes due at once. In mode amqp with receipts, each is published again, so a queue that still has it gets a second copy.";
@@ -97,7 +98,7 @@ function effects({ effects }, discardedAre) {
     list(
       "out_of_reach",
       "warn",
-      "At most this many messages have copies in RabbitMQ or with a consumer, which cannot be taken back:",
+      "At most this many messages have copies in RabbitMQ, on the way there or with a consumer, which cannot be taken back:",
     ),
   ];
 }
@@ -133,7 +134,7 @@ function outcome({ matched, expired }, counted, done, rate) {
   const [left, sent] = [counted.matched - matched, matched - expired];
   return [
     rate && sent > 1
-      ? `${messages(sent)} will come due over about ${duration(sent / rate)}. The overview shows how many are left.`
+      ? `${messages(sent)} will come due over about ${duration((sent - 1) / rate)}. The overview shows how many are left.`
       : `${messages(sent)} ${done}.`,
     left > 0 && `Left alone: ${messages(left)} that no longer matched.`,
     expired > 0 && `${number(expired)} had expired, and will not be sent.`,

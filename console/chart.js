@@ -33,7 +33,7 @@ function svg(tag, attributes, ...children) {
 
 /**
  * Splits the samples where some are missing, as in an outage of Postgres, since no rate is known there.
- * A large database is counted less often, so a long step after another long one is no gap.
+ * A large database is counted less often, so steps that are all somewhat long are no gaps.
  */
 function stretches() {
   const stepTo = (/** @type {number} */ n) => (n > 0 ? samples[n].at - samples[n - 1].at : 0);

@@ -15,12 +15,11 @@ const BROKER_TROUBLES = {
 const STATES = { failing: "Its consumer has failed on every message" };
 
 /** @param {Stats} stats */
-export const brokerNotice = ({ broker, resends }) =>
+export const brokerNotice = ({ broker }) =>
   broker.state !== "up" &&
   notice(
     tone(broker.state),
-    `${BROKER_TROUBLES[broker.state] ?? broker.state}. Pull and push go on. Whatever is for the broker's queues waits in Postgres`,
-    resends ? `, including ${count(resends)} retries and replays. ` : ". ",
+    `${BROKER_TROUBLES[broker.state] ?? broker.state}. Pull and push go on. Whatever is for the broker's queues waits in Postgres, including retries and replays. `,
     code(broker.detail ?? ""),
   );
 
@@ -47,7 +46,8 @@ export function trouble(subscription) {
   const what = isStalled(subscription)
     ? ["Pushes to ", code(url ?? "its endpoint"), " are stalled"]
     : [paused_by ? `Paused by ${paused_by}` : (STATES[state] ?? `It has been ${state}`)];
-  return el("span", {}, ...what, " since ", time(state_since), ": ", code(detail));
+  const lead = state === "failing" ? ". The commonest error: " : ": ";
+  return el("span", {}, ...what, " since ", time(state_since), lead, code(detail));
 }
 
 /** What a replay or a backfill with a rate still has to send. @param {Subscription} subscription */

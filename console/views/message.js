@@ -88,7 +88,10 @@ function deliveries({ message_id, deliveries }, again) {
       status === "dead" && actions({ message_ids: [message_id], subscription }, again),
     ]),
   );
-  return deliveries.length > 0 && card("Deliveries", list);
+  const note =
+    deliveries.some(({ status }) => status === "discarded") &&
+    el("small", {}, "A discard cannot take back a copy from RabbitMQ or from a consumer.");
+  return deliveries.length > 0 && card("Deliveries", list, note);
 }
 
 /** @param {Delivery} delivery */
@@ -206,7 +209,7 @@ export function message({ page, id, again }) {
       heading(message, again),
       stats && brokerNotice(stats),
       last_error && notice(tone(status), "Not published: ", code(last_error)),
-      ...message.deliveries.flatMap((delivery) => whyItWaits(delivery, stats)),
+      ...message.deliveries.flatMap((delivery) => whyItWaits(delivery, !erased_at && stats)),
       el(
         "div",
         "columns",

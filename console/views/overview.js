@@ -46,7 +46,7 @@ function tiles(stats) {
       searchLink({ status: "pending" }),
     ),
     unsent("Scheduled", "", "waiting for later"),
-    unsent("Unroutable", "warn", "found no queue"),
+    unsent("Unroutable", "warn", "no queue so far"),
     unsent("Failed", "bad", "see why"),
     tile("Dead letters", count(dead), dead ? "bad" : "", dead > 0 && "see why", "#/dead-letters"),
   );

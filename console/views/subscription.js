@@ -61,11 +61,8 @@ function details(stats, listed) {
     ["Removed if unread for", listed.expires_after],
     ["Queue", code(rest.queue)],
     ["Pushes to", rest.url && code(rest.url)],
-    [
-      // The gateway keeps no times for blocked keys or missing consumers.
-      rest.state === "ok" ? "Not paused, failing or misconfigured since" : "In this state since",
-      rest.state !== "unknown" && time(rest.state_since),
-    ],
+    // The gateway keeps no times for blocked keys or missing consumers, so this cannot say "ok since".
+    ["Not paused, failing or misconfigured since", rest.state === "ok" && time(rest.state_since)],
     ["Lag", lag === null ? "–" : duration(lag)],
     [
       "Ready now",

@@ -210,7 +210,7 @@ impl States {
             since,
         };
         if let Some(Pause { reason, at, .. }) = subscription.pause() {
-            let reason = reason.as_deref().unwrap_or("paused by an operator");
+            let reason = reason.as_deref().unwrap_or("no reason was given");
             return found(Trouble::Paused, reason, Some(*at));
         }
         let declared = self.topology.declared().ok();

@@ -21,7 +21,8 @@ pub struct Counts {
     pub scheduled: i64,
     pub unroutable: i64,
     pub failed: i64,
-    /// Retries and replays that have yet to reach the broker.
+    /// Copies for a single queue that have yet to reach the broker. These are retries, replays, and all messages
+    /// for a subscription that is ordered or has a `where`.
     pub resends: i64,
     #[sqlx(flatten)]
     pub totals: Totals,
