@@ -47,12 +47,10 @@ await inspect("overview");
 // The chart has a past as soon as the page is loaded.
 await on.until("stats/history", ({ samples }) => samples.length >= 3);
 await page.reload();
-const drawn = await page.waitForFunction(() => {
-  const lines = [...document.querySelectorAll("polyline.plain")];
-  // Each line has one sample more than it has points.
-  return lines.reduce((samples, line) => samples + line.points.length + 1, 0);
-});
-assert((await drawn.jsonValue()) >= 3);
+const lines = page.locator("polyline.plain");
+await lines.first().waitFor({ state: "attached" });
+const points = await lines.evaluateAll((all) => all.flatMap((line) => [...line.points]).length);
+assert(points >= 2, `${points} points`);
 
 await open("subscriptions/orders");
 await click("Resume");
