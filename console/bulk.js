@@ -2,7 +2,7 @@
 
 import { call, poll } from "./api.js";
 import { openDialog } from "./dialog.js";
-import { button, el, notice } from "./dom.js";
+import { button, el, notice, remark } from "./dom.js";
 import { conditions, duration, messages, number } from "./format.js";
 import { mayChange, rights } from "./rights.js";
 import { brokerNotice } from "./state.js";
@@ -56,8 +56,6 @@ const LEFT_OUT = {
   Discard: "A discard takes only deliveries that are still open.",
 };
 const UNTRACKED = "Messages that wait in a queue without receipts are left out.";
-
-const remark = (/** @type {string | false} */ text) => text && el("p", "muted", text);
 
 /** @returns {Count} */
 const newCount = () => ({ matched: 0, expired: 0, effects: new Map() });
@@ -134,7 +132,7 @@ function outcome({ matched, expired }, counted, done, rate) {
   const [left, sent] = [counted.matched - matched, matched - expired];
   return [
     rate && sent > 1
-      ? `${messages(sent)} will come due over about ${duration((sent - 1) / rate)}. The overview shows how many are left.`
+      ? `${messages(sent)} will come due over about ${duration((sent - 1) / rate)}. Any that expire before their turn will not be sent. The overview shows how many are left.`
       : `${messages(sent)} ${done}.`,
     left > 0 && `Left alone: ${messages(left)} that no longer matched.`,
     expired > 0 && `${number(expired)} had expired, and will not be sent.`,
@@ -164,7 +162,8 @@ export async function confirm(verb, selector, onDone, dialog = openDialog()) {
   const isOfUnsent = selector.status === "unroutable" || selector.status === "failed";
   const warnings = tone === "good" ? await obstacles(selector) : [];
   if (!dialog.isOpen()) return;
-  const limits = (verb === "Replay" || verb === "Discard") && remark(scope(selector));
+  const reach = (verb === "Replay" || verb === "Discard") && scope(selector);
+  const limits = reach && remark(reach);
   if (counted.matched === 0) {
     const why = isOfOpen && remark(`${LEFT_OUT[verb]} ${UNTRACKED}`);
     return dialog.say("plain", `There is nothing that could be ${done}.`, why, limits);
@@ -194,7 +193,7 @@ export async function confirm(verb, selector, onDone, dialog = openDialog()) {
       const soFar = `${number(changed.matched)} of ${messages(counted.matched)} ${done}`;
       dialog.say(
         "bad",
-        `${message} It stopped with ${soFar}${mayPass ? ", or perhaps more" : ""}.`,
+        `${message} It stopped with ${soFar}.${mayPass ? " The step that failed may have changed more." : ""}`,
       );
     }
     onDone();

@@ -31,6 +31,9 @@ export const empty = (title, ...hint) => el("p", "empty", el("strong", {}, title
 export const notice = (tone, ...children) =>
   el("p", { className: `notice ${tone}`, role: "status" }, ...children);
 
+/** @param {Child[]} children */
+export const remark = (...children) => el("p", "muted", ...children);
+
 /** @param {string} text */
 export const code = (text) => el("code", {}, text);
 

@@ -46,7 +46,8 @@ export function readingLimit() {
   return `The key ${rights.name} may read only the messages that it has sent${others}.`;
 }
 
-const UNSENT = ["scheduled", "pending", "unroutable", "failed"];
+/** A message with one of these statuses can only be changed for all its subscriptions at once. */
+export const UNSENT = ["scheduled", "pending", "unroutable", "failed"];
 
 /** @param {string} verb @param {import("./bulk.js").Selector} selector */
 export function mayChange(verb, { subscription, status }) {

@@ -11,9 +11,6 @@ const BROKER_TROUBLES = {
   down: "There is no link to the broker",
 };
 
-/** @type {Record<string, string | undefined>} */
-const STATES = { failing: "Its consumer has failed on every message" };
-
 /** @param {Stats} stats */
 export const brokerNotice = ({ broker }) =>
   broker.state !== "up" &&
@@ -43,11 +40,16 @@ export function trouble(subscription) {
   const { state, detail, paused_by, state_since, url } = subscription;
   if (hasNoConsumers(subscription)) return el("span", {}, "No consumer reads its queue.");
   if (state === "ok" || !detail) return null;
+  const [since, cause] = [time(state_since), code(detail)];
+  if (state === "failing") {
+    // The failures that show an outage, and so their errors, are older than the state.
+    const noticed = "Its latest messages have all failed, which was noticed at ";
+    return el("span", {}, noticed, since, ". Their commonest error: ", cause);
+  }
   const what = isStalled(subscription)
     ? ["Pushes to ", code(url ?? "its endpoint"), " are stalled"]
-    : [paused_by ? `Paused by ${paused_by}` : (STATES[state] ?? `It has been ${state}`)];
-  const lead = state === "failing" ? ". The commonest error: " : ": ";
-  return el("span", {}, ...what, " since ", time(state_since), lead, code(detail));
+    : [paused_by ? `Paused by ${paused_by}` : `It has been ${state}`];
+  return el("span", {}, ...what, " since ", since, ": ", cause);
 }
 
 /** What a replay or a backfill with a rate still has to send. @param {Subscription} subscription */

@@ -2,7 +2,7 @@
 
 import { call, poll } from "../api.js";
 import { actions } from "../bulk.js";
-import { code, el, empty, keyed, link } from "../dom.js";
+import { code, el, empty, keyed, link, remark } from "../dom.js";
 import { messages, number, time } from "../format.js";
 import { searchLink, subscriptionLink } from "../links.js";
 import { update } from "../update.js";
@@ -40,9 +40,7 @@ function section(subscription, total, groups, again) {
     (groups.length !== 1 || total > shown) &&
       el("div", "row end", el("small", {}, "All of them:"), actions(all, again)),
   );
-  const note = el(
-    "p",
-    "muted",
+  const note = remark(
     `These groups have ${number(shown)} of them. `,
     link(searchLink(all), "See them all"),
   );

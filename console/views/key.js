@@ -1,7 +1,7 @@
 // Asks for an operator's or a team's key, in place of the view that needs one.
 
 import { key } from "../api.js";
-import { code, el, fill, notice } from "../dom.js";
+import { code, el, fill, notice, remark } from "../dom.js";
 
 /** @param {HTMLElement} main @param {Error} problem @param {() => unknown} onGiven */
 export function askForKey(main, problem, onGiven) {
@@ -16,9 +16,9 @@ export function askForKey(main, problem, onGiven) {
     "form",
     "card stack narrow",
     el("h1", {}, "Operator key"),
-    el("p", "muted", "It stays in this tab. To get one, add what this prints to the settings:"),
+    remark("It stays in this tab. To get one, add what this prints to the settings:"),
     code("ackgate key NAME --operator"),
-    el("p", "muted", "Or, for some subscriptions alone:"),
+    remark("Or, for some subscriptions alone:"),
     code("ackgate key NAME --operate 'billing*'"),
     key.get() && notice("bad", problem.message),
     el("label", {}, "Key", input),

@@ -3,7 +3,7 @@
 import { call, poll, request } from "../api.js";
 import { actions } from "../bulk.js";
 import { openDialog } from "../dialog.js";
-import { button, card, code, definitions, el, link, notice, table } from "../dom.js";
+import { button, card, code, definitions, el, link, notice, remark, table } from "../dom.js";
 import { badge, indent, number, plain, routingKey, time, tone } from "../format.js";
 import { messageLink, searchLink, subscriptionName } from "../links.js";
 import { readingLimit, rights } from "../rights.js";
@@ -36,7 +36,7 @@ function cancel(id, again) {
   };
   dialog.ask(
     { title: "Cancel this message?", label: "Cancel the message", tone: "bad", run },
-    el("p", "muted", "It will never be published. This cannot be undone."),
+    remark("It will never be published. This cannot be undone."),
   );
 }
 
@@ -181,10 +181,10 @@ export function message({ page, id, again }) {
       "card stack",
       el("div", "row", el("h2", {}, "Payload"), readable && toggle),
       exact.length > SHOWN_CHARACTERS &&
-        el("p", "muted", `The first ${number(SHOWN_CHARACTERS)} characters:`),
+        remark(`The first ${number(SHOWN_CHARACTERS)} characters:`),
       !readable &&
         exact.includes("\ufffd") &&
-        el("p", "muted", `Bytes that are not text show as \ufffd. ${path}/payload has them all.`),
+        remark(`Bytes that are not text show as \ufffd. ${path}/payload has them all.`),
       el("pre", {}, (!isExact && readable) || exact.slice(0, SHOWN_CHARACTERS)),
     );
   }
@@ -201,7 +201,7 @@ export function message({ page, id, again }) {
     // A key that is no operator's may read its own messages, but not the stats.
     const stats = isWaiting && (await poll("stats").catch(() => false));
     const content = erased_at
-      ? card("Payload", el("p", "muted", "An operator has erased it."))
+      ? card("Payload", remark("An operator has erased it."))
       : await payloadCard();
     const caused = await effects(message);
     update(

@@ -2,11 +2,11 @@
 
 import { call } from "../api.js";
 import { actions } from "../bulk.js";
-import { button, code, el, empty, fill, link, notice, table } from "../dom.js";
+import { button, code, el, empty, fill, link, notice, remark, table } from "../dom.js";
 import { badge, routingKey, time } from "../format.js";
 import { messageLink, paging, searchLink } from "../links.js";
 import { revealResults, searchAt, wayHere } from "../place.js";
-import { readingLimit, rights } from "../rights.js";
+import { readingLimit, rights, UNSENT } from "../rights.js";
 import { update } from "../update.js";
 
 /** @import { Message } from "../api.js" */
@@ -26,6 +26,8 @@ const VERBS = /** @type {Record<string, ("Replay" | "Discard")[] | undefined>} *
 });
 /** With a subscription, a search for one of these goes by that subscription's delivery. */
 const DELIVERY_STATUSES = ["published", "consumed", "dead", "discarded", "expired"];
+const FOR_ALL_SUBSCRIPTIONS =
+  "An unsent message is for all its subscriptions. To change these, leave out the subscription.";
 const TEXTS = {
   id: "Message id",
   subscription: "Subscription",
@@ -127,6 +129,8 @@ const list = (messages) =>
 
 /** @param {Record<string, string>} filter @param {() => unknown} again */
 function bulkButtons(filter, again) {
+  if (filter.subscription && UNSENT.includes(filter.status))
+    return rights.operator && remark(FOR_ALL_SUBSCRIPTIONS);
   const lacksSubscription = filter.status === "consumed" && !filter.subscription;
   const verbs = lacksSubscription ? [] : (VERBS[filter.status] ?? []);
   const hint = lacksSubscription
@@ -135,7 +139,7 @@ function bulkButtons(filter, again) {
   const buttons = Object.keys(filter).length > 0 && actions(filter, again, [...verbs, "Erase"]);
   const isRefused = !rights.operator && verbs.length > 0 && !buttons;
   const text = verbs.length ? "All that match this search:" : hint;
-  return !isRefused && el("div", "row", el("p", "muted", text), buttons);
+  return !isRefused && el("div", "row", remark(text), buttons);
 }
 
 /** @param {boolean} hasMore @param {boolean} isFiltered */
@@ -151,14 +155,8 @@ function nothing(hasMore, isFiltered) {
 /** A search does not follow changes, so it says how old it is. @param {string | false | undefined} recalledFrom */
 const age = (recalledFrom) =>
   recalledFrom
-    ? el(
-        "p",
-        "muted",
-        "These were found at ",
-        time(recalledFrom),
-        ". Their statuses were read again.",
-      )
-    : el("p", "muted", "Searched at ", time(new Date().toISOString()));
+    ? remark("These were found at ", time(recalledFrom), ". Their statuses were read again.")
+    : remark("Searched at ", time(new Date().toISOString()));
 
 /**
  * Leaves out the messages that have been deleted since.
@@ -221,9 +219,7 @@ export function search({ page, query, again }) {
       Boolean(filter.subscription) &&
         DELIVERY_STATUSES.includes(filter.status) &&
         messages.some(({ status }) => status !== filter.status) &&
-        el(
-          "p",
-          "muted",
+        remark(
           `The search goes by the delivery to ${filter.subscription}. The column Status is for the whole message.`,
         ),
       pages.buttons(next_cursor),

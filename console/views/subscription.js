@@ -3,7 +3,7 @@
 import { Problem, call, poll } from "../api.js";
 import { actions, confirm } from "../bulk.js";
 import { openDialog } from "../dialog.js";
-import { button, card, code, definitions, el, empty, link, notice, table } from "../dom.js";
+import { button, card, code, definitions, el, empty, link, notice, remark, table } from "../dom.js";
 import { count, duration, number, time, tone } from "../format.js";
 import { messageLink, paging, searchLink } from "../links.js";
 import { mayOperate } from "../rights.js";
@@ -29,7 +29,7 @@ function pauseOrResume({ name, paused_by }, again) {
     };
     dialog.ask(
       { title: `${verb} ${name}?`, label: `${verb} ${name}`, tone: "good", run },
-      el("p", "muted", effect),
+      remark(effect),
       el("label", {}, "Reason", reason),
     );
   });
@@ -44,7 +44,7 @@ function backfill(subscription, again) {
   };
   dialog.ask(
     { title: `Backfill ${subscription}`, label: "Count", tone: "good", run, changesNothing: true },
-    el("p", "muted", "It gets the stored messages that match its settings and that it never had."),
+    remark("It gets the stored messages that match its settings and that it never had."),
     el("label", {}, "Accepted since (leave it empty for all)", since),
   );
 }

@@ -46,7 +46,7 @@ await click("Close");
 
 await startOn("messages?status=consumed&subscription=orders", "Replay", "Replay 7 messages?");
 await page.getByLabel("Messages a second").fill("0.001");
-await confirm("Replay 7 messages", "7 messages will come due over about");
+await confirm("Replay 7 messages", /7 messages will come due over .* expire before their turn/);
 await open("");
 await sees(/under way: 6 to go, the last at .*\d/, row("orders"));
 await open("subscriptions/orders");

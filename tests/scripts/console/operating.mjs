@@ -113,7 +113,7 @@ const { messages: failing } = await api("subscriptions/late/pull", { max: 10 });
 for (const { message_id, lease_id } of failing)
   await api("subscriptions/late/nack", { message_id, lease_id, error: MARKUP });
 await open("subscriptions/late");
-await sees("Its consumer has failed on every message");
+await sees(/Its latest messages have all failed, which was noticed at .*\d.*Their commonest error/);
 await sees(MARKUP);
 await inspect("failing");
 await on.finish();

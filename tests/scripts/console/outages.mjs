@@ -1,4 +1,5 @@
 // What the console says while the endpoint, the broker and the gateway are away.
+import assert from "node:assert/strict";
 import * as on from "./browser.mjs";
 const { askFor, gone, inspect, open, page, row, sees, send } = on;
 
@@ -21,6 +22,11 @@ await open(`messages/${pending}`);
 await sees("There is no link to the broker");
 await on.click("Cancel");
 await on.confirm("Cancel the message", "is cancelled");
+// The gateway would refuse every change to what this search finds.
+await send();
+await open("messages?status=pending&subscription=push");
+await sees("leave out the subscription");
+assert.equal(await page.getByRole("button", { name: /Discard|Erase/ }).count(), 0);
 await askFor("let the broker back");
 
 // This view asks for nothing once it is loaded.
