@@ -46,16 +46,17 @@ const BEYOND_THE_GATEWAY =
   "What consumers have already received, queues that no subscription names, and backups are not reached.";
 
 const SECOND_COPIES =
-  "In pull and push, each becomes due at once. In mode amqp with receipts, each is published again, so a queue that still has it gets a second copy.";
+  "In pull and push, each becomes due at once, or in its turn if you give a rate. In mode amqp with receipts, each is published again, so a queue that still has it gets a second copy.";
 const PENDING_AGAIN =
   "They wait to be published. If the cause is not mended, they will be unroutable or failed again.";
+const UNDER_WAY = "The overview will show how many are left.";
 /** Why a call may find nothing among messages that are published. @type {Record<string, string | undefined>} */
 const LEFT_OUT = {
   Replay:
     "A replay takes only deliveries that are queued or retrying, and none that is held behind its key.",
   Discard: "A discard takes only deliveries that are still open.",
 };
-const UNTRACKED = "Messages that wait in a queue without receipts are left out.";
+const UNTRACKED = "Messages that have been sent to a queue without receipts are left out.";
 
 /** @returns {Count} */
 const newCount = () => ({ matched: 0, expired: 0, effects: new Map() });
@@ -132,7 +133,7 @@ function outcome({ matched, expired }, counted, done, rate) {
   const [left, sent] = [counted.matched - matched, matched - expired];
   return [
     rate && sent > 1
-      ? `${messages(sent)} will come due over about ${duration((sent - 1) / rate)}. Any that expire before their turn will not be sent. The overview shows how many are left.`
+      ? `${messages(sent)} will come due over about ${duration((sent - 1) / rate)}. Any that expire before their turn will not be sent.`
       : `${messages(sent)} ${done}.`,
     left > 0 && `Left alone: ${messages(left)} that no longer matched.`,
     expired > 0 && `${number(expired)} had expired, and will not be sent.`,
@@ -184,7 +185,9 @@ export async function confirm(verb, selector, onDone, dialog = openDialog()) {
       dialog.say(
         changed.matched ? "good" : "warn",
         text,
-        isOfUnsent && verb === "Replay" && changed.matched > 0 && remark(PENDING_AGAIN),
+        isOfUnsent
+          ? verb === "Replay" && changed.matched > 0 && remark(PENDING_AGAIN)
+          : per_second > 0 && changed.matched > 1 && remark(UNDER_WAY),
         ...warnings,
         ...effects(changed, "were discarded"),
       );

@@ -17,7 +17,7 @@ import { whereFilter } from "./catalog.js";
 /** @param {Subscription} subscription @param {() => void} again */
 function pauseOrResume({ name, paused_by }, again) {
   const [verb, effect] = paused_by
-    ? ["Resume", "Its consumers get all that has waited."]
+    ? ["Resume", "Its consumers get all that has waited, unless it has expired."]
     : ["Pause", "It hands nothing out until it is resumed. Messages wait, and use no attempt."];
   return button(verb, () => {
     const [dialog, reason, action] = [openDialog(), el("input"), verb.toLowerCase()];
@@ -62,7 +62,10 @@ function details(stats, listed) {
     ["Queue", code(rest.queue)],
     ["Pushes to", rest.url && code(rest.url)],
     // The gateway keeps no times for blocked keys or missing consumers, so this cannot say "ok since".
-    ["Not paused, failing or misconfigured since", rest.state === "ok" && time(rest.state_since)],
+    [
+      "Not paused, failing or misconfigured since about",
+      rest.state === "ok" && time(rest.state_since),
+    ],
     ["Lag", lag === null ? "–" : duration(lag)],
     [
       "Ready now",

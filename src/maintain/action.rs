@@ -102,13 +102,15 @@ impl Action {
         (pass, filter): (Pass, &Filter),
         ids: &[Uuid],
     ) -> store::Result<Vec<Target>> {
-        use DeliveryStatus::{Consumed, Dead, Held, Processing, Queued, Retrying};
+        use DeliveryStatus::{Consumed, Dead, Held, Processing, Queued, Retrying, Untracked};
         let statuses: &[DeliveryStatus] = match (self, pass.changes) {
             (Self::Erase | Self::Backfill, _) => &[],
             (_, Some(Status::Dead)) => &[Dead],
             (_, Some(Status::Consumed)) => &[Consumed],
             (Self::Replay, Some(Status::Published)) => &[Queued, Retrying],
-            (Self::Discard, Some(Status::Published)) => &[Held, Queued, Processing, Retrying],
+            (Self::Discard, Some(Status::Published)) => {
+                &[Held, Queued, Processing, Retrying, Untracked]
+            }
             _ => &[],
         };
         if statuses.is_empty() {
@@ -133,9 +135,7 @@ impl Action {
         if self != Self::Discard || !is_of_deliveries || !filter.is_for_all_subscriptions() {
             return Ok(Vec::new());
         }
-        let by_message = targets.chunk_by(|a, b| a.message_id == b.message_id);
-        let counts = Vec::from_iter(by_message.map(|same| (same[0].message_id, same.len())));
-        Ok(store.unsent_with_only(&counts).await?.into_iter().map(Target::message).collect())
+        Ok(store.unsent_with_only(targets).await?.into_iter().map(Target::message).collect())
     }
 
     /// `after` is how long the message waits before it goes out, if the action sends it.

@@ -22,7 +22,7 @@ pub struct Counts {
     pub unroutable: i64,
     pub failed: i64,
     /// Copies for a single queue that have yet to reach the broker. These are retries, replays, and all messages
-    /// for an ordered subscription.
+    /// for an ordered subscription in mode `amqp`.
     pub resends: i64,
     #[sqlx(flatten)]
     pub totals: Totals,

@@ -54,27 +54,31 @@ impl Store {
         };
         let query = sqlx::query_as(
             "WITH reached AS (
-                SELECT id, subscription, status, attempts, bool_or(name IN ('', subscription)) AS is_target,
+                SELECT id, subscription, status, attempts, due_at, bool_or(name = subscription) AS is_named,
                     bool_or(name = '') AS stops_publish,
                     bool_or(history ? 'is_withdrawn') AS is_withdrawn,
                     bool_or(history ? 'failures' AND history ? 'operations') AS may_have_died
                 FROM unnest($1::uuid[], $2::text[]) AS target (id, name), LATERAL (
-                    SELECT subscription, status, attempts, history FROM ackgate.delivery_states
+                    SELECT subscription, status, attempts, due_at, history FROM ackgate.delivery_states
                     WHERE message_id = id AND (name IN ('', subscription) OR $7 AND status = 'untracked') OFFSET 0
                 ) AS delivery
-                GROUP BY 1, 2, 3, 4
+                GROUP BY 1, 2, 3, 4, 5
             ), effects AS (
                 SELECT subscription,
                     count(*) FILTER (WHERE status IN ('held', 'queued', 'processing', 'retrying', 'dead')
-                        OR status = 'untracked' AND is_target AND is_unsent) AS discarded,
+                        OR status = 'untracked' AND (is_named OR stops_publish AND is_unsent)) AS discarded,
                     count(*) FILTER (WHERE status = 'processing'
                         OR subscription = ANY ($4) AND NOT is_unsent
                             AND (status IN ('queued', 'retrying', 'untracked') OR $3 AND is_withdrawn)
                         OR subscription = ANY ($6) AND (status = 'dead' OR $3 AND may_have_died)) AS out_of_reach
                 FROM reached, LATERAL (
+                    -- No copy for the current attempt is in the queue before this time.
+                    SELECT coalesce((SELECT sent_after FROM ackgate.deliveries
+                        WHERE message_id = id AND subscription = reached.subscription), due_at) AS sent_after
+                ) AS earliest, LATERAL (
                     -- A copy that has never left the outbox is stopped there. The first publish is for all bound
                     -- queues at once, so it goes on unless the whole message ends.
-                    SELECT EXISTS (
+                    SELECT sent_after > now() OR sent_after >= due_at AND EXISTS (
                         SELECT FROM ackgate.outbox WHERE message_id = id AND (subscription <> '' OR stops_publish)
                             AND subscription = CASE WHEN reached.subscription = ANY ($5) AND reached.attempts = 0
                                 THEN '' ELSE reached.subscription END

@@ -10,7 +10,7 @@ use sqlx::{Postgres, QueryBuilder};
 use tokio::time::{Instant, sleep_until};
 use uuid::Uuid;
 
-use super::{Result, Store, Use, idempotency::batch_key_digest};
+use super::{Result, Store, Use, dry_runs::Target, idempotency::batch_key_digest};
 use crate::model::{
     DeliveryStatus, Filter, Filters, Headers, PayloadPattern, Status, lifecycle::DeliveryId,
     subscription::Subscription, topic,
@@ -135,7 +135,7 @@ impl Store {
     }
 
     /// The deliveries of these messages that have one of `statuses`, and fit the filter's
-    /// subscription, reader and error.
+    /// subscription, reader and error. An untracked delivery counts only while its own copy is in the outbox.
     pub async fn deliveries_among(
         &self,
         ids: &[Uuid],
@@ -143,8 +143,10 @@ impl Store {
         filter: &Filter,
     ) -> Result<Vec<DeliveryId>> {
         let query = sqlx::query_as(
-            "SELECT message_id, subscription FROM ackgate.delivery_states
+            "SELECT message_id, subscription FROM ackgate.delivery_states AS d
             WHERE message_id = ANY ($1) AND status = ANY ($2) AND coalesce(subscription = $3, true)
+                AND (status <> 'untracked' OR EXISTS (
+                    SELECT FROM ackgate.outbox WHERE message_id = d.message_id AND subscription = d.subscription OFFSET 0))
                 AND ($4::text IS NULL OR strpos(last_error, $4) > 0)
                 AND ($5::text IS NULL OR ackgate.error_shape(last_error) = (SELECT ackgate.error_shape($5)))
                 AND (status = 'dead' AND due_at > $6 OR status = 'consumed' AND due_at >= $6) IS NOT TRUE
@@ -161,16 +163,16 @@ impl Store {
         self.read(Use::Query, async |db| query.fetch_all(db).await).await
     }
 
-    /// Takes messages, each with a count. Gives those that are still to be published, and that have no
-    /// more open deliveries than their count.
-    pub async fn unsent_with_only(&self, open_deliveries: &[(Uuid, usize)]) -> Result<Vec<Uuid>> {
+    /// The messages that are still to be published, and that have no open delivery but these.
+    pub async fn unsent_with_only(&self, deliveries: &[Target]) -> Result<Vec<Uuid>> {
         let query = sqlx::query_scalar(
-            "SELECT id FROM unnest($1::uuid[], $2::bigint[]) AS given (id, known)
+            "SELECT id FROM (
+                SELECT id, array_agg(name) AS names FROM unnest($1::uuid[], $2::text[]) AS given (id, name) GROUP BY id) AS given
             WHERE EXISTS (SELECT FROM ackgate.outbox WHERE message_id = id AND subscription = '' OFFSET 0)
-                AND NOT EXISTS (SELECT FROM ackgate.deliveries WHERE message_id = id OFFSET known)",
+                AND NOT EXISTS (SELECT FROM ackgate.deliveries WHERE message_id = id AND subscription <> ALL (names) OFFSET 0)",
         )
-        .bind(super::column(open_deliveries, |(id, _)| *id))
-        .bind(super::column(open_deliveries, |(_, count)| *count as i64));
+        .bind(super::column(deliveries, |it| it.message_id))
+        .bind(super::column(deliveries, |it| it.subscription.as_str()));
         self.read(Use::Query, async |db| query.fetch_all(db).await).await
     }
 }

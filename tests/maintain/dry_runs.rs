@@ -13,6 +13,10 @@ async fn dry_run(gateway: &Gateway, route: &str, mut selector: Value) -> Value {
     gateway.post(route, selector).await.ok()
 }
 
+fn effect(subscription: &str, discarded: u32, out_of_reach: u32) -> Value {
+    json!({"subscription": subscription, "discarded": discarded, "out_of_reach": out_of_reach})
+}
+
 #[tokio::test]
 async fn what_comes_to_match_after_the_count_is_left_alone() {
     let world = World::new().await;
@@ -70,7 +74,6 @@ async fn only_copies_that_have_left_postgres_are_out_of_reach() {
     broker.cut();
     gateway.until_stats(|stats| stats["broker"]["state"] == "down").await;
     let unsent = gateway.send("order.created").await;
-    let effect = |name, discarded, out_of_reach| json!({"subscription": name, "discarded": discarded, "out_of_reach": out_of_reach});
 
     for (route, selector, effects) in [
         ("/discards", json!({"status": "dead"}), json!([effect("orders", 1, 1)])),
@@ -162,10 +165,7 @@ async fn a_discard_stops_no_publish_and_names_no_subscription_that_it_has_not_co
     gateway.until_status(&retrying, "published").await;
     let answer =
         gateway.post("/discards", json!({"status": "published", "error": "slow"})).await.ok();
-    assert_eq!(
-        answer["subscriptions"],
-        json!([{"subscription": "orders", "discarded": 1, "out_of_reach": 0}])
-    );
+    assert_eq!(answer["subscriptions"], json!([effect("orders", 1, 0)]));
 
     broker.cut();
     gateway.until_stats(|stats| stats["broker"]["state"] == "down").await;
@@ -191,10 +191,61 @@ async fn a_publish_that_goes_on_for_other_subscriptions_is_out_of_reach() {
     let answer = gateway.post("/discards", selector).await.ok();
     broker.heal();
 
-    assert_eq!(
-        answer["subscriptions"],
-        json!([{"subscription": "orders", "discarded": 1, "out_of_reach": 1}])
-    );
+    assert_eq!(answer["subscriptions"], json!([effect("orders", 1, 1)]));
     world.until_outbox_is_empty().await;
     assert_eq!(world.drain_ids("orders").await, [id]);
+}
+
+#[tokio::test]
+async fn what_a_rate_holds_back_can_be_ended_with_or_without_receipts() {
+    let world = World::new().await;
+    let gateway = world.gateway(&ORDERS.replace("orders", "first")).await;
+    let ids = gateway.send_many(&["order.created"], 3).await;
+    world.until_outbox_is_empty().await;
+    let tracked = format!("{}receipts = true\n", ORDERS.replace("orders", "tracked"));
+    gateway.reload(&format!("{tracked}{}", ORDERS.replace("orders", "untracked"))).await;
+    for name in ["tracked", "untracked"] {
+        let route = format!("/subscriptions/{name}/backfill");
+        assert_eq!(matched(&gateway, &route, json!({"per_second": 0.001})).await, 3);
+    }
+    world.until_count("ackgate.outbox", 4).await;
+
+    let erased = gateway.post("/erasures", json!({"message_ids": [ids[2]]})).await.ok();
+    let selector = json!({"status": "published", "subscription": "untracked"});
+    let discarded = gateway.post("/discards", selector).await.ok();
+    let rest = gateway.post("/discards", json!({"status": "published"})).await.ok();
+
+    assert_eq!(
+        erased["subscriptions"],
+        json!([effect("first", 0, 1), effect("tracked", 1, 0), effect("untracked", 1, 0)])
+    );
+    assert_eq!(discarded["subscriptions"], json!([effect("untracked", 1, 0)]));
+    assert_eq!(
+        rest["subscriptions"],
+        json!([effect("first", 0, 2), effect("tracked", 2, 1), effect("untracked", 0, 1)])
+    );
+    for (id, status) in ids.iter().zip(["untracked", "discarded", "discarded"]) {
+        let deliveries = gateway.message(id).await["deliveries"].take();
+        assert_eq!(deliveries.as_array().unwrap().last().unwrap()["status"], status);
+    }
+    assert_eq!(world.drain_ids("untracked").await, ids[..1]);
+}
+
+#[tokio::test]
+async fn a_copy_in_the_queue_stays_out_of_reach_while_a_second_one_waits() {
+    let world = World::new().await;
+    let gateway = world.gateway(&format!("{ORDERS}receipts = true\nretry = []\n")).await;
+    for _ in 0..2 {
+        let id = gateway.send("order.created").await;
+        gateway.until_status(&id, "published").await;
+        world.reject_next("orders").await;
+        gateway.until_status(&id, "dead").await;
+    }
+    matched(&gateway, "/replays", json!({"status": "dead"})).await;
+    world.until_outbox_is_empty().await;
+    matched(&gateway, "/replays", json!({"status": "published", "per_second": 0.001})).await;
+
+    let answer = gateway.post("/discards", json!({"status": "published"})).await.ok();
+
+    assert_eq!(answer["subscriptions"], json!([effect("orders", 2, 2)]));
 }

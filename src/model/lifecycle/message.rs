@@ -137,10 +137,11 @@ impl State {
             publish.end(Status::Discarded, context.now);
         }
         publish.history.erase();
+        // A replay or a backfill with a rate holds a copy back until the delivery is due.
+        let has_not_left =
+            |it: &Delivery| reached_no_queue && it.attempts == 0 || it.due_at > context.now;
         self.for_each_delivery(id, context, |transition| match transition.delivery.status {
-            DeliveryStatus::Untracked if reached_no_queue && transition.delivery.attempts == 0 => {
-                transition.discard()
-            }
+            DeliveryStatus::Untracked if has_not_left(transition.delivery) => transition.discard(),
             // The gateway cannot know whether an untracked delivery was consumed, so the delivery
             // keeps its status.
             DeliveryStatus::Untracked => {
