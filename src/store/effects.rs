@@ -57,7 +57,9 @@ impl Store {
                 SELECT id, subscription, status, attempts, due_at, bool_or(name = subscription) AS is_named,
                     bool_or(name = '') AS stops_publish,
                     bool_or(history ? 'is_withdrawn') AS is_withdrawn,
-                    bool_or(history ? 'failures' AND history ? 'operations') AS may_have_died
+                    bool_or(history ? 'failures' AND history ? 'operations') AS may_have_died,
+                    -- A retry that was sent again may have an earlier copy in a wait queue.
+                    bool_or(status <> 'retrying' AND attempts > coalesce((history ->> 'ladder_start')::integer, 0)) AS was_retrying
                 FROM unnest($1::uuid[], $2::text[]) AS target (id, name), LATERAL (
                     SELECT subscription, status, attempts, due_at, history FROM ackgate.delivery_states
                     WHERE message_id = id AND (name IN ('', subscription) OR $7 AND status = 'untracked') OFFSET 0
@@ -73,15 +75,16 @@ impl Store {
                         OR subscription = ANY ($6) AND (status = 'dead' OR $3 AND may_have_died)) AS out_of_reach
                 FROM reached, LATERAL (
                     -- No copy for the current attempt is in the queue before this time.
-                    SELECT coalesce((SELECT sent_after FROM ackgate.deliveries
-                        WHERE message_id = id AND subscription = reached.subscription), due_at) AS sent_after
+                    SELECT coalesce(
+                        (SELECT sent_after FROM ackgate.deliveries WHERE message_id = id AND subscription = reached.subscription),
+                        due_at) AS sent_after
                 ) AS earliest, LATERAL (
                     -- A copy that has never left the outbox is stopped there. The first publish is for all bound
                     -- queues at once, so it goes on unless the whole message ends.
-                    SELECT sent_after > now() OR sent_after >= due_at AND EXISTS (
+                    SELECT NOT was_retrying AND sent_after >= due_at AND EXISTS (
                         SELECT FROM ackgate.outbox WHERE message_id = id AND (subscription <> '' OR stops_publish)
                             AND subscription = CASE WHEN reached.subscription = ANY ($5) AND reached.attempts = 0
-                                THEN '' ELSE reached.subscription END
+                                AND sent_after <= now() THEN '' ELSE reached.subscription END
                             AND NOT maybe_sent AND NOT was_nacked AND claimed_until IS NULL OFFSET 0) AS is_unsent
                 ) AS copy
                 GROUP BY subscription

@@ -249,3 +249,29 @@ async fn a_copy_in_the_queue_stays_out_of_reach_while_a_second_one_waits() {
 
     assert_eq!(answer["subscriptions"], json!([effect("orders", 2, 2)]));
 }
+
+#[tokio::test]
+async fn a_retry_that_waits_in_the_broker_is_out_of_reach_also_after_a_replay() {
+    for receipts in [true, false] {
+        let world = World::new().await;
+        let settings = format!("{ORDERS}receipts = {receipts}\nretry = ['1h']\n");
+        let gateway = world.gateway(&settings).await;
+        let ids = gateway.send_many(&["order.created"], 2).await;
+        world.until_outbox_is_empty().await;
+        for _ in &ids {
+            world.reject_next("orders").await;
+        }
+        world.until_count("ackgate.deliveries WHERE status = 'retrying'", 2).await;
+        world.until_outbox_is_empty().await;
+        let last = json!({"message_ids": [ids[1]]});
+
+        let waiting = dry_run(&gateway, "/erasures", last.clone()).await;
+        matched(&gateway, "/replays", json!({"status": "published", "per_second": 0.001})).await;
+        let replayed = gateway.post("/erasures", last).await.ok();
+
+        assert_eq!(waiting["subscriptions"], json!([effect("orders", 1, 1)]));
+        assert_eq!(replayed["subscriptions"], json!([effect("orders", receipts.into(), 1)]));
+        let status = if receipts { "discarded" } else { "untracked" };
+        assert_eq!(gateway.message(&ids[1]).await["deliveries"][0]["status"], status);
+    }
+}

@@ -137,9 +137,12 @@ impl State {
             publish.end(Status::Discarded, context.now);
         }
         publish.history.erase();
-        // A replay or a backfill with a rate holds a copy back until the delivery is due.
-        let has_not_left =
-            |it: &Delivery| reached_no_queue && it.attempts == 0 || it.due_at > context.now;
+        // A replay or a backfill with a rate holds a copy back until the delivery is due. A retry may have had an
+        // earlier copy.
+        let has_not_left = |it: &Delivery| {
+            reached_no_queue && it.attempts == 0
+                || it.due_at > context.now && it.attempts == it.history.ladder_start
+        };
         self.for_each_delivery(id, context, |transition| match transition.delivery.status {
             DeliveryStatus::Untracked if has_not_left(transition.delivery) => transition.discard(),
             // The gateway cannot know whether an untracked delivery was consumed, so the delivery
