@@ -115,8 +115,18 @@ impl World {
         PgConnection::connect(self.database_url.as_str()).await.unwrap()
     }
 
+    /// An update of many rows can deadlock with the gateway. Postgres then undoes it, so it is run again.
     pub async fn sql(&self, sql: &str) {
-        sqlx::raw_sql(AssertSqlSafe(sql)).execute(&mut self.db().await).await.unwrap();
+        until("the statement runs without a deadlock", async || {
+            match sqlx::raw_sql(AssertSqlSafe(sql)).execute(&mut self.db().await).await {
+                Ok(_) => true,
+                Err(sqlx::Error::Database(error)) if error.code().as_deref() == Some("40P01") => {
+                    false
+                }
+                Err(error) => panic!("{sql}: {error}"),
+            }
+        })
+        .await;
     }
 
     /// `SELECT count(*) FROM …`
