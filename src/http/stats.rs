@@ -32,8 +32,7 @@ pub fn routes() -> Routes {
 ///
 /// A key with only `operate` gets just `counted_at`, `broker` and its own `subscriptions`.
 #[utoipa::path(get, path = "/stats", tag = "operations",
-    responses((status = 200, body = Stats, description = "The broker's state is as this instance sees it. \
-        A key with only `operate` gets only `counted_at`, `broker` and its own `subscriptions`")),
+    responses((status = 200, body = Stats, description = "The broker's state is as this instance sees it")),
 )]
 async fn get_stats(
     State(api): State<Api>,
