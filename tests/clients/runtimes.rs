@@ -39,6 +39,15 @@ async fn when_pythons_lease_thread_dies_handlers_are_told_and_work_fails() {
 }
 
 #[tokio::test]
+#[ignore = "needs Python: run scripts/test"]
+async fn a_python_handler_that_outlives_its_worker_ends_quietly() {
+    let gateway = World::new().await.gateway(PULLED).await;
+    send(&gateway, "late").await;
+
+    assert_eq!(program("plain", &gateway.url, &["outlive"]).output().await, "ended");
+}
+
+#[tokio::test]
 #[ignore = "needs Node: run scripts/test"]
 async fn a_gateway_that_only_the_programs_own_fetch_reaches_is_worked() {
     let gateway = World::new().await.gateway(PULLED).await;

@@ -287,6 +287,23 @@ def work():
     done(gate.work("orders", handler, concurrency=int(arguments[0]), stop=stop, **options))
 
 
+def outlive():
+    """Prints what the thread of a handler raises when it ends after `work` has returned."""
+    stop, returned = threading.Event(), threading.Event()
+    threads = []
+
+    def late(_):
+        threads.append(threading.current_thread())
+        stop.set()
+        returned.wait()
+
+    threading.excepthook = lambda raised: print(raised.exc_value)
+    gate.work("orders", late, stop=stop, timeout=1)
+    returned.set()
+    threads[0].join()
+    print("ended")
+
+
 def ask():
     sent = done(gate.send("order.a", arguments[0], wait="consumed", subscription="orders"))
     found = done(gate.status(sent.message_id, wait="consumed", subscription="orders"))

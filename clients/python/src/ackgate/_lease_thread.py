@@ -7,7 +7,7 @@ until the lease had run out.
 import asyncio
 import contextvars
 import threading
-from collections.abc import Callable, Coroutine
+from collections.abc import Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any, TypeVar
@@ -55,19 +55,19 @@ class LeaseThread:
         self._done.append(message)
 
     def nack(self, message: Message, error: BaseException) -> None:
-        self._post(self._leases.nack, message, error)
+        self._mailbox.post(self._leases.nack, message, error)
 
     def set_deadline(self, message: Message, seconds: float) -> None:
-        self._post(self._leases.set_deadline, message, seconds)
+        self._mailbox.post(self._leases.set_deadline, message, seconds)
 
     def time_out(self, message: Message, seconds: float) -> None:
-        self._post(self._leases.time_out, message, seconds)
+        self._mailbox.post(self._leases.time_out, message, seconds)
 
     def release(self, messages: list[Message]) -> None:
-        self._post(self._leases.release, messages)
+        self._mailbox.post(self._leases.release, messages)
 
     def lose(self, message: Message) -> None:
-        self._post(self._leases.lose, message)
+        self._mailbox.post(self._leases.lose, message)
 
     async def until_reported(self, but_for: int = 0) -> None:
         self._post_acks()
@@ -78,14 +78,9 @@ class LeaseThread:
         if self._keeping:
             self._keeping.cancel()
 
-    def _post(self, function: Callable[..., object], *arguments: object) -> None:
-        # If the thread has ended, its leases are lost and there is nothing to report.
-        with suppress(RuntimeError):
-            self._mailbox.post(function, *arguments)
-
     def _post_acks(self) -> None:
         if self._done:
-            self._post(self._leases.ack, self._done)
+            self._mailbox.post(self._leases.ack, self._done)
             self._done = []
 
     async def _ask(self, question: Coroutine[Any, Any, T]) -> T:

@@ -3,6 +3,7 @@
 import asyncio
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 
 
@@ -15,10 +16,12 @@ class Mailbox:
         self.is_loop_woken = False
 
     def post(self, function: Callable[..., object], *arguments: object) -> None:
+        """Once the loop is closed, nobody waits for the call, so it is never made."""
         self.calls.append(partial(function, *arguments))
         if not self.is_loop_woken:
             self.is_loop_woken = True
-            self.loop.call_soon_threadsafe(self._deliver)
+            with suppress(RuntimeError):
+                self.loop.call_soon_threadsafe(self._deliver)
 
     def _deliver(self) -> None:
         self.is_loop_woken = False
