@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 use sqlx::{AssertSqlSafe, Connection as _, PgConnection};
 use url::Url;
 
-use super::{Gateway, Launch, PATIENCE, Server, eventually, until};
+use super::{Gateway, Launch, PATIENCE, Server, eventually, pause, until};
 
 #[derive(Clone)]
 pub struct World {
@@ -36,9 +36,13 @@ impl Drop for Leftover {
     fn drop(&mut self) {
         #[tokio::main(flavor = "current_thread")]
         async fn delete(world: World) {
+            world.as_admin(&format!("DROP DATABASE IF EXISTS {} WITH (FORCE)", world.name)).await;
+            // The broker may still be starting a queue that the killed gateway declared. Deleting that
+            // queue now can crash RabbitMQ 3.10's `rabbit_fifo_dlx_sup`, and so break every later test.
+            // The broker does not tell when the start is over. No test waits for this pause.
+            pause(10_000).await;
             // The test may have deleted it.
             let _ = world.try_to_manage(Method::DELETE, "vhosts/VHOST", json!({})).await;
-            world.as_admin(&format!("DROP DATABASE IF EXISTS {} WITH (FORCE)", world.name)).await;
         }
         let world = self.0.clone();
         std::thread::spawn(|| delete(world));
